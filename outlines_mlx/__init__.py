@@ -1,0 +1,92 @@
+"""Constrained generation with log-probabilities for Outlines on MLX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import host, outlines_hooks
+from .errors import (
+    ConstraintError,
+    ContextLengthError,
+    LoadError,
+    NumericalError,
+    OutlinesMLXError,
+    PromptError,
+    RejectedError,
+    TruncatedError,
+    TruncationWarning,
+)
+from .results import (
+    Alternative,
+    Candidate,
+    Completion,
+    Field,
+    Ranking,
+    Token,
+    Usage,
+    bits_per_byte,
+    from_dict,
+    perplexity,
+)
+
+if TYPE_CHECKING:
+    from . import generate, samplers
+    from .batches import TokenStream
+    from .constraints.constraint import Constraint
+    from .loading import from_mlxlm, load
+    from .model import Model
+
+__version__ = "0.1.0"
+__all__ = [
+    "Alternative",
+    "Candidate",
+    "Completion",
+    "Constraint",
+    "ConstraintError",
+    "ContextLengthError",
+    "Field",
+    "LoadError",
+    "Model",
+    "NumericalError",
+    "OutlinesMLXError",
+    "PromptError",
+    "Ranking",
+    "RejectedError",
+    "Token",
+    "TokenStream",
+    "TruncatedError",
+    "TruncationWarning",
+    "Usage",
+    "bits_per_byte",
+    "from_dict",
+    "from_mlxlm",
+    "generate",
+    "load",
+    "perplexity",
+    "samplers",
+]
+
+# MLX, transformers and Outlines take seconds to import. `--help` and stored results need none.
+_LAZY_NAMES = {
+    "Constraint": ".constraints.constraint",
+    "Model": ".model",
+    "TokenStream": ".batches",
+    "from_mlxlm": ".loading",
+    "load": ".loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("generate", "samplers"):
+        return importlib.import_module(f".{name}", __name__)
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(_LAZY_NAMES[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+host.preload_openblas()
+host.quieten_transformers()
+outlines_hooks.install()

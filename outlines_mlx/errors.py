@@ -1,0 +1,61 @@
+"""Everything the library raises or warns on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .results import Completion
+
+
+class OutlinesMLXError(Exception):
+    """Base of the library's errors.
+
+    When a row of a batch fails, `index` is its position and `results` holds every row's result,
+    with errors in the places of those that failed.
+    """
+
+    index: int | None = None
+    results: Sequence[Any] = ()
+
+
+class LoadError(OutlinesMLXError):
+    """The model or its tokenizer cannot be loaded."""
+
+
+class PromptError(OutlinesMLXError, ValueError):
+    """The prompt is empty or malformed, or the chat template refuses it."""
+
+
+class ContextLengthError(OutlinesMLXError, ValueError):
+    """The input does not fit in the model's context."""
+
+
+class ConstraintError(OutlinesMLXError, ValueError):
+    """The constraint is malformed, unsupported, too large or impossible to satisfy."""
+
+
+class NumericalError(OutlinesMLXError, ArithmeticError):
+    """The logits are no distribution: they hold NaN, or no legal token has any probability."""
+
+
+class _OutputError(OutlinesMLXError):
+    def __init__(self, message: str, completion: Completion) -> None:
+        super().__init__(message)
+        self.completion = completion
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.completion), self.__dict__
+
+
+class TruncatedError(_OutputError):
+    """Constrained output was cut short and has no value. `completion` holds what was written."""
+
+
+class RejectedError(_OutputError, ConstraintError):
+    """Every attempt failed a check that no mask can express. `completion` is the last one."""
+
+
+class TruncationWarning(UserWarning):
+    """A call that returns text returned constrained output that was cut short."""

@@ -1,0 +1,66 @@
+"""What the process needs before MLX and mlx-lm are imported."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import logging
+import os
+import resource
+import sys
+from types import ModuleType
+
+_OPT_OUT = "OUTLINES_MLX_NO_OPENBLAS"
+_blas_advice: str | None = None
+
+
+def preload_openblas() -> None:
+    """On Linux, let the system's OpenBLAS take the place of the slow BLAS inside MLX's wheel."""
+    global _blas_advice
+    if sys.platform != "linux" or os.environ.get(_OPT_OUT, "0") not in ("", "0"):
+        return
+    if "mlx.core" in sys.modules:
+        if not hasattr(ctypes.CDLL(None), "openblas_get_config"):
+            _blas_advice = "import outlines_mlx before mlx and mlx_lm, with OpenBLAS installed"
+        return
+    try:
+        ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+    except OSError:
+        _blas_advice = "install OpenBLAS (Debian, Ubuntu: apt install libopenblas0-pthread)"
+
+
+@functools.cache
+def advise_on_blas() -> None:
+    """Say, once, how to get the speed that `preload_openblas` could not provide."""
+    if _blas_advice:
+        logging.getLogger("outlines_mlx").warning(
+            "outlines_mlx: for up to 20 times the speed on this CPU, %s.", _blas_advice
+        )
+
+
+def quieten_transformers() -> None:
+    """Spare users its notice that PyTorch is missing. mlx-lm does the same, but after Outlines."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def import_mlx_lm() -> ModuleType:
+    """Import mlx-lm, which sets the open-file limit: never let that lower the limit, or fail."""
+    if "mlx_lm" in sys.modules:
+        return importlib.import_module("mlx_lm")
+    set_limit = resource.setrlimit
+
+    def only_raise(kind: int, limits: tuple[int, int]) -> None:
+        soft, hard = resource.getrlimit(kind)
+        if 0 <= soft < limits[0]:
+            with contextlib.suppress(ValueError, OSError):
+                set_limit(kind, (limits[0], hard))
+
+    resource.setrlimit = only_raise  # type: ignore[assignment]
+    try:
+        return importlib.import_module("mlx_lm")
+    finally:
+        resource.setrlimit = set_limit
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -1,0 +1,26 @@
+"""Sizes past which a constraint is refused instead of compiled."""
+
+from typing import NamedTuple
+
+from .errors import ConstraintError
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str
+
+    def check(self, size: int) -> None:
+        if size > self.most:
+            raise ConstraintError(f"past the limit of {self.most:,} {self.unit}")
+
+
+CHOICES = Limit(100_000, "choices")
+REGEX_SIZE = Limit(200_000, "characters in a regex")
+EXPANDED_REGEX_SIZE = Limit(2_000_000, "characters in a regex with its classes written out")
+REGEX_DEPTH = Limit(50, "nested groups in a regex")
+REPETITIONS = Limit(100_000, "repetitions in a regex")
+GRAMMAR_SIZE = Limit(500_000, "characters in a grammar")
+SCHEMA_SIZE = Limit(500_000, "characters in a schema")
+SCHEMA_DEPTH = Limit(100, "nested objects and arrays in a schema")
+FSM_STATES = Limit(10_000, "states in an FSM")
+FSM_BYTE_STATES = Limit(50_000, "states in an FSM once its characters are spelled as bytes")

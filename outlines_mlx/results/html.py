@@ -1,0 +1,131 @@
+"""Results as HTML, without scripts. Text from users and models only enters through `escape`."""
+
+from __future__ import annotations
+
+import json
+import math
+from html import escape
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .completion import Completion, Ranking
+    from .tokens import Token
+
+_STYLE = """<style>
+.omx{font:14px/1.5 system-ui,sans-serif;color:#1c1e21;background:#fff;padding:12px}
+.omx .text{font:15px/2 ui-monospace,Menlo,monospace;white-space:pre-wrap;overflow-wrap:anywhere}
+.omx .token{position:relative;padding:3px 0;border-radius:3px;box-shadow:inset -1px 0 #fff}
+.omx .forced{color:#666;background:#f1f1f1;border-bottom:1px dotted #888}
+.omx .mark{font-size:11px;color:#555;padding:0 3px}
+.omx .tip{display:none;position:absolute;left:0;top:1.7em;z-index:9;padding:6px 10px;
+white-space:pre;font-size:12px;line-height:1.5;color:#fff;background:#24292f;border-radius:5px}
+.omx .token:hover>.tip,.omx .token:focus>.tip{display:block}
+.omx .note{color:#555;font-size:12px;margin:8px 0}
+.omx table{border-collapse:collapse;margin-top:10px}
+.omx td,.omx th{padding:2px 14px 2px 0;text-align:left;max-width:34em;overflow-wrap:anywhere}
+.omx td{white-space:pre-wrap;font-variant-numeric:tabular-nums}
+.omx .track{width:160px;background:#eee;border-radius:3px}
+.omx .bar{height:12px;background:#3b7dd8;border-radius:3px}
+</style>"""
+
+
+def page(view: str) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f"<title>outlines_mlx</title></head><body>{view}</body></html>\n"
+    )
+
+
+def completion_view(completion: Completion) -> str:
+    tokens = [_token(token, escape(token.text) or _mark("·")) for token in completion.tokens]
+    if completion.end:
+        tokens.append(_token(completion.end, _mark("end")))
+    parts = []
+    if completion.reasoning:
+        parts.append(
+            "<details><summary>reasoning</summary>"
+            f'<div class="text">{escape(completion.reasoning)}</div></details>'
+        )
+    legend = " ".join(
+        f'<span style="background:{_colour(share)}">&nbsp;{share:.0%}&nbsp;</span>'
+        for share in (0.05, 0.25, 0.5, 0.75, 1.0)
+    )
+    parts.append(
+        f'<div class="text">{"".join(tokens)}</div>'
+        f'<div class="note">{legend} <span class="forced">&nbsp;forced&nbsp;</span> · '
+        f"log-prob {completion.logprob:.2f} · {len(completion.tokens)} tokens · "
+        f"finish reason: {escape(completion.finish_reason)}</div>"
+    )
+    rows = [
+        [escape(pointer), _quoted(each.value), _bar(each.probability), f"{each.probability:.1%}"]
+        for pointer, each in completion.fields.items()
+        if pointer
+    ]
+    if rows:
+        parts.append(_table(["field", "value", "probability", ""], rows))
+    return _view("".join(parts))
+
+
+def ranking_view(ranking: Ranking) -> str:
+    rows = []
+    for each in ranking:
+        if each.probability is None:
+            bar, share = _bar(math.exp(each.score - ranking.best.score)), ""
+        else:
+            bar, share = _bar(each.probability), f"{each.probability:.1%}"
+        rows.append([escape(each.text), bar, share, f"{each.logprob:.3f}"])
+    measure = "relative to the best" if ranking.best.probability is None else "probability"
+    proof = "" if ranking.exact else " · the order is not proven"
+    return _view(
+        _table(["candidate", measure, "", "log-prob"], rows)
+        + f'<div class="note">coverage {ranking.coverage:.3g}{proof}</div>'
+    )
+
+
+def _view(content: str) -> str:
+    return f'{_STYLE}<div class="omx">{content}</div>'
+
+
+def _token(token: Token, shown: str) -> str:
+    if token.logprob is None or token.probability is None:
+        return f'<span class="token">{shown}</span>'
+    lines = [
+        f"{_quoted(token.text)}  {'forced' if token.forced else f'{token.probability:.1%}'}",
+        f"log-prob {token.logprob:.3f}, rank {token.rank:,}, allowed mass {token.allowed_mass:.3g}",
+    ]
+    if not token.forced:
+        lines += [
+            f"{math.exp(each.constrained_logprob):7.1%}  {_quoted(each.text)}"
+            for each in token.alternatives
+        ]
+    look = f'class="token" style="background:{_colour(token.probability)}"'
+    tip = "\n".join(lines)
+    return (
+        f"""<span tabindex="0" {'class="token forced"' if token.forced else look}>"""
+        f'{shown}<span class="tip">{tip}</span></span>'
+    )
+
+
+def _colour(probability: float) -> str:
+    """From orange through white to blue, which people with red-green blindness can tell apart."""
+    hue = 22 if probability < 0.5 else 210
+    return f"hsl({hue} 90% {94 - 44 * abs(probability - 0.5):.0f}%)"
+
+
+def _mark(label: str) -> str:
+    return f'<span class="mark">{label}</span>'
+
+
+def _quoted(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return escape(text if len(text) <= 80 else text[:79] + "…")
+
+
+def _bar(share: float) -> str:
+    return f'<div class="track"><div class="bar" style="width:{share:.1%}"></div></div>'
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = ["".join(f"<th>{cell}</th>" for cell in header)]
+    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"

@@ -1,0 +1,1 @@
+"""Between text and tokens: exact bytes, prompts, end tokens and stop strings."""

@@ -1,0 +1,67 @@
+"""Tokenising a prompt together with what follows it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import PromptError
+from .prompts import Prompt, check_text
+from .vocabulary import Vocabulary
+
+# Merges are local, so only this many of the prompt's last tokens are tokenised again.
+_TAIL = 16
+
+
+class Joined(NamedTuple):
+    """`context + path` spells the prompt and a text. Each path repeats `overlap` prompt bytes."""
+
+    context: list[int]
+    paths: list[tuple[int, ...]]
+    overlap: int
+
+
+def join(vocabulary: Vocabulary, prompt: Prompt, texts: Sequence[str]) -> Joined:
+    """Tokenise each text with the prompt, and cut all where the first of them departs from it.
+
+    One cut for all makes their likelihoods comparable. If no token of the prompt would be left
+    ("note" + "book"), nothing could be conditioned on, so prompt and texts are tokenised apart.
+    """
+    tail = _retokenisable_tail(vocabulary, prompt.tokens) if prompt.is_text else []
+    lead = vocabulary.decode(tail)
+    paths = [_spell(vocabulary, lead, text) for text in texts]
+    shared = min(shared_length(tail, path) for path in paths)
+    context = prompt.tokens[: len(prompt.tokens) - len(tail) + shared]
+    if not context:
+        return Joined(prompt.tokens, [tuple(_spell(vocabulary, b"", text)) for text in texts], 0)
+    overlap = len(vocabulary.decode(tail[shared:]))
+    return Joined(context, [tuple(path[shared:]) for path in paths], overlap)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the common prefix. Bisection compares slices, which runs at C speed."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+def _retokenisable_tail(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
+    """The longest run of last tokens that is its own canonical tokenisation."""
+    for start in range(max(0, len(tokens) - _TAIL), len(tokens)):
+        tail = tokens[start:]
+        if vocabulary.control.isdisjoint(tail):
+            data = vocabulary.decode(tail)
+            if not 0x80 <= data[0] < 0xC0 and vocabulary.encode(data) == tail:
+                return tail
+    return []
+
+
+def _spell(vocabulary: Vocabulary, lead: bytes, text: str) -> list[int]:
+    data = lead + check_text(text).encode()
+    tokens = vocabulary.encode(data)
+    if (spelt := len(vocabulary.decode(tokens))) < len(data):
+        raise PromptError(f"no token of this model spells byte {data[spelt]:#04x} in {text[:60]!r}")
+    return tokens
