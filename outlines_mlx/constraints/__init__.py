@@ -1,0 +1,1 @@
+"""From an output type to masks. Knows a vocabulary, but no model."""

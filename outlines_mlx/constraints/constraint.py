@@ -1,0 +1,106 @@
+"""A compiled output type, and the protocol of the sources behind its masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..errors import ConstraintError
+from ..text.vocabulary import Mask, Vocabulary
+
+
+class State(Protocol):
+    """A position in a language. Methods raise `ConstraintError` rather than guess."""
+
+    def mask(self) -> Mask:
+        """The legal next tokens; never none. End tokens are legal only where text may end."""
+
+    def forced_bytes(self) -> bytes:
+        """The bytes that must come next."""
+
+    def forced_token(self) -> int | None:
+        """The canonical token for the forced bytes, which `mask` would hold alone."""
+
+    def accepting(self) -> bool:
+        """Whether the text may end here."""
+
+    def advance(self, token: int) -> bool:
+        """Consume a token that is no end token. If it is illegal, stay put and return False."""
+
+    def fork(self) -> State:
+        """An independent copy. Cheap."""
+
+
+class Source(Protocol):
+    """An immutable language."""
+
+    def start(self, vocabulary: Vocabulary) -> State: ...
+
+
+class Violation(Exception):
+    """A finished text fails a check. `pointer` is the JSON value at fault, as far as is known."""
+
+    def __init__(self, message: str, pointer: str = "") -> None:
+        super().__init__(message)
+        self.pointer = pointer
+
+
+@dataclass(frozen=True)
+class Language:
+    """What an output type means, whatever the vocabulary."""
+
+    source: Source
+    # The value of a text that the source accepts. Raises `Violation`.
+    parse: Callable[[str], Any] = str
+    checked_afterwards: tuple[str, ...] = ()
+    is_json: bool = False
+    # Text to value, when the answer is to be picked by ranking whole candidates.
+    choices: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Constraint:
+    """An output type compiled by `Model.compile`. It can stand wherever an output type can."""
+
+    def __init__(self, language: Language, vocabulary: Vocabulary) -> None:
+        self._language = language
+        self._vocabulary = vocabulary
+
+    @property
+    def checked_afterwards(self) -> tuple[str, ...]:
+        """The rules that no mask enforces. They are checked on the finished output."""
+        return self._language.checked_afterwards
+
+    def accepts(self, text: str) -> bool:
+        """Whether `text` could be returned: it passes the masks and the checks after them."""
+        if self._language.choices:
+            return text in self._language.choices
+        data = text.encode(errors="surrogatepass")
+        tokens = self._vocabulary.encode(data)
+        state = self._language.source.start(self._vocabulary)
+        if self._vocabulary.decode(tokens) != data or not all(map(state.advance, tokens)):
+            return False
+        if not state.accepting():
+            return False
+        try:
+            self._language.parse(text)
+        except Violation:
+            return False
+        return True
+
+    def __repr__(self) -> str:
+        language = self._language
+        kind = "JSON" if language.is_json else "text"
+        if language.choices:
+            kind = f"{len(language.choices)} choices"
+        return f"Constraint({kind}, checked_afterwards={self.checked_afterwards})"
+
+
+def language_of(constraint: Constraint) -> Language:
+    return constraint._language
+
+
+def dead_end() -> ConstraintError:
+    return ConstraintError(
+        "nothing can satisfy the constraint: it reaches a point where no token is legal"
+    )

@@ -1,0 +1,115 @@
+"""Masks from llguidance, for regexes, JSON Schemas and grammars."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from ..errors import ConstraintError
+from ..text.vocabulary import BYTES, Mask, Vocabulary
+from .constraint import dead_end
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_tokenizers: weakref.WeakKeyDictionary[Vocabulary, LLTokenizer] = weakref.WeakKeyDictionary()
+_building = threading.Lock()
+
+
+class Grammar:
+    """A grammar in llguidance's own format. `what` names it in errors."""
+
+    def __init__(self, text: str | Callable[[], str], what: str) -> None:
+        self._text = text
+        self._what = what
+        self._fresh: weakref.WeakKeyDictionary[Vocabulary, LLMatcher] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def start(self, vocabulary: Vocabulary) -> _Matcher:
+        with self._lock:
+            if vocabulary not in self._fresh:
+                text = self._text if isinstance(self._text, str) else self._text()
+                matcher = LLMatcher(_tokenizer(vocabulary), text, log_level=0, limits=_LIMITS)
+                if matcher.is_error():
+                    raise ConstraintError(f"bad {self._what}: {_one_line(matcher.get_error())}")
+                self._fresh[vocabulary] = matcher
+            return _Matcher(self, self._fresh[vocabulary].deep_copy(), (vocabulary.width + 7) // 8)
+
+    def failure(self, message: str) -> ConstraintError:
+        # Copies share one lexer. If it has outgrown its limits, the next call gets a new one.
+        self._fresh.clear()
+        if message.startswith("NoExtension"):
+            return dead_end()
+        return ConstraintError(f"the {self._what} is too complex to follow: {_one_line(message)}")
+
+
+class _Matcher:
+    """llguidance never raises: after an error it offers the end token, as after a clean stop."""
+
+    def __init__(self, grammar: Grammar, matcher: LLMatcher, mask_size: int) -> None:
+        self._grammar = grammar
+        self._matcher = matcher
+        self._mask_size = mask_size
+
+    def _checked(self) -> None:
+        if self._matcher.is_error():
+            raise self._grammar.failure(self._matcher.get_error())
+
+    def mask(self) -> Mask:
+        mask = self._matcher.compute_bitmask()
+        self._checked()
+        return mask[: self._mask_size]
+
+    def forced_bytes(self) -> bytes:
+        return self._matcher.compute_ff_bytes()
+
+    def forced_token(self) -> int | None:
+        return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def accepting(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def advance(self, token: int) -> bool:
+        consumed = not self._matcher.is_stopped() and self._matcher.try_consume_tokens([token]) == 1
+        self._checked()
+        return consumed
+
+    def fork(self) -> _Matcher:
+        return _Matcher(self._grammar, self._matcher.deep_copy(), self._mask_size)
+
+
+def problem_with(grammar: str) -> str:
+    """Why llguidance refuses a grammar that names no control token; "" if it does not."""
+    matcher = LLMatcher(_tokenizer(BYTES), grammar, log_level=0, limits=_LIMITS)
+    return _one_line(matcher.get_error()) if matcher.is_error() else ""
+
+
+def _one_line(message: str) -> str:
+    return " ".join(message.split("<state>")[0].split())[:400]
+
+
+class _Spellings(SimpleNamespace):
+    """A vocabulary in the shape that llguidance wraps."""
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self.vocabulary.encode(data)
+
+
+def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    with _building:
+        if vocabulary not in _tokenizers:
+            # A first byte of 0xFF marks a control token, so the text token for it has to go.
+            tokens = [b"" if s.startswith(b"\xff") else s for s in vocabulary.spellings]
+            spellings = _Spellings(
+                vocabulary=weakref.proxy(vocabulary),
+                tokens=tokens,
+                special_token_ids=sorted(vocabulary.control),
+                eos_token_id=vocabulary.end_tokens[0],
+                bos_token_id=None,
+            )
+            _tokenizers[vocabulary] = LLTokenizer(
+                TokenizerWrapper(spellings), eos_token=list(vocabulary.end_tokens)
+            )
+        return _tokenizers[vocabulary]

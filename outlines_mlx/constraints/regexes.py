@@ -1,0 +1,230 @@
+"""Python regexes, rewritten for the Rust engines that build the masks.
+
+The dialects look alike and differ quietly, so a pattern is parsed by Python itself and every
+character class is written out in full. `\\d` is ASCII; all else means what it does to `re`.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any
+
+import numpy as np
+import regex
+
+from .. import limits
+from ..errors import ConstraintError
+
+Ranges = tuple[tuple[int, int], ...]  # Code points, both ends included.
+
+_ANY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+JSON_WHITESPACE: Ranges = ((9, 10), (13, 13), (32, 32))
+NOTHING = r"[^\x{0}-\x{10FFFF}]"
+_REFUSED = {
+    "ASSERT": "a lookahead or lookbehind",
+    "ASSERT_NOT": "a negative lookahead or lookbehind",
+    "FAILURE": "a negative lookahead or lookbehind",
+    "GROUPREF": "a backreference",
+    "GROUPREF_EXISTS": "a conditional group",
+    "ATOMIC_GROUP": "an atomic group",
+    "POSSESSIVE_REPEAT": "a possessive quantifier",
+    "AT_BOUNDARY": r"a word boundary (\b)",
+    "AT_NON_BOUNDARY": r"a word boundary (\B)",
+    "AT_BEGINNING": "an anchor (^) away from the start",
+    "AT_BEGINNING_STRING": r"an anchor (\A) away from the start",
+    "AT_END": "an anchor ($) away from the end",
+    "AT_END_STRING": r"an anchor (\Z) away from the end",
+}
+_LEXEME = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\.|\[:\^?\w+:\]|\[\^?\]?|\(\?<(?=\w)|.", re.DOTALL)
+
+
+def to_rust(pattern: str, within: Ranges = _ANY) -> str:
+    """A Rust regex for the strings that `pattern` matches in full, of characters `within`."""
+    tree = _parse(pattern)
+    text = _Writer(within).sequence(tree, tree.state.flags, first=True, last=True)
+    return text or "(?:)"
+
+
+def literal(text: str) -> str:
+    return "".join(_char(ord(char)) for char in text)
+
+
+def literal_alternatives(pattern: str) -> list[str] | None:
+    """The strings of a pattern that is nothing but two or more literals, such as `(yes|no)`."""
+    shape = re.sub(r"\\[^A-Za-z0-9]|\\[nrtfv]|\\x\w\w|\\u\w{4}", "x", pattern, flags=re.DOTALL)
+    shape = shape.replace("(?:", "(").removeprefix("^").removesuffix("$")
+    if "|" not in shape or re.search(r"[\\\[{*+?.^$]|[^(|]\(|\)[^)|]", shape):
+        return None
+    strings = list(dict.fromkeys(_strings(_parse(pattern))))
+    return strings if len(strings) > 1 and all(strings) else None
+
+
+def _strings(items: Any) -> list[str]:
+    parts = []
+    for op, argument in items:
+        if op.name == "LITERAL":
+            parts.append([chr(argument)])
+        elif op.name == "IN":
+            parts.append([chr(code) for _, code in argument])
+        elif op.name == "SUBPATTERN":
+            parts.append(_strings(argument[-1]))
+        elif op.name == "BRANCH":
+            parts.append([text for branch in argument[1] for text in _strings(branch)])
+    return ["".join(texts) for texts in itertools.product(*parts)]
+
+
+def _parse(pattern: str) -> Any:
+    if not isinstance(pattern, str):
+        raise ConstraintError(f"a regex must be a str, not {type(pattern).__name__}")
+    limits.REGEX_SIZE.check(len(pattern))
+    try:
+        return _parser.parse(_to_python(pattern))
+    except (re.error, OverflowError) as error:
+        raise ConstraintError(f"bad regex {pattern[:80]!r}: {error}") from None
+
+
+def _to_python(pattern: str) -> str:
+    r"""Admit what Outlines 1.x users write and `re` lacks: `\p{L}`, `\z`, `(?<name>...)`."""
+    parts, in_class, depth, size = [], False, 0, 0
+    for lexeme in _LEXEME.findall(pattern):
+        if lexeme[:2] in (r"\p", r"\P"):
+            members = _members(_property(lexeme))
+            lexeme = members if in_class else f"[{members}]"
+        elif in_class:
+            if lexeme.startswith("[:"):
+                raise ConstraintError(f"the POSIX class {lexeme} is not supported in a regex")
+            in_class = lexeme[0] == "\\" or lexeme[-1] != "]"
+            lexeme = "\\" + lexeme if lexeme[0] == "[" else lexeme
+        elif lexeme[0] == "[":
+            in_class = not lexeme.startswith("[:")
+        else:
+            depth += (lexeme[0] == "(") - (lexeme == ")")
+            limits.REGEX_DEPTH.check(depth)
+            lexeme = {r"\z": r"\Z", "(?<": "(?P<"}.get(lexeme, lexeme)
+        parts.append(lexeme)
+        size += len(lexeme)
+        limits.EXPANDED_REGEX_SIZE.check(size)
+    return "".join(parts)
+
+
+class _Writer:
+    def __init__(self, within: Ranges) -> None:
+        self._within = within
+        self._size = 0
+
+    def sequence(self, items: Any, flags: int, first: bool, last: bool) -> str:
+        """`first` and `last`: nothing can be matched before, or after, these items."""
+        solid = [index for index, (op, _) in enumerate(items) if op.name != "AT"] or [-1]
+        head = solid[0] if solid[0] >= 0 else len(items)
+        return "".join(
+            self._item(op.name, argument, flags, first and i <= head, last and i >= solid[-1])
+            for i, (op, argument) in enumerate(items)
+        )
+
+    def _item(self, op: str, argument: Any, flags: int, first: bool, last: bool) -> str:
+        if op == "SUBPATTERN":
+            _, added, removed, inner = argument
+            if added & re.UNICODE:
+                removed |= re.ASCII
+            return self.sequence(inner, (flags | added) & ~removed, first, last)
+        if op == "BRANCH":
+            return f"(?:{'|'.join(self.sequence(b, flags, first, last) for b in argument[1])})"
+        if op in ("MAX_REPEAT", "MIN_REPEAT"):  # Laziness does not change what matches in full.
+            least, most, inner = argument
+            endless = most == _parser.MAXREPEAT
+            limits.REPETITIONS.check(least if endless else most)
+            body = self.sequence(inner, flags, first and most <= 1, last and most <= 1)
+            return f"(?:{body}){{{least},{'' if endless else most}}}"
+        if op == "AT":
+            op = argument.name
+            if (first and op.startswith("AT_BEGINNING")) or (last and op.startswith("AT_END")):
+                return ""
+        if op in _REFUSED:
+            raise ConstraintError(f"the regex has {_REFUSED[op]}, which no mask can honour exactly")
+        text = _class(op, tuple(argument) if op == "IN" else argument, flags, self._within)
+        self._size += len(text)
+        limits.EXPANDED_REGEX_SIZE.check(self._size)
+        return text
+
+
+@functools.lru_cache(1024)
+def _class(op: str, argument: Any, flags: int, within: Ranges) -> str:
+    """The Rust form of anything that matches one character."""
+    if op == "ANY":
+        negated, listed = True, () if flags & re.DOTALL else ((10, 10),)
+    elif op == "IN":
+        negated = argument[0][0].name == "NEGATE"
+        listed = _union(r for kind, item in argument[negated:] for r in _ranges(kind, item, flags))
+    else:
+        negated, listed = op == "NOT_LITERAL", ((argument, argument),)
+    if flags & re.IGNORECASE and listed:
+        matcher = re.compile(f"[{_members(listed)}]", flags & (re.IGNORECASE | re.ASCII))
+        listed = _union([*listed, *((ord(c), ord(c)) for c in matcher.findall(_cased()))])
+    banned = listed if negated else _complement(listed)
+    ranges = _complement(_union([*banned, *_complement(within)]))
+    if not ranges:
+        return NOTHING
+    if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
+        return _char(ranges[0][0])
+    return "[" + "".join(f"{_char(low)}-{_char(high)}" for low, high in ranges) + "]"
+
+
+def _ranges(kind: Any, item: Any, flags: int) -> Ranges:
+    if kind.name == "LITERAL":
+        return ((item, item),)
+    if kind.name == "RANGE":
+        return (item,)
+    letter = item.name.split("_")[-1][0].lower()  # DIGIT, SPACE or WORD
+    ranges = _category(letter, letter == "d" or bool(flags & re.ASCII))
+    return _complement(ranges) if "NOT" in item.name else ranges
+
+
+@functools.cache
+def _category(letter: str, ascii_only: bool) -> Ranges:
+    return _scan(re.compile(rf"\{letter}+", re.ASCII if ascii_only else 0))
+
+
+@functools.lru_cache(64)
+def _property(escape: str) -> Ranges:
+    try:
+        return _scan(regex.compile(escape + "+"))
+    except regex.error:
+        raise ConstraintError(f"bad regex: unknown Unicode property {escape}") from None
+
+
+def _scan(matcher: Any) -> Ranges:
+    return tuple((run.start(), run.end() - 1) for run in matcher.finditer(_all_characters()))
+
+
+def _all_characters() -> str:
+    return np.arange(0x110000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+@functools.cache
+def _cased() -> str:
+    return "".join(c for c in _all_characters()[:0x20000] if c.lower() != c or c.upper() != c)
+
+
+def _union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def _complement(ranges: Ranges) -> Ranges:
+    gaps = itertools.pairwise([(-1, -1), *ranges, (0x110000, 0x110000)])
+    return tuple((left + 1, right - 1) for (_, left), (right, _) in gaps if right - left > 1)
+
+
+def _members(ranges: Ranges) -> str:
+    return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
+
+
+def _char(code: int) -> str:
+    return chr(code) if code < 128 and chr(code).isalnum() else rf"\x{{{code:X}}}"

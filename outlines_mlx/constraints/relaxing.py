@@ -1,0 +1,225 @@
+"""A JSON Schema, rewritten as the part of it that a mask can enforce."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import Any
+
+import referencing
+import referencing.exceptions
+
+from ..errors import ConstraintError
+
+FORMATS = frozenset(
+    ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"]
+)
+
+_PLAIN = frozenset(
+    [
+        "type",
+        "enum",
+        "const",
+        "required",
+        "minimum",
+        "maximum",
+        "exclusiveMinimum",
+        "exclusiveMaximum",
+        "multipleOf",
+        "minLength",
+        "maxLength",
+        "pattern",
+        "minItems",
+        "maxItems",
+        "minProperties",
+        "maxProperties",
+    ]
+)
+_COMBINERS = ("allOf", "anyOf", "oneOf")
+_UNMASKABLE = frozenset(
+    [
+        "uniqueItems",
+        "contains",
+        "not",
+        "if",
+        "propertyNames",
+        "dependencies",
+        "dependentRequired",
+        "dependentSchemas",
+        "unevaluatedProperties",
+        "unevaluatedItems",
+    ]
+)
+_SCHEMA_VALUED = "contains not if then else propertyNames unevaluatedProperties unevaluatedItems"
+
+
+class Keys(Enum):
+    """Whether an object that lists its properties may have others."""
+
+    CLOSED = auto()
+    # The schema is one part of an object's description, so the whole is closed instead.
+    OPEN_HERE = auto()
+    OPEN = auto()
+
+
+class Relaxation:
+    """`schema` is self-contained, in the newest draft, and admits all that the original does
+    (extra keys aside). `dropped` names the keywords whose meaning it has lost.
+    """
+
+    def __init__(
+        self,
+        root: Any,
+        specification: referencing.Specification[Any],
+        keys: Keys,
+        can_mask: Callable[[str, Any], bool],
+    ) -> None:
+        self.dropped: set[str] = set()
+        self._specification = specification
+        self._ref_hides_siblings = specification.name.startswith("draft-0")
+        self._can_mask = can_mask
+        self._names: dict[tuple[int, Keys], str] = {}
+        self._pending: list[tuple[str, Any, Any, Keys]] = []
+
+        resolver = referencing.Registry().resolver_with_root(specification.create_resource(root))
+        converted = self._convert(root, resolver, keys)
+        definitions = {}
+        while self._pending:
+            name, target, resolver, keys = self._pending.pop()
+            definitions[name] = self._convert(target, resolver, keys, entered=True)
+        self.schema = {**converted, "$defs": definitions} if definitions else converted
+
+    def _convert(self, node: Any, resolver: Any, keys: Keys, entered: bool = False) -> Any:
+        if isinstance(node, bool):
+            return node
+        if not isinstance(node, dict):
+            raise ConstraintError(f"bad schema: a $ref leads to {node!r:.60}, which is no schema")
+        node, resolver = self._enter(node, resolver, entered)
+
+        sources = [key for key in ("$ref", *_COMBINERS) if key in node]
+        delegates = len(sources) == 1 and len(node.get("allOf", ())) <= 1
+        delegates = delegates and not node.keys() & {"properties", "required", "if"}
+        parts = [] if delegates or keys is Keys.OPEN else list(self._parts(node, resolver, set()))
+        # Closing each of two descriptions of one nested object would rule out both.
+        nested = Counter(
+            name
+            for part in parts
+            for name, value in part.get("properties", {}).items()
+            if isinstance(value, dict) and value.keys() & {"properties", "items", "$ref"}
+        )
+        below = Keys.OPEN if keys is Keys.OPEN or max(nested.values(), default=0) > 1 else None
+        beside = keys if delegates else below or Keys.OPEN_HERE
+
+        out: dict[str, Any] = {}
+        for key, value in node.items():
+            if key == "$ref":
+                out[key] = self._reference(value, resolver, beside)
+            elif key in _COMBINERS:
+                out[key] = [self._convert(each, resolver, beside) for each in value]
+            else:
+                out |= self._keyword(node, key, resolver, below or Keys.CLOSED)
+        if "patternProperties" in node and "patternProperties" not in out:
+            out.pop("additionalProperties", None)
+        elif keys is Keys.CLOSED:
+            _close(out, parts)
+        return out
+
+    def _keyword(self, node: dict[str, Any], key: str, resolver: Any, keys: Keys) -> dict[str, Any]:
+        value = node[key]
+
+        def convert(schema: Any) -> Any:
+            return self._convert(schema, resolver, keys)
+
+        if key in ("$dynamicRef", "$recursiveRef"):
+            raise ConstraintError(f"the schema keyword {key} is not supported; use $ref")
+        # These are converted only so that a bad $ref in them is refused now.
+        if key in _SCHEMA_VALUED.split():
+            convert(value)
+        elif key in ("dependencies", "dependentSchemas"):
+            for each in value.values():
+                if isinstance(each, dict):
+                    convert(each)
+        elif key == "patternProperties":
+            for pattern in value:
+                try:
+                    re.compile(pattern)
+                except re.error as error:
+                    raise ConstraintError(f"bad patternProperties {pattern!r}: {error}") from None
+
+        if key in _UNMASKABLE or not self._can_mask(key, value):
+            if (key, value) != ("uniqueItems", False):
+                self.dropped.add(key)
+            return {}
+        if key in ("exclusiveMinimum", "exclusiveMaximum") and isinstance(value, bool):
+            bound = key.removeprefix("exclusive").lower()
+            return {key: node[bound]} if value and bound in node else {}
+        if key in _PLAIN or (key == "format" and value in FORMATS):
+            return {key: value}
+        if key in ("properties", "patternProperties"):
+            return {key: {name: convert(each) for name, each in value.items()}}
+        if key == "prefixItems" or (key == "items" and isinstance(value, list)):
+            return {"prefixItems": [convert(each) for each in value]}
+        if key == "items" or (key == "additionalItems" and isinstance(node.get("items"), list)):
+            return {"items": convert(value)}
+        return {key: convert(value)} if key == "additionalProperties" else {}
+
+    def _enter(self, node: dict[str, Any], resolver: Any, entered: bool) -> tuple[Any, Any]:
+        if not entered:
+            resolver = resolver.in_subresource(self._specification.create_resource(node))
+        if "$ref" in node and self._ref_hides_siblings:
+            node = {"$ref": node["$ref"]}
+        return node, resolver
+
+    def _reference(self, reference: str, resolver: Any, keys: Keys) -> str:
+        target = _look_up(reference, resolver)
+        identity = (id(target.contents), keys)
+        if identity not in self._names:
+            self._names[identity] = f"d{len(self._names)}"
+            self._pending.append((self._names[identity], target.contents, target.resolver, keys))
+        return f"#/$defs/{self._names[identity]}"
+
+    def _parts(self, node: Any, resolver: Any, seen: set[int]) -> Iterator[dict[str, Any]]:
+        """`node` and every schema that describes the same value along with it."""
+        yield node
+        inner = [each for key in _COMBINERS for each in node.get(key, ())]
+        inner += [node[key] for key in ("if", "then", "else") if key in node]
+        for key in ("dependencies", "dependentSchemas", "dependentRequired"):
+            inner += [
+                {"required": each} if isinstance(each, list) else each
+                for each in node.get(key, {}).values()
+            ]
+        children = [(each, resolver, False) for each in inner]
+        if "$ref" in node:
+            target = _look_up(node["$ref"], resolver)
+            if id(target.contents) not in seen:
+                seen.add(id(target.contents))
+                children.insert(0, (target.contents, target.resolver, True))
+        for child, scope, entered in children:
+            if isinstance(child, dict):
+                yield from self._parts(*self._enter(child, scope, entered), seen)
+
+
+def _close(out: dict[str, Any], parts: list[dict[str, Any]]) -> None:
+    """Allow only the keys that some part names, unless the schema itself speaks of others."""
+    names = [name for part in parts for name in part.get("properties", ())]
+    speaks = any(
+        part.get("additionalProperties", False) is not False
+        or part.get("unevaluatedProperties", False) is not False
+        or (index and "patternProperties" in part)
+        or part.get("minProperties", 0) > len(names)
+        for index, part in enumerate(parts)
+    )
+    if names and not speaks and "additionalProperties" not in out:
+        names += [name for part in parts for name in part.get("required", ())]
+        out["properties"] = dict.fromkeys(names, True) | out.get("properties", {})
+        out["additionalProperties"] = False
+
+
+def _look_up(reference: str, resolver: Any) -> Any:
+    try:
+        return resolver.lookup(reference)
+    except (referencing.exceptions.Unresolvable, ValueError):
+        why = "leads nowhere" if reference.startswith("#") else "is remote, and is never fetched"
+        raise ConstraintError(f"the schema's $ref {reference!r} {why}") from None

@@ -1,0 +1,74 @@
+"""Terms of Outlines' regex DSL, as a Rust regex or, when they hold schemas, a Lark grammar."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from outlines import grammars
+from outlines.types import dsl
+
+from .. import limits
+from ..errors import ConstraintError
+from . import regexes
+
+
+def contains_schema(term: dsl.Term) -> bool:
+    return _is_schema(term) or any(map(contains_schema, _children(term)))
+
+
+def to_rust(term: dsl.Term) -> str:
+    """Each pattern is translated on its own, so its flags and anchors stay its own."""
+    if isinstance(term, dsl.Regex):
+        return regexes.to_rust(term.pattern)
+    if isinstance(term, dsl.String):
+        return regexes.literal(term.value) or "(?:)"
+    return _combine(term, [f"(?:{to_rust(child)})" for child in _children(term)], "")
+
+
+def to_lark(term: dsl.Term, embed: Callable[[Any], dict[str, Any]]) -> str:
+    """`embed` gives the schema that llguidance is to enforce for a JSON term."""
+    rules: dict[str, str] = {}
+
+    def expression(term: dsl.Term) -> str:
+        if _is_schema(term):
+            return rules.setdefault(f"%json {json.dumps(embed(term))}", f"json{len(rules)}")
+        if not contains_schema(term):
+            return f"/{to_rust(term)}/"
+        return _combine(term, [f"({expression(child)})" for child in _children(term)], " ")
+
+    start = expression(term)
+    return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in rules.items())])
+
+
+def _is_schema(term: dsl.Term) -> bool:
+    # Outlines turns a bare `dict` into its JSON grammar.
+    return isinstance(term, dsl.JsonSchema) or term == dsl.CFG(grammars.json)
+
+
+def _children(term: dsl.Term) -> list[dsl.Term]:
+    if isinstance(term, dsl.Choice):
+        return [dsl.python_types_to_terms(item) for item in term.items]
+    return [term.term] if hasattr(term, "term") else getattr(term, "terms", [])
+
+
+def _combine(term: dsl.Term, parts: list[str], gap: str) -> str:
+    """Regexes and Lark share these operators."""
+    if isinstance(term, dsl.Sequence):
+        return gap.join(parts)
+    if isinstance(term, dsl.Alternatives | dsl.Choice) and parts:
+        return "|".join(parts)
+    match term:
+        case dsl.KleeneStar():
+            return parts[0] + "*"
+        case dsl.KleenePlus():
+            return parts[0] + "+"
+        case dsl.Optional():
+            return parts[0] + "?"
+        case dsl.QuantifyExact():
+            least, most = term.count, term.count
+        case dsl.QuantifyMinimum() | dsl.QuantifyMaximum() | dsl.QuantifyBetween():
+            least, most = getattr(term, "min_count", 0), getattr(term, "max_count", None)
+        case _:
+            raise ConstraintError(f"{term!r:.60} cannot be part of a regex")
+    limits.REPETITIONS.check(most or least)
+    return f"{parts[0]}{{{least},{'' if most is None else most}}}"
