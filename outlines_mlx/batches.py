@@ -1,0 +1,116 @@
+"""Driving the loop for a caller: one result, a stream of tokens, or many results in order."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from .engine.engine import Engine
+from .engine.loop import Job, Loop
+from .requests import Request
+from .results import Completion, Token
+
+# How far later rows may run ahead of a slow one, in batches. Their results wait in memory.
+_BATCHES_AHEAD = 8
+_SECONDS_BEFORE_BAR = 2
+
+
+def only(outcomes: Iterable[Any]) -> Any:
+    (result,) = outcomes
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def in_order(
+    engine: Engine, requests: Iterable[Request], one_at_a_time: bool = False
+) -> Iterator[Any]:
+    """Each request's result or error, in bounded memory."""
+    loop, upcoming = Loop(engine), iter(requests)
+    jobs: deque[Job] = deque()
+    broken: Exception | None = None
+    while True:
+        wanted = min(2 * loop.capacity - len(loop), _BATCHES_AHEAD * loop.capacity - len(jobs))
+        try:
+            for request in itertools.islice(
+                upcoming, max(0, 1 - len(jobs) if one_at_a_time else wanted)
+            ):
+                jobs.append(loop.add(request))
+        except Exception as error:  # The caller's iterable failed: finish what it did give.
+            broken, upcoming = error, iter(())
+        if not jobs:
+            break
+        if not jobs[0].done:
+            loop.step()
+        while jobs and jobs[0].done:
+            job = jobs.popleft()
+            yield job.error or job.result
+    if broken:
+        raise broken
+
+
+def lazily(outcomes: Iterable[Any], return_errors: bool) -> Iterator[Any]:
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, Exception):
+            _name_row(outcome, index)
+            if not return_errors:
+                raise outcome
+        yield outcome
+
+
+def collect(outcomes: Iterable[Any], total: int, return_errors: bool) -> list[Any]:
+    """All rows are run even if one fails, so that the error can hold the others' results."""
+    # disable=None: only on a terminal.
+    bar = tqdm(
+        outcomes, total=total, disable=None, delay=_SECONDS_BEFORE_BAR, leave=False, unit="row"
+    )
+    results = list(lazily(bar, return_errors=True))
+    error = next((each for each in results if isinstance(each, Exception)), None)
+    if error and not return_errors:
+        error.results = results  # type: ignore[attr-defined]
+        raise error
+    return results
+
+
+def _name_row(error: Exception, index: int) -> None:
+    # A failed pass gives one error to all of its rows.
+    if getattr(error, "index", None) is None:
+        error.index = index  # type: ignore[attr-defined]
+        if error.args and isinstance(error.args[0], str):
+            error.args = (f"row {index}: {error.args[0]}", *error.args[1:])
+
+
+class TokenStream(Iterator[Token]):
+    """Tokens as they are generated. `completion` is set once they have all been read.
+
+    The model only works while the stream is being read, and may be used for other calls meanwhile.
+    """
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self.completion: Completion | None = None
+        self._loop = Loop(engine)
+        self._job = self._loop.add(request)
+
+    def __next__(self) -> Token:
+        job = self._job
+        try:
+            while not job.progress.stream and not job.done:
+                self._loop.step()
+        except BaseException:
+            self.close()  # A step that was interrupted has left its rows half way.
+            raise
+        if job.progress.stream:
+            return job.progress.stream.popleft()
+        if job.error:
+            raise job.error
+        self.completion = job.result
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop early and free the stream's memory."""
+        self._loop.cancel(self._job)
+        self._job.progress.stream.clear()

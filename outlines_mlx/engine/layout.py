@@ -1,0 +1,90 @@
+"""Where the tokens of one pass go in the cache, and what each of them may attend to."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+
+class Lane(NamedTuple):
+    """One row of a pass.
+
+    Its first `trunk` slots are a plain sequence. Each slot after them is a node of a tree that
+    grows from the trunk's end, and `lineages` lists each node's ancestors' slots, then its own.
+    """
+
+    filled: int
+    tokens: Sequence[int]
+    trunk: int
+    lineages: Sequence[tuple[int, ...]] = ()
+
+    @property
+    def nodes(self) -> Sequence[tuple[int, ...]]:
+        """The lineages of the nodes that the cache holds after the pass."""
+        return self.lineages[: max(0, self.filled + len(self.tokens) - self.trunk)]
+
+
+class Layout:
+    """Rows are padded on the right to one width. Padding is written, then overwritten later."""
+
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        self.lanes = lanes
+        self.lengths = [len(lane.tokens) for lane in lanes]
+        self.width = max(self.lengths)
+        self.starts = [lane.filled for lane in lanes]
+        self.end = max(self.starts) + self.width
+        self.is_aligned = len(set(self.starts)) == 1
+        self.is_tree = any(lane.nodes for lane in lanes)
+        # No later pass needs a query before this position, so windows are counted back from it.
+        self.settled = min(min(lane.filled, lane.trunk) for lane in lanes)
+        self.offset = self.starts[0] if self.is_aligned else mx.array(self.starts)
+        self._slots = np.array(self.starts)[:, None] + np.arange(self.width)  # [B, W]
+        self._masks: dict[tuple[int, int | None], mx.array] = {}
+
+    def inputs(self) -> mx.array:
+        rows = [[*lane.tokens, *lane.tokens[-1:] * self.width][: self.width] for lane in self.lanes]
+        return mx.array(rows)
+
+    def positions(self) -> mx.array:
+        """[B, W]: each token's place in its own sequence."""
+        return mx.array(np.take_along_axis(self._slot_positions(), self._slots, axis=1))
+
+    def slots(self, first: int) -> mx.array:
+        return mx.array(self._slots - first)
+
+    def mask(self, first: int, window: int | None, as_array: bool) -> mx.array | str | None:
+        """Over the slots from `first` on: [B, 1, W, S], or less when the rows are alike."""
+        if window and self.end - first <= window:
+            window = None
+        plain = self.is_aligned and not self.is_tree
+        if plain and not window and (self.width == 1 or not as_array):
+            return None if self.width == 1 else "causal"
+        if (first, window) not in self._masks:
+            visible = self._visible(first, window, rows=1 if plain else len(self.lanes))
+            self._masks[first, window] = mx.array(
+                visible[0] if len(visible) == 1 else visible[:, None]
+            )
+        return self._masks[first, window]
+
+    def _visible(self, first: int, window: int | None, rows: int) -> np.ndarray:
+        queries = self._slots[:rows]
+        visible = np.arange(first, self.end) <= queries[:, :, None]
+        for row, lane in enumerate(self.lanes[:rows]):
+            for slot, lineage in enumerate(lane.nodes, lane.trunk):
+                if slot >= lane.filled:
+                    seen = visible[row, slot - lane.filled]
+                    seen[lane.trunk - first :] = False
+                    seen[np.array(lineage) - first] = True
+        if window:
+            positions = self._slot_positions()[:rows]
+            asked = np.take_along_axis(positions, queries, axis=1)
+            visible &= asked[:, :, None] - positions[:, None, first:] < window
+        return visible
+
+    def _slot_positions(self) -> np.ndarray:
+        positions = np.tile(np.arange(self.end, dtype=np.int32), (len(self.lanes), 1))
+        for row, lane in enumerate(self.lanes):
+            depths = [lane.trunk + len(lineage) - 1 for lineage in lane.nodes]
+            positions[row, lane.trunk : lane.trunk + len(depths)] = depths
+        return positions

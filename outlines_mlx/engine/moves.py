@@ -1,0 +1,98 @@
+"""What policies ask of the loop, and what they get back. Plain data, no MLX.
+
+A policy is a generator. It yields a `Move`, is sent one `Reading` for each `Read`, and returns its
+result. A move names its whole context, so a policy never handles a cache: the loop works out
+which tokens are new.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ..options import Options
+from ..results.logspace import log_sum
+from ..text.vocabulary import Mask
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to pick a token. `history` is only needed by the user's logits processors."""
+
+    options: Options
+    key: int
+    bias: Mapping[int, float]
+    history: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Read:
+    """A question about the next token after `move.tokens[:at]`, or after `move.tokens + branch`."""
+
+    at: int
+    branch: tuple[int, ...] = ()
+    # Tokens to score, whatever their rank.
+    tokens: Sequence[int] = ()
+    # Called while the network runs. None allows every token.
+    mask: Callable[[], Mask | None] | None = None
+    # How many of the best legal tokens to list.
+    top: int = 0
+    draw: Draw | None = None
+
+
+@dataclass(slots=True)
+class Reading:
+    """`logits` covers the tokens named, listed and drawn; `ranks` those named and drawn."""
+
+    logits: dict[int, float]
+    ranks: dict[int, int]
+    # Log-sum-exp over all logits, and over the legal ones.
+    total: float
+    allowed: float
+    legal_count: int
+    top: list[int] = field(default_factory=list)
+    drawn: int = -1
+
+    def logprob(self, token: int) -> float:
+        return min(self.logits[token] - self.total, 0.0)
+
+    def constrained_logprob(self, token: int) -> float:
+        if self.legal_count == 1:
+            return 0.0
+        return (
+            min(self.logits[token] - self.allowed, 0.0) if self.allowed > -math.inf else -math.inf
+        )
+
+    def among(self, legal: Sequence[int], top: int) -> Reading:
+        """This reading under a mask of just `legal`, all of which it named."""
+        best = sorted(legal, key=lambda token: (-self.logits[token], token))[:top] if top else []
+        allowed = log_sum(self.logits[token] for token in legal)
+        return Reading(self.logits, self.ranks, self.total, allowed, len(legal), best, self.drawn)
+
+
+@dataclass(slots=True)
+class Move:
+    """Reads on `tokens` come first, in order of `at`; reads on branches follow in any order."""
+
+    tokens: list[int]
+    reads: list[Read]
+    # How many more tokens later moves may add. Admission sets memory aside for them.
+    reserve: int = 0
+    # A longer move that starts with this one. Taken when spare positions are cheap.
+    guess: Callable[[], Move | None] | None = None
+
+
+@dataclass
+class Progress:
+    """Shared by a policy and the loop: costs so far, and tokens ready to be streamed."""
+
+    forward_passes: int = 0
+    cached_tokens: int = 0
+    stream: deque[Any] = field(default_factory=deque)
+
+
+Result = TypeVar("Result")
+Policy = Generator[Move, list[Reading], Result]

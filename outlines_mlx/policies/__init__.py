@@ -1,0 +1,1 @@
+"""What to ask the loop next. Generating, ranking, scoring and searching are a policy each."""

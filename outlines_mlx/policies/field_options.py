@@ -1,0 +1,101 @@
+"""Finding, while JSON is written, a value with few enough options to rank them."""
+
+import re
+from dataclasses import dataclass
+
+from ..constraints import walks
+from ..constraints.constraint import Source, State
+from ..results.json_spans import is_number, spans
+from ..text.vocabulary import BYTES
+
+MOST_OPTIONS = 512
+_WHOLE = re.compile(rb'"(?:[^"\\]|\\.)*"|true|false|null|[-+.\deE]+(?=[\s,\]}])', re.DOTALL)
+_WHITESPACE = b" \t\r\n"
+
+
+@dataclass(frozen=True)
+class Option:
+    text: str
+    # What is still to be written of the value, and the ways in which the JSON can go on from it.
+    rest: bytes
+    sequels: list[bytes]
+
+
+@dataclass(frozen=True)
+class Decision:
+    pointer: str
+    options: list[Option]
+    # If the value may also be something that cannot be listed: the bytes due before it.
+    lead_of_others: bytes | None
+
+
+class FieldFinder:
+    """Asks the language, not the schema, so `$ref`, `anyOf` and ranges need no special care."""
+
+    def __init__(self, source: Source) -> None:
+        self._state = source.start(BYTES)
+        self._consumed = 0
+        self._seen: set[int] = set()
+
+    def find(self, written: bytes) -> Decision | None:
+        """The decision that comes next after `written`, if it is one to rank. Once a value."""
+        self._state = walks.after(self._state, written[self._consumed :])
+        self._consumed = len(written)
+        lead = self._state.forced_bytes()
+        state = walks.after(self._state, lead)
+        text = (written + lead).decode(errors="ignore")
+        pointer, start, end = spans(text)[-1]
+        begun = (written + lead)[len(text[:start].encode()) :]
+        legal = walks.next_bytes(state)
+        if end is not None or begun[:1] in (b"{", b"[") or start in self._seen:
+            return None
+        if not begun:
+            if ord("]") in legal:  # Whether there is a value at all has to be decided first.
+                return None
+            if ord(" ") in legal and text.endswith((":", ",")):
+                lead, state = lead + b" ", walks.after(state, b" ")
+                self._seen.add(start + 1)
+        self._seen.add(start)
+
+        values = _list_values(state, begun)
+        listed = values is not None
+        if not listed and not begun and ord("n") in legal:
+            values = [b"null"]
+        # A number at the root is closed by the end token, which is no byte.
+        if not values or (not pointer and any(is_number(value.decode()) for value in values)):
+            return None
+        if listed and len(values) < 2:
+            return None
+        options = []
+        for value in values:
+            rest = value[len(begun) :]
+            options.append(Option(value.decode(), lead + rest, _sequels(walks.after(state, rest))))
+        return Decision(pointer, options, None if listed else lead)
+
+
+def _list_values(state: State, begun: bytes) -> list[bytes] | None:
+    def is_whole(data: bytes) -> bool:
+        value = begun + data
+        return bool(_WHOLE.match(value) or (value and value[0] in b"{[" + _WHITESPACE))
+
+    # A number is listed once for each character that can close it.
+    found = walks.list_strings(state, 2 * MOST_OPTIONS, is_whole)
+    if found is None:
+        return None
+    matches = [_WHOLE.match(begun + data) for data in found if (begun + data).strip()]
+    values = list(dict.fromkeys(match[0] for match in matches if match))
+    return values if all(matches) and len(values) <= MOST_OPTIONS else None
+
+
+def _sequels(state: State) -> list[bytes]:
+    """The punctuation that can follow a value, as far as it could share a token with it."""
+
+    def is_whole(data: bytes) -> bool:
+        return len(data) == 3 or data[-1:] not in b"]}"
+
+    found = walks.list_strings(state, 256, is_whole) or []
+    return [
+        data + walks.after(state, data).forced_bytes()[:8]
+        for data in found
+        if data[:1] in b",]}" or data[0] in _WHITESPACE
+    ]

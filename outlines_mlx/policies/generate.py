@@ -1,0 +1,104 @@
+"""Generating an output, free or constrained, and trying again if a check rejects it."""
+
+import dataclasses
+
+from ..constraints.constraint import Language, Violation
+from ..engine.moves import Policy
+from ..errors import RejectedError
+from ..results import Completion
+from .rank import choose
+from .rejections import Rejections
+from .task import Task
+from .thinking import reason, think
+from .writer import FreeText, Writer
+
+# Other tokens can spell a rejected text again. That is no new attempt, but it has a bound.
+_SPELLINGS_PER_ATTEMPT = 8
+
+
+def generate(task: Task, language: Language | None) -> Policy[Completion]:
+    task = yield from think(task)
+    if language is None:
+        return (yield from _free_text(task, task.options.max_tokens))
+    if language.choices:
+        return (yield from choose(task, language))
+    return (yield from _constrained(task, language))
+
+
+def _free_text(task: Task, limit: int) -> Policy[Completion]:
+    # Some models open a think block whatever their template says.
+    may_think = task.think and task.prompt.is_chat and task.reasoning is None
+    opening = task.think.start if task.think and may_think else ()
+    writer = Writer(task, FreeText(task.vocabulary.free_mask), limit)
+    yield from writer.write(until=lambda output: output == list(opening[:1]))
+    if opening and writer.output == list(opening[:1]):
+        task = yield from reason(task, limit - len(opening), opening)
+        return (yield from _free_text(task, limit - task.reasoning_tokens))
+    writer.flush()
+    stopped = writer.end or writer.speller.stop_string
+    return task.completion(
+        writer.speller, writer.end, finish_reason="stop" if stopped else "length"
+    )
+
+
+def _constrained(task: Task, language: Language) -> Policy[Completion]:
+    options = task.options
+    # What is streamed cannot be taken back, so output that may be rejected is held until it passes.
+    live = task.streams and not language.checked_afterwards
+    rejections = Rejections()
+    rejected: dict[str, Violation] = {}
+    for run in range((1 + options.retries) * _SPELLINGS_PER_ATTEMPT):
+        state = language.source.start(task.vocabulary)
+        inner = dataclasses.replace(task, streams=live)
+        writer = Writer(inner, state, options.max_tokens, language, rejections, run)
+        yield from writer.write()
+        speller = writer.speller
+        stopped = whole = writer.end is not None
+        if speller.stop_string is not None:
+            stopped = whole = _is_whole(task, language, speller.text)
+        elif not whole and options.on_limit == "close":
+            whole = (yield from writer.close()) and speller.stop_string is None
+        writer.flush()
+
+        value, violation = None, rejected.get(speller.text)
+        if whole and not violation:
+            try:
+                value = language.parse(speller.text)
+            except Violation as failure:
+                violation = rejected[speller.text] = failure
+        completion = task.completion(
+            speller,
+            writer.end,
+            attempts=len(rejected) + (violation is None),
+            finish_reason="stop" if stopped else "length",
+            truncated=not whole,
+            _value=value,
+            _is_json=language.is_json,
+            _field_rankings=writer.field_rankings,
+        )
+        if not violation:
+            if task.streams and not live:
+                task.progress.stream.extend(completion.tokens)
+            return completion
+        rejections.add(writer.steps[: _steps_at_fault(completion, violation)])
+        if live or rejections.exhausted or len(rejected) > options.retries:
+            break
+    raise RejectedError(
+        f"no valid output in {len(rejected)} attempts; in the last, {violation}", completion
+    )
+
+
+def _is_whole(task: Task, language: Language, text: str) -> bool:
+    state = language.source.start(task.vocabulary)
+    return all(map(state.advance, task.vocabulary.encode(text.encode()))) and state.accepting()
+
+
+def _steps_at_fault(completion: Completion, violation: Violation) -> int | None:
+    """The steps up to the end of the value that failed: varying what follows it would not help."""
+    pointer = violation.pointer
+    while pointer and pointer not in completion.fields:
+        pointer = pointer.rpartition("/")[0]
+    if not pointer:
+        return None
+    last = completion.fields[pointer].tokens[-1]
+    return next((i + 1 for i, token in enumerate(completion.tokens) if token is last), None)

@@ -1,0 +1,51 @@
+"""Guessing that the output goes on copying from the prompt."""
+
+from ..text.vocabulary import Mask, Vocabulary, allows
+
+_MATCH_SIZES = (24, 12, 8, 6, 4, 3, 2, 1)  # bytes
+# A match this long is believed even if the prompt continues it in several ways.
+_CONVINCING = 8
+_MOST_OCCURRENCES = 256
+_SHORTEST, _LONGEST = 5, 20  # tokens
+
+
+class Copier:
+    """Matches bytes, not tokens: `"Dana` and ` Dana` have no token in common."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
+        self._vocabulary = vocabulary
+        self._prompt = vocabulary.decode(prompt)
+        self._length = _SHORTEST
+        self._misses = self._pause = 0
+
+    def propose(self, written: bytes, mask: Mask) -> list[int]:
+        """What follows, in the prompt, the longest end of `written` that has a legal sequel."""
+        if self._pause:
+            self._pause -= 1
+            return []
+        for size in _MATCH_SIZES:
+            if size <= len(written) and (starts := self._sequels(written[-size:], mask)):
+                if len(starts) > 1 and size < _CONVINCING:
+                    return []
+                sequel = self._prompt[starts[0] : starts[0] + 12 * self._length]
+                return self._vocabulary.encode(sequel)[: self._length]
+        return []
+
+    def learn(self, hits: int) -> None:
+        """Guess further after a guess that held to its end, and rest after one that missed."""
+        self._length = min(2 * self._length, _LONGEST) if hits >= self._length else _SHORTEST
+        self._misses = 0 if hits else self._misses + 1
+        self._pause = 2 ** min(self._misses, 6) - 1
+
+    def _sequels(self, suffix: bytes, mask: Mask) -> list[int]:
+        """Where `suffix` is followed by a legal byte: the latest place for each such byte."""
+        starts: dict[bytes, int] = {}
+        at = len(self._prompt) - 1
+        for _ in range(_MOST_OCCURRENCES):
+            if (found := self._prompt.rfind(suffix, 0, at)) < 0:
+                break
+            start = found + len(suffix)
+            starts.setdefault(self._prompt[start : start + 1], start)
+            at = start - 1
+        tokens = {start: self._vocabulary.encode(byte) for byte, start in starts.items()}
+        return [start for start, token in tokens.items() if token and allows(mask, token[0])]

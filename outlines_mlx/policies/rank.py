@@ -1,0 +1,184 @@
+"""Ranking choices by the likelihood of each whole candidate."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from ..constraints.constraint import Language
+from ..engine.moves import Policy
+from ..results import Candidate, Completion, Ranking
+from ..results.logspace import log_sum
+from ..text.joining import join
+from ..text.speller import Speller
+from .path_tree import Path, PathTree
+from .task import Task, softmax
+
+# About as many nodes cost as much as one more pass, so smaller trees are read whole.
+_SMALL_TREE = 24
+
+
+def rank(task: Task, language: Language, k: int | None = None) -> Policy[Ranking]:
+    """The best `k` of the language's choices, or all. `options.prior` is a mapping or None."""
+    contest = _Contest(task, language.choices)
+    everyone = range(len(contest.paths))
+    k = min(k or len(everyone), len(everyone))
+    nodes = {node for index in everyone for node in contest.unread(index)}
+    if k == len(everyone) or len(nodes) <= _SMALL_TREE:
+        yield from contest.read(nodes)
+    else:
+        yield from _read_until_decided(contest, k)
+
+    scores = {index: contest.score(index) for index in everyone if not contest.unread(index)}
+    shares: list[Any] = softmax(list(scores.values()))
+    if k < len(everyone):
+        shares = [None] * len(everyone)
+    best = sorted(scores, key=lambda index: -scores[index])[:k]
+    candidates = []
+    for index in best:
+        path, text = contest.paths[index], contest.texts[index]
+        value = language.choices[text]
+        completion = task.completion(
+            contest.tree.spell(path, contest.overlap),
+            task.describe_end(contest.tree.readings[path]) if contest.end else None,
+            _value=value,
+            _is_json=language.is_json,
+        )
+        logprob = completion.logprob
+        candidates.append(Candidate(value, text, logprob, scores[index], shares[index], completion))
+    coverage = min(1.0, math.exp(log_sum(map(contest.own_logprob, best))))
+    return Ranking(tuple(candidates), coverage, exact=True)
+
+
+class _Contest:
+    def __init__(self, task: Task, choices: Mapping[str, Any]) -> None:
+        self.texts = list(choices)
+        self._context, self.paths, self.overlap = join(task.vocabulary, task.prompt, self.texts)
+        longest = len(self._context) + max(map(len, self.paths))
+        task.check_fits("the prompt with its longest choice", longest)
+        self.end = task.prompt.is_chat if task.options.end is None else task.options.end
+        self.tree = PathTree(task, self.paths)
+        self._priors = prior_scores(task.options.prior, choices)
+        self._sizes = [
+            {"sum": 1, "token_mean": len(path) + self.end, "byte_mean": len(text.encode())}[
+                task.options.by
+            ]
+            for text, path in zip(self.texts, self.paths, strict=True)
+        ]
+        # Without an end token, a choice's likelihood includes that of the choices it begins.
+        self._longer: dict[Path, list[Path]] = defaultdict(list)
+        known = set() if self.end else set(self.paths)
+        for path in sorted(known):
+            starts = (path[:size] for size in range(len(path) - 1, 0, -1))
+            if nearest := next((start for start in starts if start in known), None):
+                self._longer[nearest].append(path)
+
+    def unread(self, index: int) -> list[Path]:
+        """The nodes that the choice's score still needs, nearest first."""
+        paths = [self.paths[index], *self._longer.get(self.paths[index], ())]
+        return [node for path in paths for node in self.tree.unread(path, self.end)]
+
+    def read(self, nodes: set[Path]) -> Policy[None]:
+        ordered = sorted(nodes)
+        self.tree.absorb(ordered, (yield self.tree.move(self._context, ordered)))
+
+    def own_logprob(self, index: int) -> float:
+        path = self.paths[index]
+        logprob = self.tree.logprob(path, self.end)
+        if path not in self._longer or self.unread(index) or logprob == -math.inf:
+            return logprob
+        running_on = log_sum(self.tree.logprob(longer, False) for longer in self._longer[path])
+        # float32 cannot tell a remainder below this from none.
+        return logprob + math.log(max(-math.expm1(running_on - logprob), 1e-9))
+
+    def score(self, index: int) -> float:
+        """An upper bound while any of the choice's nodes is unread."""
+        return self.own_logprob(index) / self._sizes[index] - self._priors[index]
+
+
+def _read_until_decided(contest: _Contest, k: int) -> Policy[None]:
+    """Finish the likeliest few to set a bar, and advance the others while they can clear it."""
+    yield from contest.read({()})
+    finished: list[float] = []
+    running = list(range(len(contest.paths)))
+    stride = 1
+    while True:
+        unread = {index: contest.unread(index) for index in running}
+        bounds = {index: contest.score(index) for index in running}
+        finished = sorted([*finished, *(bounds[i] for i in running if not unread[i])])[-k:]
+        bar = finished[0] if len(finished) == k else -math.inf
+        running = [index for index in running if unread[index] and bounds[index] >= bar]
+        if not running:
+            return
+        running.sort(key=lambda index: -bounds[index])
+        nodes = {node for index in running[:k] for node in unread[index]}
+        for index in running[k:]:
+            if len(nodes) >= _SMALL_TREE * stride:
+                break
+            nodes.update(unread[index][:stride])
+        yield from contest.read(nodes)
+        stride += len(finished) == k
+
+
+def prior_scores(prior: Mapping[Any, float] | None, choices: Mapping[str, Any]) -> list[float]:
+    if prior is None:
+        return [0.0] * len(choices)
+    by_text = {str(getattr(choice, "value", choice)): score for choice, score in prior.items()}
+    scores = []
+    for text in choices:
+        if text not in by_text:
+            raise ValueError(f"the prior has no score for the choice {text!r}")
+        try:
+            scores.append(float(by_text[text]))
+        except (TypeError, ValueError):
+            scores.append(math.nan)
+        if not math.isfinite(scores[-1]):
+            raise ValueError(f"the prior of {text!r} must be a number, not {by_text[text]!r}")
+    return scores
+
+
+def with_prior(ranking: Ranking, prior: Mapping[str, float], k: int | None) -> Ranking:
+    """A complete ranking without a prior, as `rank` would have made it with one."""
+    scores = [each.score - prior[each.text] for each in ranking]
+    k = min(k or len(ranking), len(ranking))
+    shares: list[Any] = softmax(scores) if k == len(ranking) else [None] * len(ranking)
+    candidates = [
+        dataclasses.replace(each, score=score, probability=share)
+        for each, score, share in zip(ranking, scores, shares, strict=True)
+    ]
+    best = sorted(candidates, key=lambda each: -each.score)[:k]
+    listed = math.exp(log_sum(each.logprob for each in best))
+    return Ranking(tuple(best), min(listed, ranking.coverage), ranking.exact)
+
+
+def choose(task: Task, language: Language) -> Policy[Completion]:
+    options = task.options
+    only_best = not (options.temperature or options.sampler or options.logit_bias)
+    return pick(task, (yield from rank(task, language, k=1 if only_best else None)))
+
+
+def pick(task: Task, ranking: Ranking) -> Completion:
+    """Draw from a ranking, and apply the limits on length that generation has."""
+    options = task.options
+    # By text, so that rounding which swaps two neighbours does not change a seeded draw.
+    candidates = sorted(ranking, key=lambda each: each.text) if options.temperature else ranking
+    scores = [
+        each.score + task.steering(token.id for token in each.completion.tokens)
+        for each in candidates
+    ]
+    whole = candidates[task.draw(scores, "choice")].completion
+
+    too_long = len(whole.tokens) > options.max_tokens
+    kept = whole.tokens[: options.max_tokens if options.on_limit == "stop" else None]
+    overlap = sum(len(token.bytes) for token in whole.tokens) - len(whole.text.encode())
+    speller = Speller(options.stop_at, skip=overlap)
+    for token in kept:
+        speller.add(token)
+    if speller.text != whole.text:
+        whole = task.completion(speller, None, finish_reason="length", truncated=True, _value=None)
+    elif too_long:
+        whole = dataclasses.replace(whole, finish_reason="length")
+    if task.streams:
+        task.progress.stream.extend(whole.tokens)
+    return whole

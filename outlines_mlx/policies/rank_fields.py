@@ -1,0 +1,133 @@
+"""Deciding a JSON value by the likelihood of its whole options."""
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..constraints.constraint import State
+from ..engine.moves import Move, Read, Reading
+from ..results import Candidate, Ranking
+from ..results.json_spans import is_number
+from ..results.logspace import log_sum
+from ..text.speller import Speller
+from ..text.vocabulary import Mask, count_tokens
+from .field_options import Decision, Option
+from .path_tree import Path, PathTree
+from .task import Task, softmax
+
+NOT_NULL = "not null"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ranking: Ranking
+    # The bytes to write next. None if the value is to be anything but null.
+    data: bytes | None
+
+
+class FieldContest:
+    """One decision after `tokens`, where the grammar is at `state`."""
+
+    def __init__(self, task: Task, decision: Decision, tokens: list[int], state: State) -> None:
+        self._task = task
+        self._decision = decision
+        self._paths = {option.text: self._paths_of(option) for option in decision.options}
+        paths = [path for each in self._paths.values() for path in each]
+        self._tree = PathTree(task, paths, may_end=False)
+        self._nodes = sorted({node for path in paths for node in self._tree.unread(path, False)})
+        # The last token is left to the branches, so that the trunk never has to step back.
+        self.move: Move = self._tree.move(tokens[:-1], self._nodes, stem=(tokens[-1],))
+        if decision.lead_of_others is not None:
+            self.move.reads += self._reads_of_others(decision.lead_of_others, tokens, state)
+        self.fits = all(self._paths.values()) and task.room(len(tokens) + self.move.reserve) >= 0
+
+    def _paths_of(self, option: Option) -> list[Path]:
+        """The value as it is tokenised in place, up to the token that closes it: `",` or `"}`."""
+        vocabulary = self._task.vocabulary
+        size = len(option.rest) + is_number(option.text)
+        paths = []
+        for sequel in option.sequels:
+            tokens = vocabulary.encode(option.rest + sequel)
+            ends = np.cumsum([len(vocabulary.spellings[token]) for token in tokens])
+            if tokens and ends[-1] >= size:
+                paths.append(tuple(tokens[: np.searchsorted(ends, size) + 1]))
+        return list(dict.fromkeys(paths))
+
+    def _reads_of_others(self, lead: bytes, tokens: list[int], state: State) -> list[Read]:
+        """Reads for the mass of all that is not null, at each token boundary within `lead`."""
+        vocabulary = self._task.vocabulary
+        state, branch, reads = state.fork(), (tokens[-1],), []
+        for token in [*vocabulary.encode(lead), None]:
+            # Tokens that reach into the value, but not with the n of null.
+            entering = {
+                t for t in vocabulary.starting_with(lead) if vocabulary.spellings[t] != lead
+            }
+            entering.difference_update(vocabulary.starting_with(lead + b"n"))
+            mask = _both(state.mask(), vocabulary.mask(list(entering)))
+            named = () if token is None else (token,)
+            reads.append(Read(len(tokens) - 1, branch, named, _constant(mask)))
+            if token is None or not state.advance(token):
+                break
+            branch, lead = (*branch, token), lead[len(vocabulary.spellings[token]) :]  # type: ignore[assignment]
+        return reads
+
+    def decide(
+        self, readings: list[Reading], step: object, log_left: Callable[[Path], float]
+    ) -> Verdict:
+        task, tree = self._task, self._tree
+        tree.absorb(self._nodes, readings[: len(self._nodes)])
+        logprobs, steered = {}, {}
+        for text, paths in self._paths.items():
+            each = [tree.logprob(path, False) for path in paths]
+            logprobs[text] = log_sum(each)
+            steered[text] = [
+                logprob + task.steering(path) + log_left(path)
+                for logprob, path in zip(each, paths, strict=True)
+            ]
+        if self._decision.lead_of_others is not None:
+            others = slice(len(self._nodes), None)
+            logprobs[NOT_NULL] = _mass(self.move.reads[others], readings[others])
+            steered[NOT_NULL] = [logprobs[NOT_NULL]]
+
+        texts = list(logprobs)
+        winner = texts[task.draw([log_sum(steered[text]) for text in texts], step, "value")]
+        data = None
+        if winner != NOT_NULL:
+            path = self._paths[winner][task.draw(steered[winner], step, "closer")]
+            data = task.vocabulary.decode(path)
+
+        shares = softmax(list(logprobs.values()))
+        candidates = map(self._candidate, texts, logprobs.values(), shares)
+        coverage = min(1.0, math.exp(log_sum(logprobs.values())))
+        return Verdict(
+            Ranking(tuple(sorted(candidates, key=lambda c: -c.score)), coverage, True), data
+        )
+
+    def _candidate(self, text: str, logprob: float, share: float) -> Candidate:
+        value, speller = text, Speller()
+        if text != NOT_NULL:
+            likeliest = max(self._paths[text], key=functools.partial(self._tree.logprob, end=False))
+            value, speller = json.loads(text), self._tree.spell(likeliest, skip=0)
+        completion = self._task.completion(speller, None, _value=value)
+        return Candidate(value, text, logprob, logprob, share, completion)
+
+
+def _mass(reads: list[Read], readings: list[Reading]) -> float:
+    terms, so_far = [], 0.0
+    for read, reading in zip(reads, readings, strict=True):
+        if read.mask:
+            terms.append(so_far + reading.allowed - reading.total)
+        so_far += sum(map(reading.logprob, read.tokens))
+    return log_sum(terms)
+
+
+def _both(first: Mask, second: Mask) -> Mask:
+    return (np.frombuffer(first, np.uint8) & np.frombuffer(second, np.uint8)).tobytes()
+
+
+def _constant(mask: Mask) -> Callable[[], Mask] | None:
+    return (lambda: mask) if count_tokens(mask) else None

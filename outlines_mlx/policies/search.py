@@ -1,0 +1,217 @@
+"""The k likeliest outputs of a language, by best-first search over canonical tokenisations."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..constraints import walks
+from ..constraints.constraint import Language, State, Violation
+from ..engine.moves import Move, Policy, Read, Reading
+from ..errors import ConstraintError
+from ..results import Candidate, Ranking
+from ..text.speller import Speller
+from ..text.vocabulary import BYTES, Vocabulary
+from .path_tree import Path
+from .rank import rank
+from .task import Task
+
+_SMALL_LANGUAGE = 256  # strings
+_NODES_PER_PASS = 12
+_FIRST_CHILDREN = 16
+
+
+def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
+    if choices := language.choices or _all_strings(task, language):
+        task = dataclasses.replace(task, options=dataclasses.replace(task.options, end=True))
+        ranking = yield from rank(task, dataclasses.replace(language, choices=choices), k)
+        candidates = (dataclasses.replace(each, probability=None) for each in ranking)
+        return dataclasses.replace(ranking, candidates=tuple(candidates))
+    return (yield from _Search(task, language, k).run())
+
+
+def _all_strings(task: Task, language: Language) -> dict[str, Any]:
+    """A small language is ranked outright, which is quicker and always exact."""
+    try:
+        strings = walks.list_strings(language.source.start(BYTES), _SMALL_LANGUAGE) or []
+    except ConstraintError:  # The grammar names control tokens.
+        return {}
+    vocabulary, choices = task.vocabulary, {}
+    for data in strings:
+        tokens = vocabulary.encode(data)
+        if len(tokens) > _most_tokens(task):
+            return {}
+        try:
+            if vocabulary.decode(tokens) == data:
+                choices[data.decode()] = language.parse(data.decode())
+        except Violation:
+            continue
+    return choices
+
+
+def _most_tokens(task: Task) -> float:
+    return min(task.options.max_tokens, task.room(len(task.prompt.tokens)))
+
+
+@dataclass(order=True)
+class _Node:
+    """Stands for the outputs that start with `path` and go on with none of the tokens `taken`."""
+
+    cost: float  # Minus an upper bound on their log-probabilities.
+    path: Path
+    logprob: float = field(compare=False)
+    # The state before the last token, shared between siblings; after it, if anything is `taken`.
+    state: State = field(compare=False)
+    taken: frozenset[int] = field(compare=False, default=frozenset())
+
+
+class _Search:
+    def __init__(self, task: Task, language: Language, k: int) -> None:
+        self._task, self._language, self._k = task, language, k
+        # The last prompt token starts every branch, so that the root can be read more than once.
+        self._trunk, self._stem = task.prompt.tokens[:-1], tuple(task.prompt.tokens[-1:])
+        self._frontier = [_Node(0.0, (), 0.0, language.source.start(task.vocabulary))]
+        self._found: list[tuple[float, Path, Any]] = []
+        self._best_cut_short = -math.inf
+
+    @property
+    def _bar(self) -> float:
+        return self._found[-1][0] if len(self._found) == self._k else -math.inf
+
+    def run(self) -> Policy[Ranking]:
+        budget = self._task.options.budget
+        newest: list[_Node] = []
+        while budget > 0:
+            # Until k outputs set a bar, dive as a beam: best-first alone might finish none.
+            diving = len(self._found) < self._k
+            width = min(_NODES_PER_PASS, budget, max(1, budget // 64) if diving else budget)
+            nodes = self._take(newest, width) if diving else []
+            for node in newest:
+                heapq.heappush(self._frontier, node)
+            if not (nodes := nodes or self._take(self._frontier, width)):
+                break
+            budget -= len(nodes)
+            newest = yield from self._expand(nodes)
+        else:
+            self._frontier = sorted(self._frontier + newest)
+
+        if not self._found:
+            raise ConstraintError(
+                "the search finished no valid output; raise its budget or max_tokens"
+            )
+        exact = not self._take(self._frontier, 1) and self._best_cut_short <= self._bar
+        candidates = yield from self._describe()
+        coverage = min(1.0, sum(math.exp(each.logprob) for each in candidates))
+        return Ranking(tuple(candidates), coverage, exact)
+
+    def _take(self, heap: list[_Node], count: int) -> list[tuple[_Node, Path]]:
+        """Pop the best nodes that can still matter, each with its forced tokens appended."""
+        taken: list[tuple[_Node, Path]] = []
+        while heap and len(taken) < count and -heap[0].cost > self._bar:
+            node = heapq.heappop(heap)
+            path, state = node.path, node.state
+            if not node.taken:
+                state = state.fork()
+                for token in path[-1:]:
+                    state.advance(token)
+                while len(path) <= _most_tokens(self._task):
+                    if (forced := state.forced_token()) is None:
+                        break
+                    state.advance(forced)
+                    path += (forced,)
+            if not _may_be_canonical(self._task.vocabulary, path):
+                continue
+            if len(path) > _most_tokens(self._task):
+                self._best_cut_short = max(self._best_cut_short, -node.cost)
+                continue
+            taken.append((dataclasses.replace(node, state=state), path))
+        return taken
+
+    def _expand(self, nodes: list[tuple[_Node, Path]]) -> Policy[list[_Node]]:
+        ends, reads = self._task.vocabulary.end_tokens, []
+        for node, path in nodes:
+            reads += [self._read(path[:n], (path[n],)) for n in range(len(node.path), len(path))]
+            top = max(_FIRST_CHILDREN, 4 * len(node.taken))
+            reads.append(self._read(path, ends, node.state, top))
+        readings = iter((yield Move(self._trunk, reads, max(len(path) for _, path in nodes))))
+
+        children = []
+        for node, path in nodes:
+            logprob = node.logprob + sum(next(readings).logprob(t) for t in path[len(node.path) :])
+            reading = next(readings)
+            if node.state.accepting() and not node.taken:
+                self._finish(path, logprob + self._task.end_logprob(reading))
+            for token in reading.top:
+                if token not in ends and token not in node.taken:
+                    total = logprob + reading.logprob(token)
+                    children.append(_Node(-total, (*path, token), total, node.state))
+            if len(reading.top) > len(node.taken) and len(reading.top) < reading.legal_count:
+                cost = -(logprob + reading.logprob(reading.top[-1]))
+                taken = node.taken.union(reading.top)
+                heapq.heappush(self._frontier, _Node(cost, path, logprob, node.state, taken))
+        return sorted(children)
+
+    def _read(self, path: Path, tokens: Path, state: State | None = None, top: int = 0) -> Read:
+        return Read(len(self._trunk), self._stem + path, tokens, state and state.mask, top)
+
+    def _finish(self, path: Path, logprob: float) -> None:
+        data = self._task.vocabulary.decode(path)
+        if logprob > self._bar and _is_canonical(self._task.vocabulary, path):
+            try:
+                self._found.append((logprob, path, self._language.parse(data.decode())))
+            except Violation:
+                return
+            self._found = sorted(self._found, key=lambda found: -found[0])[: self._k]
+
+    def _describe(self) -> Policy[list[Candidate]]:
+        """Read the winners once more, for the ranks and alternatives that the search skipped."""
+        task, ends = self._task, self._task.vocabulary.end_tokens
+        named: dict[Path, tuple[State, set[int]]] = {}
+        for _, path, _ in self._found:
+            state = self._language.source.start(task.vocabulary)
+            for depth, token in enumerate(path):
+                named.setdefault(path[:depth], (state.fork(), set()))[1].add(token)
+                state.advance(token)
+            named.setdefault(path, (state, set()))[1].update(ends)
+        top = task.options.top_logprobs
+        reads = [self._read(node, tuple(tokens), at, top) for node, (at, tokens) in named.items()]
+        readings: dict[Path, Reading] = dict(
+            zip(named, (yield Move(self._trunk, reads)), strict=True)
+        )
+
+        candidates = []
+        for _, path, value in self._found:
+            speller = Speller()
+            for depth, token in enumerate(path):
+                speller.add(task.describe(token, readings[path[:depth]]))
+            end = task.describe_end(readings[path])
+            whole = task.completion(speller, end, _value=value, _is_json=self._language.is_json)
+            candidates.append(
+                Candidate(value, whole.text, whole.logprob, whole.logprob, None, whole)
+            )
+        return sorted(candidates, key=lambda each: -each.score)
+
+
+def _is_canonical(vocabulary: Vocabulary, path: Path) -> bool:
+    runs = itertools.groupby(path, key=vocabulary.control.__contains__)
+    texts = [list(run) for is_control, run in runs if not is_control]
+    return all(vocabulary.encode(vocabulary.decode(text)) == text for text in texts)
+
+
+def _may_be_canonical(vocabulary: Vocabulary, path: Path) -> bool:
+    """Whether some text that starts like `path` is tokenised like it.
+
+    A prefix of a canonical tokenisation is canonical itself, with two exceptions: how a run of
+    whitespace is split depends on what follows it, and so does all of a character cut in two.
+    """
+    data = vocabulary.decode(path)
+    if len(data.decode(errors="ignore").encode()) < len(data) or _is_canonical(vocabulary, path):
+        return True
+    return data[-1:].isspace() and any(
+        vocabulary.encode(data + sequel)[: len(path)] == list(path)
+        for sequel in (b"x", b" x", b"1")
+    )

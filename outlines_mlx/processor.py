@@ -1,0 +1,53 @@
+"""What Outlines 1.x passes to a model in place of an output type: a logits processor."""
+
+from typing import Any
+
+import mlx.core as mx
+from outlines.backends.llguidance import LLGuidanceLogitsProcessor
+from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
+from outlines.processors import OutlinesLogitsProcessor
+
+from .constraints.constraint import Constraint, Language, State, language_of
+from .constraints.core import StockIndex
+from .constraints.guidance import Grammar
+from .engine import numerics
+from .errors import ConstraintError
+from .text.vocabulary import Vocabulary
+
+
+class ConstraintProcessor(OutlinesLogitsProcessor):
+    """A generator's `logits_processor`.
+
+    Our model takes the constraint out of it. Called by anything else, it masks token by token.
+    """
+
+    def __init__(self, constraint: Constraint, vocabulary: Vocabulary) -> None:
+        super().__init__("mlx")
+        self.constraint = constraint
+        self._vocabulary = vocabulary
+        self._states: list[State] = []
+
+    def reset(self) -> None:
+        self._states = []
+
+    def process_logits(self, input_ids: Any, logits: Any) -> Any:
+        vocabulary = self._vocabulary
+        for state, token in zip(self._states, input_ids[:, -1].tolist(), strict=False):
+            if token not in vocabulary.end_tokens and not state.advance(token):
+                raise ConstraintError(f"token {token} was generated, but is not legal here")
+        source = language_of(self.constraint).source
+        self._states = self._states or [source.start(vocabulary) for _ in range(len(logits))]
+        table = numerics.bias_table()
+        biases = [numerics.mask_to_bias(s.mask(), table, vocabulary.width) for s in self._states]
+        return logits + mx.stack(biases)
+
+
+def language_in(processor: Any) -> Language | None:
+    """The language of a processor that only masks. Outlines' own would need Metal to run."""
+    if isinstance(processor, ConstraintProcessor):
+        return language_of(processor.constraint)
+    if type(processor) is LLGuidanceLogitsProcessor:
+        return Language(Grammar(processor.grammar, "grammar"))
+    if type(processor) is OutlinesCoreLogitsProcessor:
+        return Language(StockIndex(processor.index))
+    return None

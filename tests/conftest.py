@@ -1,0 +1,45 @@
+import os
+
+# Compiling kernels for each tiny shape would take far longer than running them.
+os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import outlines_mlx  # isort: skip  # Before MLX, so that OpenBLAS is used.
+
+import hypothesis
+import pytest
+import tiny
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model():
+    """A random llama with a byte-level vocabulary and a chat template."""
+    return tiny.model()
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_model():
+    """A random llama with a real SentencePiece vocabulary, a BOS and a padded output layer."""
+    return tiny.model(tokenizer=tiny.sentencepiece_tokenizer(), padding=64)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a model like `model`."""
+    return tiny.save_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return outlines_mlx.load("HuggingFaceTB/SmolLM2-135M-Instruct")
