@@ -62,6 +62,10 @@ class Model(MLXLM):
         return self._engine.context_length
 
     @property
+    def has_chat_template(self) -> bool:
+        return self._requests.prompts.has_template
+
+    @property
     def fast_paths(self) -> FastPaths:
         """Which fast paths gave the right numbers on this network, and so are in use."""
         return self._engine.profile.paths

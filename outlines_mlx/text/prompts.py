@@ -34,6 +34,7 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
         self._template = template
+        self.has_template = template.exists
         self._vocabulary = vocabulary
         control = template.control_tokens(self._backend)
         self._openings = template.openings(control)
