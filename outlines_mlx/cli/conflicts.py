@@ -1,0 +1,74 @@
+"""Flags that would have no effect beside the others are refused, never ignored."""
+
+import argparse
+import os
+from pathlib import Path
+
+from .failures import UsageError
+
+_THINKING = ("thinking", "thinking_budget")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_CONSTRAINTS = ("regex", "schema", "grammar")
+_FOR_FILES = (
+    *("output", "column", "template", "input_format", "encoding", "sheet", "overwrite"),
+    *("label_column", "prompt_column"),
+)
+_READ_FROM = ("input", "choices_file", "schema", "grammar", "prior", "chat_template")
+
+# By command: flags that need at least one of some others.
+_NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
+    "choice": [((*_SAMPLING, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
+    "generate": [
+        (("rank_fields", "extra_keys", "whitespace_pattern"), ("schema",)),
+        (("retries", "on_limit", "fast_forward"), _CONSTRAINTS),
+    ],
+    "score": [(("system", "chat"), ("prompt", "prompt_column"))],
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check(args: argparse.Namespace) -> None:
+    if args.command == "serve":
+        if args.api_key == "":
+            raise UsageError("--api-key is empty; leave it out to serve without a key")
+        return
+    given = {name for name, value in vars(args).items() if value is not None}
+    needs = [(_FOR_FILES, ("input",)), (("input",), ("output",)), *_NEEDS[args.command]]
+    for names, needed in needs:
+        if (idle := given.intersection(names)) and given.isdisjoint(needed):
+            raise UsageError(f"{flag(min(idle))} needs {' or '.join(map(flag, needed))}")
+    for first, second in [("html", "input"), ("prompt", "prompt_column")]:
+        if {first, second} <= given:
+            raise UsageError(f"{flag(first)} cannot be used with {flag(second)}")
+    if {"text", "input"} <= given:
+        raise UsageError("give a text or --input, not both; --template puts words around each row")
+    if "system" in given and args.chat is False:
+        raise UsageError("--system cannot be used with --no-chat")
+    if getattr(args, "prior", None) == "batch" and not args.input:
+        raise UsageError("--prior batch needs --input; for one prompt, name a saved prior")
+    _check_results(args)
+
+
+def _check_results(args: argparse.Namespace) -> None:
+    suffix = args.output.suffix.lower() if args.output else None
+    if suffix not in (None, ".jsonl", ".ndjson", ".csv"):
+        raise UsageError(f"--output must end in .jsonl or .csv, not {args.output.name!r}")
+    if args.top_logprobs and suffix == ".csv":
+        raise UsageError("a .csv output has no place for --top-logprobs; use .jsonl")
+    if args.top_logprobs and args.command == "choice" and not (args.json or args.output):
+        raise UsageError("a table of choices has no place for --top-logprobs; add --json")
+
+    target: Path | None = args.output or args.html
+    if target is None:
+        return
+    if not target.parent.is_dir():
+        raise UsageError(f"cannot write {target}: there is no folder {target.parent}")
+    if target.is_dir():
+        raise UsageError(f"cannot write {target}: it is a folder")
+    for name in _READ_FROM:
+        source = getattr(args, name, None)
+        if source and os.path.exists(source) and target.exists() and target.samefile(source):
+            raise UsageError(f"cannot write {target}: it is the file given to {flag(name)}")

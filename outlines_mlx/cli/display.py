@@ -1,0 +1,129 @@
+"""Results on a terminal or in a pipe. Users' and models' text only enters through `printable`."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..results import Completion, Ranking, Token
+from .failures import printable
+
+# Blue to red, which people with red-green blindness can tell apart, legible on dark and light.
+_COLOURS = ((0.8, "dodger_blue1"), (0.5, "dark_cyan"), (0.2, "dark_orange3"), (0.0, "red1"))
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_BAR_WIDTH = 24
+_FIGURES = ("probability", "log-prob")
+
+
+class Screen:
+    def __init__(self) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False)
+
+    def tokens(self, tokens: Iterable[Token]) -> None:
+        """Each token as it comes, coloured by its probability."""
+        try:
+            for token in tokens:
+                style = "dim" if token.forced else _colour(token.probability)
+                self._console.out(printable(token.text, keep="\n\t"), style=style, end="")
+        finally:
+            self._console.out()
+
+    def ranking(self, ranking: Ranking) -> None:
+        rows = [
+            (each.text, *self._share(each.probability or 0), f"{each.logprob:.2f}")
+            for each in ranking
+        ]
+        self.table(["choice", "", "probability", "log-prob"], rows)
+
+    def details(self, completion: Completion) -> None:
+        """What follows generated text: the reasoning behind it, its fields, and a key."""
+        if completion.reasoning:
+            reasoning = printable(completion.reasoning.strip(), keep="\n\t")
+            self._console.out(f"\nreasoning: {reasoning}", style="dim")
+        parents = {pointer.rpartition("/")[0] for pointer in completion.fields}
+        rows = [
+            (pointer[1:], _quoted(field.value), *self._share(field.probability))
+            for pointer, field in completion.fields.items()
+            if pointer not in parents
+        ]
+        if rows:
+            self._console.out()
+            self.table(["field", "value", "", "probability"], rows)
+        key = Text(f"\n{len(completion.tokens):,} tokens, log-prob {completion.logprob:.2f}  ")
+        for least, colour in _COLOURS:
+            key.append(f" {least:.0%}+" if least else " less", colour)
+        if any(token.forced for token in completion.tokens):
+            key.append(" forced", "dim")
+        self._console.print(key)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+        table = Table(box=None, pad_edge=False)
+        for name in header:
+            is_figure = name in _FIGURES
+            table.add_column(
+                name,
+                justify="right" if is_figure else "left",
+                no_wrap=is_figure or not name,
+                overflow="fold",
+            )
+        for row in rows:
+            table.add_row(*(Text(printable(c)) if isinstance(c, str) else c for c in row))
+        self._console.print(table)
+
+    def _share(self, probability: float) -> tuple[Text, str]:
+        width = min(_BAR_WIDTH, self._console.width // 4)
+        full, part = divmod(round(probability * width * 8), 8)
+        bar = "#" * full if self._console.options.ascii_only else "█" * full + _EIGHTHS[part]
+        return Text(bar.ljust(width)[:width], _colour(probability)), f"{probability:.1%}"
+
+
+def _colour(probability: float | None) -> str:
+    if probability is None:
+        return "none"
+    return next(colour for least, colour in _COLOURS if probability >= least)
+
+
+def _quoted(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def alternatives(completion: Completion) -> list[tuple[str, str, str]]:
+    """Each token that was not forced, its probability, and the likeliest tokens in its place."""
+    return [
+        (
+            _quoted(token.text),
+            f"{token.probability:.1%}",
+            "  ".join(
+                f"{_quoted(each.text)} {math.exp(each.constrained_logprob):.1%}"
+                for each in token.alternatives
+            ),
+        )
+        for token in completion.tokens
+        if token.probability is not None and not token.forced
+    ]
+
+
+def print_rows(rows: Iterable[Sequence[str]]) -> None:
+    """Tab-separated, one line a row."""
+    for row in rows:
+        print("\t".join(map(printable, row)))
+
+
+def print_figures(figures: Mapping[str, Any]) -> None:
+    """Aligned for people, tab-separated in a pipe."""
+    shown = {name: _figure(value) for name, value in figures.items()}
+    if not sys.stdout.isatty():
+        print_rows(shown.items())
+        return
+    width = max(map(len, shown))
+    for name, value in shown.items():
+        print(f"{name.replace('_', ' '):{width}}  {printable(value)}")
+
+
+def _figure(value: Any) -> str:
+    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

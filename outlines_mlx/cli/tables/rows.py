@@ -1,0 +1,78 @@
+"""Rows, and the names of their columns."""
+
+import json
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..failures import CommandError
+
+
+class Row(NamedTuple):
+    """Plain JSON data by column name, with the reason why it cannot be used, if there is one."""
+
+    values: dict[str, Any]
+    problem: str | None = None
+
+
+class Typed(float):
+    """A number that remembers its spelling: 1.50 reaches a prompt as 1.50."""
+
+    spelling: str
+
+
+def tidy(name: str) -> str:
+    return " ".join(name.replace("\ufeff", "").replace("\u200b", "").split())
+
+
+def fold(name: str) -> str:
+    """What names that differ only in letter case and spacing have in common."""
+    return unicodedata.normalize("NFC", tidy(name)).casefold()
+
+
+def matches(names: Iterable[str], wanted: str) -> list[str]:
+    """The names spelled exactly as `wanted` or, if there are none, nearly so."""
+    names = list(names)
+    return [n for n in names if n == wanted] or [n for n in names if fold(n) == fold(wanted)]
+
+
+def text_in(values: Mapping[str, Any], column: str) -> str | None:
+    """A value as it was typed. None if the row has no such column, or several that it might be."""
+    found = [column] if column in values else matches(values, column)
+    return as_text(values[found[0]]) if len(found) == 1 else None
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, Typed):
+        return value.spelling
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """`names` with a number after each one that is already in use."""
+    used, result = set(taken), []
+    for name in names:
+        free, number = name, 1
+        while free in used:
+            number += 1
+            free = f"{name}_{number}"
+        used.add(free)
+        result.append(free)
+    return result
+
+
+def require_columns(names: Sequence[str], wanted: Iterable[str], source: str) -> None:
+    for name in wanted:
+        found = matches(names, name)
+        if len(found) > 1:
+            raise CommandError(
+                f"{source} has {len(found)} columns named {name!r}; rename all but one"
+            )
+        if not found:
+            listed = ", ".join(f"{each!r:.40}" for each in names[:20]) + ", ..." * (len(names) > 20)
+            raise CommandError(
+                f"{source} has no column {name!r}, only {listed or 'unnamed ones'}; "
+                "--column or --template says which to read"
+            )

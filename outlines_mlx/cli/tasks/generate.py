@@ -1,0 +1,123 @@
+"""`generate`: free or constrained text, and JSON as one column for each field."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ...options import CompleteOptions
+from ...results import Completion
+from ..decoding import read_text
+from ..failures import CommandError
+from ..small_files import read_schema
+from ..tables.rows import distinct
+from .base import Item, Task
+
+if TYPE_CHECKING:
+    from ...batches import TokenStream
+    from ...constraints.constraint import Constraint
+    from ...model import Model
+
+
+class Generate(Task):
+    accepted = CompleteOptions
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__(args)
+        self._schema = args.schema and read_schema(args.schema)
+        self._grammar = args.grammar and read_text(args.grammar)
+        self._style = {
+            name: getattr(args, name)
+            for name in ("extra_keys", "whitespace_pattern")
+            if getattr(args, name) is not None
+        }
+        self._constraint: Constraint | None = None
+        self.settings |= {"regex": args.regex, "schema": self._schema, "grammar": self._grammar}
+        self.settings |= self._style
+
+        fields = dict(_fields(self._schema, self._schema))
+        # The whole text is kept wherever the fields' columns might not hold all of it.
+        self._own = ["logprob", "finish_reason"]
+        if not fields or args.extra_keys or _may_have_other_keys(self._schema):
+            self._own.insert(0, "text")
+        wanted = [name + end for name in fields.values() for end in ("", "_probability")]
+        names = distinct(wanted, taken=["row", "error", *self._own])
+        self._field_columns = dict(
+            zip(fields, zip(names[::2], names[1::2], strict=True), strict=True)
+        )
+
+    def prepare(self, model: Model) -> None:
+        from outlines.types import CFG, Regex
+
+        if self._schema is not None:
+            self._constraint = model.compile(self._schema, **self._style)
+        elif self._grammar is not None:
+            self._constraint = model.compile(CFG(self._grammar))
+        elif self.args.regex is not None:
+            self._constraint = model.compile(Regex(self.args.regex))
+        super().prepare(model)
+
+    def run(self, items: Sequence[Item]) -> Iterator[Completion | Exception]:
+        prompts = (self.prompt(item.text) for item in items)
+        return self.model.iter_complete(
+            prompts, self._constraint, return_errors=True, **self.options
+        )
+
+    def stream(self, item: Item) -> TokenStream:
+        return self.model.stream_tokens(self.prompt(item.text), self._constraint, **self.options)
+
+    def finish(self, result: Completion) -> Completion | Exception:
+        if not result.truncated:
+            return result
+        remedy = "raise --max-tokens or pass --on-limit close"
+        if result.stop_string is not None:
+            remedy = f"--stop-at {result.stop_string!r} ended it"
+        return CommandError(
+            f"the output was cut short after {len(result.tokens)} tokens, "
+            f"at {result.text[-200:]!r}; {remedy}"
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        return [*(name for pair in self._field_columns.values() for name in pair), *self._own]
+
+    def cells(self, result: Completion, row: Mapping[str, Any]) -> dict[str, Any]:
+        cells = {name: getattr(result, name) for name in self._own}
+        for pointer, (value, probability) in self._field_columns.items():
+            if field := result.fields.get(pointer):
+                cells |= {value: field.value, probability: field.probability}
+        return cells
+
+    def amounts(self, cells: Mapping[str, Any]) -> dict[str, float]:
+        return {"reached_limit": cells["finish_reason"] == "length"}
+
+    def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
+        return {"reached_limit": totals["reached_limit"]}
+
+
+def _fields(schema: Any, root: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """The JSON Pointer and column name of each property. Objects within objects are opened up."""
+    schema = _resolved(schema, root)
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    can_open = isinstance(properties, dict) and properties and len(path) < 3  # It may recurse.
+    if can_open and not (path and _may_have_other_keys(schema)):
+        for name, inner in schema["properties"].items():
+            yield from _fields(inner, root, (*path, name))
+    elif path:
+        escaped = (name.replace("~", "~0").replace("/", "~1") for name in path)
+        yield "/" + "/".join(escaped), ".".join(path)
+
+
+def _resolved(schema: Any, root: Any) -> Any:
+    """The definition that `schema` refers to, as Pydantic writes nested models; else itself."""
+    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+        section, _, name = schema["$ref"].removeprefix("#/").partition("/")
+        if isinstance(root.get(section), dict):
+            return root[section].get(name, schema)
+    return schema
+
+
+def _may_have_other_keys(schema: dict[str, Any]) -> bool:
+    widening = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
+    return any(schema.get(keyword, False) is not False for keyword in widening)
