@@ -1,0 +1,100 @@
+"""The policy behind a reply's choices: score the prompt, think, pick a function, write."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..constraints.constraint import Language
+from ..engine.moves import Policy, Progress, Result
+from ..options import Options
+from ..policies.generate import generate
+from ..policies.rank import pick, rank
+from ..policies.thinking import think
+from ..results import Completion, Ranking, Token
+from ..text.prompts import Prompt
+from .backend import Backend
+from .tools import begin_call
+
+
+@dataclass(frozen=True)
+class Question:
+    """One prompt with all that is asked of it, tokenised and compiled."""
+
+    prompt: Prompt
+    options: Options
+    language: Language | None = None
+    # By name, the arguments of each function of which the answer must call one.
+    functions: Mapping[str, Language] = field(default_factory=dict)
+    # The prompt as it was sent, and how many alternatives to list if it is to be scored.
+    given: str | list[int] = ""
+    prompt_top: int | None = None
+    echo: bool = False
+    streams: bool = False
+
+    @property
+    def is_ranked(self) -> bool:
+        return bool(self.language and self.language.choices)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What is known of an answer before its first token."""
+
+    echo: str
+    prompt_tokens: tuple[Token, ...]
+    reasoning: str | None
+    function: str | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    opening: Opening
+    completion: Completion
+    ranking: Ranking | None
+
+
+def answer(
+    backend: Backend, question: Question, samples: range, progress: Progress
+) -> Policy[list[Answer]]:
+    """A ranked question serves all its `samples` from one ranking; any other takes one sample.
+
+    That one streams its `Opening` and then its tokens.
+    """
+    task = backend.task(question.prompt, question.options, progress)
+    given = question.given
+    echo = given if isinstance(given, str) else backend.spell(given)
+    scored: tuple[Token, ...] = ()
+    if question.prompt_top is not None:
+        scoring = backend.score(given, question.prompt_top, progress)
+        longest = min(task.options.max_tokens, task.room(len(task.prompt.tokens)))
+        scored = yield from _reserving(scoring, int(longest))
+        echo = "".join(token.text for token in scored)
+
+    task = yield from think(dataclasses.replace(task, sample=samples[0]))
+    left = max(0, task.options.max_tokens - task.reasoning_tokens)
+    task = dataclasses.replace(task, options=dataclasses.replace(task.options, max_tokens=left))
+
+    language, function, ranking = question.language, None, None
+    if question.functions:
+        task, function, ranking = yield from begin_call(task, question.functions)
+        language = question.functions[function]
+    opening = Opening(echo if question.echo else "", scored, task.reasoning, function)
+
+    if language and question.is_ranked:
+        ranking = yield from rank(task, language)
+        picks = [pick(dataclasses.replace(task, sample=each), ranking) for each in samples]
+        return [Answer(opening, completion, ranking) for completion in picks]
+    if question.streams:
+        progress.stream.append(opening)
+    completion = yield from generate(dataclasses.replace(task, streams=question.streams), language)
+    return [Answer(opening, completion, ranking)]
+
+
+def _reserving(policy: Policy[Result], tokens: int) -> Policy[Result]:
+    """The loop admits a job by its first move, so that must leave room for what comes after."""
+    try:
+        move = next(policy)
+        while True:
+            move = policy.send((yield dataclasses.replace(move, reserve=tokens)))
+    except StopIteration as stop:
+        return stop.value

@@ -1,0 +1,86 @@
+"""The model as the server uses it. Only this file touches the model's private parts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..constraints.constraint import Language, language_of
+from ..engine.loop import Loop
+from ..engine.moves import Policy, Progress
+from ..errors import ContextLengthError
+from ..model import Model
+from ..options import Options
+from ..policies.task import Task
+from ..results import Token
+from ..text.prompts import Prompt
+
+
+class Backend:
+    """Any thread may call these. What runs the network is a policy, and so waits for the loop."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._requests = model._requests
+        self._prompts = model._requests.prompts
+        self.context_length = model.context_length
+        self.can_think = self._prompts.think is not None
+
+    def new_loop(self) -> Loop:
+        return Loop(self._model._engine)
+
+    def language(self, output_type: Any, whitespace_pattern: str | None = None) -> Language:
+        return language_of(self._model.compile(output_type, whitespace_pattern=whitespace_pattern))
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        return self._model._prepare(None, given)[1]
+
+    def raw_prompt(self, given: str | list[int], constrained: bool) -> Prompt:
+        if isinstance(given, str):
+            self._check_characters(len(given))
+        return self._prompts.encode(given, chat=False, constrained=constrained)
+
+    def chat_prompt(self, messages: list[dict[str, str]], thinking: bool) -> Prompt:
+        self._check_characters(sum(len(message["content"]) for message in messages))
+        return self._prompts.encode(messages, chat=True, thinking=thinking)
+
+    def _check_characters(self, count: int) -> None:
+        """Megabytes take seconds to tokenise, so what cannot possibly fit is refused before."""
+        if self.context_length and count > self.context_length * self._requests.vocabulary.longest:
+            raise ContextLengthError(
+                f"the prompt has {count:,} characters, "
+                f"but the context holds {self.context_length:,} tokens"
+            )
+
+    def task(self, prompt: Prompt, options: Options, progress: Progress) -> Task:
+        return self._requests._task(prompt, options, progress)
+
+    def score(
+        self, given: str | list[int], top: int, progress: Progress
+    ) -> Policy[tuple[Token, ...]]:
+        """One token for each of a raw prompt's, the first without a log-probability."""
+        options = Options(top_logprobs=top, chat=False)
+        tokens = (yield from self._requests.score(given, None, options)(progress)).tokens
+        if tokens and tokens[0].logprob is None:
+            return tokens
+        (bos,) = self._prompts.start  # The library leaves out a BOS that it has added.
+        return Token(bos, b"", "", 0, None, None, None, None, False, ()), *tokens
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """The exact text of `tokens`, as it would stand in the middle of a document."""
+        return self._requests.vocabulary.decode(tokens).decode(errors="replace")
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokens = self._model.mlx_tokenizer.encode(text, add_special_tokens=False)
+        start = self._prompts.start
+        return start + tokens if add_special_tokens and tokens[:1] != start else tokens
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return self._model.mlx_tokenizer.decode(self._prompts.check_ids(tokens))
+
+    def tokenizer_info(self) -> dict[str, str | None]:
+        tokenizer = self._model.mlx_tokenizer
+        return {
+            "eos_token": tokenizer.eos_token or self.spell([min(self._model.end_token_ids)]),
+            "bos_token": tokenizer.bos_token,
+            "pad_token": tokenizer.pad_token,
+            "chat_template": self._prompts._template.source or None,
+        }

@@ -1,0 +1,13 @@
+"""Sizes past which a request is refused. Those of constraints are in `outlines_mlx.limits`."""
+
+BODY_BYTES = 4 << 20
+SAMPLES = 128
+# Prompts times `n`: in one request, and in all the requests that are waiting or running.
+CHOICES_PER_REQUEST = 256
+QUEUED_CHOICES = 1024
+TOP_LOGPROBS = 20
+STOP_STRINGS = 64
+STOP_LENGTH = 256
+TOOLS = 128
+# Fewer than the library takes, because every reply lists them all.
+RANKED_CHOICES = 5000

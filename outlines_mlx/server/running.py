@@ -1,0 +1,108 @@
+"""Starting and stopping: the socket, uvicorn and the model's thread."""
+
+import contextlib
+import ipaddress
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+import uvicorn
+
+from ..model import Model
+from . import limits
+from .app import Service, create_app
+from .backend import Backend
+from .worker import Worker
+
+# How long a client that has stopped reading can hold up the exit.
+_SECONDS_TO_SHUT_DOWN = 5
+
+
+class Server(uvicorn.Server):
+    """Listens at `url` from the moment it is made, and runs once. Port 0 takes any free port."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 8080,
+        api_key: str | None = None,
+        name: str | None = None,
+        queue_size: int = limits.QUEUED_CHOICES,
+        log_level: str = "info",
+    ) -> None:
+        if api_key is not None and (not api_key or api_key != api_key.strip()):
+            raise ValueError("the API key must not be empty, nor begin or end with a space")
+        backend = Backend(model)
+        self.name = name or model.mlx_tokenizer.name_or_path or "model"
+        self._worker = Worker(backend.new_loop)
+        config = uvicorn.Config(
+            create_app(Service(backend, self._worker, self.name, queue_size), api_key),
+            lifespan="off",
+            ws="none",
+            log_level=log_level,
+            timeout_graceful_shutdown=_SECONDS_TO_SHUT_DOWN,
+        )
+        super().__init__(config)
+        self._listener = _listen(host, port)
+        address, port = self._listener.getsockname()[:2]
+        self.is_loopback = ipaddress.ip_address(address).is_loopback
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        """Serve until a signal arrives or `should_exit` is set."""
+        self._worker.start()
+        try:
+            super().run(sockets or [self._listener])
+        finally:
+            self._worker.stop()
+            self._worker.join()
+            self._listener.close()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # First, or uvicorn would wait for every generation to run its course.
+        self._worker.stop()
+        await super().shutdown(sockets)
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[str]:
+        """Serve from another thread for the length of a `with` block. Gives the URL."""
+        thread = threading.Thread(target=self.run, name="outlines-mlx server", daemon=True)
+        thread.start()
+        try:
+            yield self.url
+        finally:
+            self.should_exit = True
+            thread.join()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not 0 <= port <= 65535:
+        raise ValueError(f"the port must be between 0 and 65535, not {port}")
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+    # Connections inherit this. Without it each small chunk waits for the last to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(
+    model: Model,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8080,
+    api_key: str | None = None,
+    name: str | None = None,
+) -> None:
+    """Serve `model` as `name` until interrupted. Raises `OSError` if the address is not free."""
+    server = Server(model, host=host, port=port, api_key=api_key, name=name)
+    if not server.is_loopback and api_key is None:
+        print(f"Warning: there is no API key, so all who reach {host} may use it.", file=sys.stderr)
+    print(f"Serving {server.name} at {server.url}/v1 (Ctrl+C stops it)", file=sys.stderr)
+    with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises it anew once it has shut down.
+        server.run()

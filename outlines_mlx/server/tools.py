@@ -1,0 +1,135 @@
+"""Function calls, written as one line of JSON so that they work with any chat template."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..constraints.constraint import Language
+from ..constraints.output_types import choice_language
+from ..engine.moves import Policy
+from ..policies.rank import pick, rank
+from ..policies.task import Task
+from ..results import Ranking
+from .bodies import ChatBody, Function, Message
+from .errors import ApiError
+
+# Cut where tokenizers cut, so that the model meets each piece as it has in training.
+_BEFORE_NAME, _AFTER_NAME, _BEFORE_ARGUMENTS = '{"name": "', '",', ' "arguments":'
+
+
+def callable_functions(body: ChatBody) -> list[Function]:
+    """The functions of which the reply must call one. Empty if it is to be text."""
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    if len(functions) < len(body.tools):
+        raise ApiError("two tools have the same name", "tools")
+    match body.tool_choice:
+        case "none":
+            return []
+        case None | "auto" if not functions:
+            return []
+        case None | "auto":
+            problem = (
+                "tool_choice 'auto', the default with tools, is not supported: the server cannot "
+                "tell whether the model wants a tool. Pass 'required', 'none' or a named function"
+            )
+        case "required":
+            if functions:
+                return list(functions.values())
+            problem = "tool_choice 'required' needs tools"
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name in functions:
+                return [functions[name]]
+            problem = f"tool_choice names {name!r}, which is not among the tools"
+        case _:
+            problem = (
+                "tool_choice must be 'required', 'none' or "
+                '{"type": "function", "function": {"name": ...}}'
+            )
+    raise ApiError(problem, "tool_choice")
+
+
+def arguments_schema(function: Function) -> dict[str, Any]:
+    schema = {"type": "object"} | function.parameters
+    if schema["type"] != "object":
+        raise ApiError(f"the parameters of {function.name!r} must have the type 'object'", "tools")
+    return schema
+
+
+def plain_messages(
+    messages: Sequence[Message], functions: Sequence[Function]
+) -> list[dict[str, str]]:
+    """The conversation in the three roles that every template knows, with `functions` described.
+
+    Templates that were not written for tools drop calls and results without a word.
+    """
+    if messages[-1].tool_calls:
+        raise ApiError("the last message has tool_calls, but no results follow it", "messages")
+    called = {call.id: call.function.name for each in messages for call in each.tool_calls}
+    plain: list[dict[str, str]] = []
+    for index, message in enumerate(messages):
+        if message.role != "tool":
+            plain.append(_plain_message(message))
+            continue
+        if message.tool_call_id not in called:
+            raise ApiError(
+                f"no tool call has the id {message.tool_call_id!r}",
+                f"messages[{index}].tool_call_id",
+            )
+        result = f"Result of {called[message.tool_call_id]}: {message.content}"
+        if (
+            index and messages[index - 1].role == "tool"
+        ):  # Some templates insist that roles alternate.
+            result = f"{plain.pop()['content']}\n{result}"
+        plain.append({"role": "user", "content": result})
+
+    if functions:
+        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, _menu(functions)])})
+    return plain
+
+
+def _plain_message(message: Message) -> dict[str, str]:
+    calls = [
+        f"{_lead(call.function.name)}{call.function.arguments}}}" for call in message.tool_calls
+    ]
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": "\n".join(filter(None, [message.content, *calls])),
+        **({"name": message.name} if message.name else {}),
+    }
+
+
+def _menu(functions: Sequence[Function]) -> str:
+    described = [
+        json.dumps(function.model_dump(exclude={"strict"}), ensure_ascii=False)
+        for function in functions
+    ]
+    instruction = 'Reply with one call, written as {"name": ..., "arguments":{...}}.'
+    return "\n".join(["You can call these functions:", *described, instruction])
+
+
+def _lead(name: str) -> str:
+    return _BEFORE_NAME + name + _AFTER_NAME + _BEFORE_ARGUMENTS
+
+
+def begin_call(
+    task: Task, functions: Mapping[str, Language]
+) -> Policy[tuple[Task, str, Ranking | None]]:
+    """Pick a function by ranking whole names. The task that is returned writes its arguments."""
+    name, ranking = next(iter(functions)), None
+    if len(functions) > 1:
+        # The stop strings and the token limit are about the arguments.
+        whole = dataclasses.replace(task.options, end=False, stop_at=(), on_limit="close")
+        naming = dataclasses.replace(_continued(task, _BEFORE_NAME), options=whole, streams=False)
+        ranked = yield from rank(naming, choice_language(each + _AFTER_NAME for each in functions))
+        name = pick(naming, ranked).text.removesuffix(_AFTER_NAME)
+        bare = (dataclasses.replace(c, text=c.text.removesuffix(_AFTER_NAME)) for c in ranked)
+        ranking = dataclasses.replace(ranked, candidates=tuple(bare))
+    return _continued(task, _lead(name)), name, ranking
+
+
+def _continued(task: Task, text: str) -> Task:
+    tokens = task.prompt.tokens + task.vocabulary.encode(text.encode())
+    task.check_fits("the prompt with the start of its call", len(tokens))
+    return dataclasses.replace(task, prompt=dataclasses.replace(task.prompt, tokens=tokens))
