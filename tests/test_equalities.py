@@ -222,10 +222,8 @@ def test_scored_in_a_batch_equals_an_uncached_pass(any_model):
 
 def test_rows_that_leave_and_join_keep_their_results(any_model):
     prompts = [f"{'word ' * (index * 7 % 23)}{index}" for index in range(45)]
-    pattern = Regex("[ab]{0,12}(c| and that is all)")
-    batch = any_model.complete_batch(prompts, pattern, temperature=1.0, seed=5)
+    pattern = Regex("[ab](a[ab]{3}|b and that is all|1[0-9]{6}|\\.)")
+    batch = any_model.complete_batch(prompts, pattern, chat=False)
     assert len({len(each.tokens) for each in batch}) > 1
     for index in (0, 17, 33, 44):
-        assert_same(
-            batch[index], any_model.complete(prompts[index], pattern, temperature=1.0, seed=5)
-        )
+        assert_same(batch[index], any_model.complete(prompts[index], pattern, chat=False))

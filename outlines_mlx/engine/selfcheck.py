@@ -72,36 +72,37 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
         return False
 
     skip = network.can_skip_logits and agrees(lambda: plain([a, b], [1], True), first[1:2])
-    empty = SlotCache.for_network(network.module)
-    stem = empty.gather([(None, 0, 0)]) if empty else native
+    slots = SlotCache.for_network(network.module)
+    empty: Cache = slots or native
+    stem = empty.gather([(None, 0, 0)])
 
     def one_row() -> mx.array:
         head = run(stem, [Lane(0, [a, b], 2)], [0, 1])
-        cache = stem.gather([(stem, 0, 2)])
+        cache = empty.gather([(stem, 0, 2)])
         return mx.concatenate([head, run(cache, [Lane(2, [c], 3)], [0])])
 
     def uneven_rows() -> mx.array:
-        cache = stem.gather([(stem, 0, 2), (None, 0, 0)])
+        cache = empty.gather([(stem, 0, 2), (None, 0, 0)])
         head = run(cache, [Lane(2, [c], 3), Lane(0, [a, b], 2)], [0, 3], skip)
-        cache = stem.gather([(cache, 1, 2), (cache, 0, 3)])
+        cache = empty.gather([(cache, 1, 2), (cache, 0, 3)])
         return mx.concatenate([head, run(cache, [Lane(2, [f], 3), Lane(3, [d], 4)], [0, 1], skip)])
 
     def tree() -> mx.array:
         lane = Lane(2, [c, d, e, f, g], 2, [(2,), (2, 3), (2, 3, 4), (5,), (5, 6)])
-        return run(stem.gather([(stem, 0, 2)]), [lane], [2, 3, 4], skip)
+        return run(empty.gather([(stem, 0, 2)]), [lane], [2, 3, 4], skip)
 
-    if not (empty and agrees(one_row, first[:3])):
+    if not (slots and agrees(one_row, first[:3])):
         cache = native.gather([(None, 0, 0)])
         run(cache, [Lane(0, [a], 1)], [0])
         return Profile(FastPaths(skip), native, first.shape[1], size_in_bytes(cache), 0, 0)
 
-    rewinding = not empty.is_recurrent
+    rewinding = not slots.is_recurrent
     paths = FastPaths(
         skip,
         agrees(uneven_rows, first[2:3], second[1:3], first[3:4]),
         rewinding,
         rewinding and network.can_place_tokens and agrees(tree, first[4:], second[2:]),
     )
-    one, two = (size_in_bytes(stem.gather([(stem, 0, length)])) for length in (1, 2))
-    limit = (empty.window() or mx.inf) if rewinding else 0
+    one, two = (size_in_bytes(empty.gather([(stem, 0, length)])) for length in (1, 2))
+    limit = (slots.window() or mx.inf) if rewinding else 0
     return Profile(paths, empty, first.shape[1], 2 * one - two, two - one, limit)

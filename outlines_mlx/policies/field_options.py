@@ -35,7 +35,7 @@ class FieldFinder:
     def __init__(self, source: Source) -> None:
         self._state = source.start(BYTES)
         self._consumed = 0
-        self._seen: set[int] = set()
+        self._seen: set[str] = set()
 
     def find(self, written: bytes) -> Decision | None:
         """The decision that comes next after `written`, if it is one to rank. Once a value."""
@@ -47,15 +47,14 @@ class FieldFinder:
         pointer, start, end = spans(text)[-1]
         begun = (written + lead)[len(text[:start].encode()) :]
         legal = walks.next_bytes(state)
-        if end is not None or begun[:1] in (b"{", b"[") or start in self._seen:
+        if end is not None or begun[:1] in (b"{", b"[") or pointer in self._seen:
             return None
         if not begun:
             if ord("]") in legal:  # Whether there is a value at all has to be decided first.
                 return None
             if ord(" ") in legal and text.endswith((":", ",")):
                 lead, state = lead + b" ", walks.after(state, b" ")
-                self._seen.add(start + 1)
-        self._seen.add(start)
+        self._seen.add(pointer)
 
         values = _list_values(state, begun)
         listed = values is not None

@@ -80,7 +80,8 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
             if task.streams and not live:
                 task.progress.stream.extend(completion.tokens)
             return completion
-        rejections.add(writer.steps[: _steps_at_fault(completion, violation)])
+        fault = _end_of_fault(completion, violation)
+        rejections.add([step for step in writer.steps if step.at <= fault])
         if live or rejections.exhausted or len(rejected) > options.retries:
             break
     raise RejectedError(
@@ -93,12 +94,11 @@ def _is_whole(task: Task, language: Language, text: str) -> bool:
     return all(map(state.advance, task.vocabulary.encode(text.encode()))) and state.accepting()
 
 
-def _steps_at_fault(completion: Completion, violation: Violation) -> int | None:
-    """The steps up to the end of the value that failed: varying what follows it would not help."""
+def _end_of_fault(completion: Completion, violation: Violation) -> int:
+    """The index of the last token of the value that failed: varying the rest would not help."""
     pointer = violation.pointer
     while pointer and pointer not in completion.fields:
         pointer = pointer.rpartition("/")[0]
-    if not pointer:
-        return None
-    last = completion.fields[pointer].tokens[-1]
-    return next((i + 1 for i, token in enumerate(completion.tokens) if token is last), None)
+    last = completion.fields[pointer].tokens[-1] if pointer else None
+    tokens = completion.tokens
+    return next((index for index, token in enumerate(tokens) if token is last), len(tokens))

@@ -4,7 +4,6 @@ import functools
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,13 +19,6 @@ from .path_tree import Path, PathTree
 from .task import Task, softmax
 
 NOT_NULL = "not null"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    ranking: Ranking
-    # The bytes to write next. None if the value is to be anything but null.
-    data: bytes | None
 
 
 class FieldContest:
@@ -75,37 +67,24 @@ class FieldContest:
             branch, lead = (*branch, token), lead[len(vocabulary.spellings[token]) :]  # type: ignore[assignment]
         return reads
 
-    def decide(
-        self, readings: list[Reading], step: object, log_left: Callable[[Path], float]
-    ) -> Verdict:
-        task, tree = self._task, self._tree
+    def decide(self, readings: list[Reading]) -> tuple[Ranking, dict[str, dict[Path, float]]]:
+        """The ranking, and each option's paths and their log-probabilities; none for `NOT_NULL`."""
+        tree, others = self._tree, slice(len(self._nodes), None)
         tree.absorb(self._nodes, readings[: len(self._nodes)])
-        logprobs, steered = {}, {}
-        for text, paths in self._paths.items():
-            each = [tree.logprob(path, False) for path in paths]
-            logprobs[text] = log_sum(each)
-            steered[text] = [
-                logprob + task.steering(path) + log_left(path)
-                for logprob, path in zip(each, paths, strict=True)
-            ]
+        spellings = {
+            text: {path: tree.logprob(path, False) for path in paths}
+            for text, paths in self._paths.items()
+        }
+        logprobs = {text: log_sum(paths.values()) for text, paths in spellings.items()}
         if self._decision.lead_of_others is not None:
-            others = slice(len(self._nodes), None)
+            spellings[NOT_NULL] = {}
             logprobs[NOT_NULL] = _mass(self.move.reads[others], readings[others])
-            steered[NOT_NULL] = [logprobs[NOT_NULL]]
-
-        texts = list(logprobs)
-        winner = texts[task.draw([log_sum(steered[text]) for text in texts], step, "value")]
-        data = None
-        if winner != NOT_NULL:
-            path = self._paths[winner][task.draw(steered[winner], step, "closer")]
-            data = task.vocabulary.decode(path)
 
         shares = softmax(list(logprobs.values()))
-        candidates = map(self._candidate, texts, logprobs.values(), shares)
+        candidates = map(self._candidate, logprobs, logprobs.values(), shares)
         coverage = min(1.0, math.exp(log_sum(logprobs.values())))
-        return Verdict(
-            Ranking(tuple(sorted(candidates, key=lambda c: -c.score)), coverage, True), data
-        )
+        ordered = tuple(sorted(candidates, key=lambda each: -each.score))
+        return Ranking(ordered, coverage, exact=True), spellings
 
     def _candidate(self, text: str, logprob: float, share: float) -> Candidate:
         value, speller = text, Speller()

@@ -16,7 +16,7 @@ from .field_options import FieldFinder
 from .guessing import Copier
 from .rank_fields import FieldContest
 from .rejections import Rejections, Step
-from .task import Task
+from .task import Task, softmax
 
 
 class FreeText:
@@ -82,7 +82,7 @@ class Writer:
         self._skips_forced = not options.logits_processors
         may_guess = options.fast_forward and not (options.sampler or options.logits_processors)
         self._copier = None
-        if language and may_guess and not self._fields:
+        if language and may_guess and not self._fields and not attempt:
             self._copier = Copier(task.vocabulary, task.prompt.tokens)
         # Readings that a guess has fetched, by position. They hold while the guess does.
         self._ahead: dict[int, Reading] = {}
@@ -107,11 +107,13 @@ class Writer:
             reading = yield from self._score(self._decision(self.output, self._state))
             if self.speller.stop_string is not None:
                 return
+            share = math.exp(reading.constrained_logprob(reading.drawn))
+            self.steps.append(Step(reading.drawn, share, reading.legal_count, len(self.output)))
             if reading.drawn in self._task.vocabulary.end_tokens:
-                self.end = self._describe(reading.drawn, reading)
+                self.end = self._task.describe(reading.drawn, reading)
                 return
             self._commit(reading.drawn)
-            self.speller.add(self._describe(reading.drawn, reading))
+            self.speller.add(self._task.describe(reading.drawn, reading))
             if until and until(self.output):
                 return
             self._stream(self.speller.settled)
@@ -157,7 +159,7 @@ class Writer:
     def _decision(self, output: list[int], state: State) -> Read:
         task, options = self._task, self._task.options
         bias = dict(options.logit_bias)
-        for token, change in self._rejections.bias(output).items():
+        for token, change in self._rejections.bias(self.steps).items():
             bias[token] = bias.get(token, 0.0) + change
         if self._ruled_out and self._ruled_out.startswith(self._written):
             rest = self._ruled_out[len(self._written) :]
@@ -206,15 +208,9 @@ class Writer:
         for read, reading in zip(self._unscored, readings, strict=True):
             if not read.mask:
                 reading = reading.among(read.tokens, self._task.options.top_logprobs)
-            self.speller.add(self._describe(read.tokens[0], reading))
+            self.speller.add(self._task.describe(read.tokens[0], reading))
         self._unscored = []
         self._stream(self.speller.settled)
-
-    def _describe(self, token: int, reading: Reading) -> Token:
-        self.steps.append(
-            Step(token, math.exp(reading.constrained_logprob(token)), reading.legal_count)
-        )
-        return self._task.describe(token, reading)
 
     def _stream(self, count: int) -> None:
         if self._task.streams:
@@ -259,15 +255,27 @@ class Writer:
         readings = yield Move(move.tokens, self._unscored + move.reads, move.reserve)
         count = len(self._unscored)
         self._record(readings[:count])
-        verdict = contest.decide(
-            readings[count:],
-            step=(self._attempt, len(self.output)),
-            log_left=lambda path: self._rejections.log_left([*self.output, *path]),
-        )
-        self.field_rankings[decision.pointer] = verdict.ranking
-        if verdict.data is None:
+        ranking, spellings = contest.decide(readings[count:])
+        self.field_rankings[decision.pointer] = ranking
+
+        steer = self._task.steering
+        steering = {text: max(map(steer, paths), default=0.0) for text, paths in spellings.items()}
+        scores = {each.text: each.score for each in sorted(ranking, key=lambda each: each.text)}
+        paths = spellings[self._draw_whole(scores, steering)]
+        if not paths:
             self._ruled_out = bytes(self._written) + (decision.lead_of_others or b"") + b"n"
             return False
-        tokens = walks.spell(self._state, self._task.vocabulary, verdict.data)
+        vocabulary = self._task.vocabulary
+        data = vocabulary.decode(self._draw_whole(paths, {path: steer(path) for path in paths}))
+        tokens = walks.spell(self._state, vocabulary, data)
         self._commit_given(tokens[: self._limit - len(self.output)])
         return True
+
+    def _draw_whole(self, logprobs: dict[Any, float], steering: dict[Any, float]) -> Any:
+        """A decision between whole options, steered as one between tokens is."""
+        options, bias = list(logprobs), self._rejections.bias(self.steps)
+        scores = [logprobs[each] + steering[each] + bias.get(each, 0.0) for each in options]
+        index = self._task.draw(scores, self._attempt, len(self.output), options[0])
+        share = softmax(list(logprobs.values()))[index]
+        self.steps.append(Step(options[index], share, len(options), len(self.output)))
+        return options[index]

@@ -1,0 +1,312 @@
+"""JSON Schema: what the mask enforces, what is checked afterwards, and running out of tokens."""
+
+import json
+from typing import Annotated, Literal
+
+import jsonschema
+import outlines
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel, Field, field_validator
+
+from outlines_mlx import ConstraintError, RejectedError, TruncatedError, TruncationWarning
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def accepts(constraint, document):
+    return constraint.accepts(json.dumps(document, ensure_ascii=False))
+
+
+# Each schema comes with a strategy for its valid documents.
+LEAVES = st.sampled_from(
+    [
+        ({"type": "boolean"}, st.booleans()),
+        ({"type": "null"}, st.none()),
+        ({"type": "integer", "minimum": -3, "maximum": 120}, st.integers(-3, 120)),
+        ({"type": "integer", "multipleOf": 7}, st.integers(-99, 99).map(lambda n: 7 * n)),
+        ({"type": "number", "exclusiveMinimum": 0}, st.integers(1, 999).map(lambda n: n / 8)),
+        (
+            {"type": "string", "minLength": 2, "maxLength": 5},
+            st.text('a"\\\né🦩', min_size=2, max_size=5),
+        ),
+        ({"type": "string", "pattern": "^[a-c]{2}-[0-9]+$"}, st.just("ab-12")),
+        ({"type": "string", "format": "date"}, st.dates().map(str)),
+        ({"enum": ["a", "ab", 1, None]}, st.sampled_from(["a", "ab", 1, None])),
+        ({"type": "integer", "not": {"const": 0}}, st.integers(1, 9)),
+    ]
+)
+
+
+def _array(item):
+    schema = {"type": "array", "items": item[0], "minItems": 1, "maxItems": 3}
+    return schema, st.lists(item[1], min_size=1, max_size=3)
+
+
+def _object(pair):
+    (first, firsts), (second, seconds) = pair
+    schema = object_of(a=first, b=second) | {"required": ["a"]}
+    return schema, st.fixed_dictionaries({"a": firsts}, optional={"b": seconds})
+
+
+def _either(pair):
+    return {"anyOf": [pair[0][0], pair[1][0]]}, pair[0][1] | pair[1][1]
+
+
+SCHEMAS = st.recursive(
+    LEAVES,
+    lambda inner: (
+        inner.map(_array)
+        | st.tuples(inner, inner).map(_object)
+        | st.tuples(inner, inner).map(_either)
+    ),
+    max_leaves=4,
+)
+
+
+@given(SCHEMAS, st.data(), st.integers(0, 99), st.integers(1, 30), st.booleans())
+def test_every_output_is_valid_and_every_valid_document_accepted(
+    model, case, data, seed, limit, ranked
+):
+    schema, documents = case
+    constraint = model.compile(schema)
+    assert constraint.accepts(json.dumps(data.draw(documents), ensure_ascii=False, sort_keys=True))
+    options = {"max_tokens": limit, "on_limit": "close", "rank_fields": ranked, "retries": 30}
+    try:
+        result = model.complete("?", constraint, temperature=1.0, seed=seed, **options)
+    except RejectedError:
+        assert constraint.checked_afterwards
+    else:
+        jsonschema.validate(result.value, schema)
+        assert json.loads(result.text) == result.value == result.fields[""].value
+
+
+def test_whitespace_is_bounded():
+    model = tiny.toy({"*": {" ": 0.9, "true": 0.05}})
+    assert model("?", object_of(a={"type": "boolean"})) == '{"a": true}'
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        ("", '{"a":[1,2]}', '{"a": [1,2]}'),
+        (" ?", '{ "a" : [1, 2]}', '{"a":  [1]}'),
+        (r"\s*", '{\n  "a": [\n    1\n  ]\n}', '{"a":\x0b[1]}'),
+    ],
+)
+def test_whitespace_pattern(model, pattern, good, bad):
+    schema = object_of(a={"type": "array", "items": {"type": "integer"}})
+    constraint = model.compile(schema, whitespace_pattern=pattern)
+    assert constraint.accepts(good) and not constraint.accepts(bad)
+
+
+def test_an_integer_stays_in_its_range(model):
+    for output_type in (
+        {"type": "integer", "minimum": 1, "maximum": 5},
+        Annotated[int, Field(ge=1, le=5)],
+    ):
+        generator = outlines.Generator(model, output_type)
+        assert {generator("?", temperature=5.0, seed=seed) for seed in range(40)} == set("12345")
+
+
+def test_long_bounded_strings_compile(sentencepiece_model):
+    schema = {"type": "array", "maxItems": 12, "items": {"type": "string", "maxLength": 300}}
+    constraint = sentencepiece_model.compile(schema)
+    assert accepts(constraint, ["x" * 300] * 12)
+    assert not accepts(constraint, ["x" * 301]) and not accepts(constraint, [""] * 13)
+
+
+NAMED = {"type": "object", "properties": {"name": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "listed"),
+    [
+        (NAMED, {"name": "x"}),
+        ({"anyOf": [NAMED, {"type": "null"}]}, {"name": "x"}),
+        ({"allOf": [NAMED, object_of(age={"type": "integer"})]}, {"name": "x", "age": 1}),
+        (
+            {
+                "$defs": {"n": NAMED},
+                "$ref": "#/$defs/n",
+                "properties": {"age": {"type": "integer"}},
+            },
+            {"name": "x", "age": 1},
+        ),
+        (NAMED | {"required": ["id"]}, {"name": "x", "id": 1}),
+    ],
+)
+def test_an_object_that_lists_its_properties_gets_no_others(model, schema, listed):
+    assert accepts(model.compile(schema), listed)
+    assert not accepts(model.compile(schema), listed | {"other": 1})
+    assert accepts(model.compile(schema, extra_keys=True), listed | {"other": 1})
+
+
+def test_an_object_that_invites_other_keys_keeps_them(model):
+    assert accepts(model.compile(NAMED | {"additionalProperties": {"type": "integer"}}), {"n": 1})
+    bare = model.compile(dict)
+    assert (
+        accepts(bare, {"a": [1, {"b": None}]}) and not accepts(bare, 7) and not accepts(bare, [1])
+    )
+
+
+def test_recursion_and_old_drafts(model):
+    tree = object_of(children={"type": "array", "items": {"$ref": "#"}})
+    deep = {"children": []}
+    for _ in range(12):
+        deep = {"children": [deep]}
+    assert accepts(model.compile(tree), deep) and not accepts(
+        model.compile(tree), {"children": [1]}
+    )
+    old = model.compile(
+        {"items": [{"minimum": 1, "exclusiveMinimum": True}], "additionalItems": False}
+    )
+    assert [accepts(old, each) for each in ([2], [1], [2, 2])] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword", "good", "bad"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems", [1, 2], [1, 1]),
+        ({"not": {"type": "string"}}, "not", 1, "a"),
+        ({"if": {"minimum": 5}, "then": {"multipleOf": 5}}, "if", 10, 7),
+        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf", 1, 3),
+        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired", {"a": 1, "b": 1}, {"a": 1}),
+        ({"type": "string", "pattern": "^(?!x)"}, "pattern", "ax", "xa"),
+        (
+            {"properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2},
+            "minProperties",
+            {"a": 1, "c": 1},
+            {"a": 1},
+        ),
+    ],
+)
+def test_what_no_mask_can_enforce_is_listed_and_checked(model, schema, keyword, good, bad):
+    constraint = model.compile(schema)
+    assert constraint.checked_afterwards == (keyword,)
+    assert accepts(constraint, good) and not accepts(constraint, bad)
+
+
+def test_disjoint_one_of_and_unknown_formats_need_no_check(model):
+    schema = {"oneOf": [{"type": "string", "format": "path"}, {"type": "integer"}]}
+    assert model.compile(schema).checked_afterwards == ()
+
+
+def test_a_greedy_model_that_repeats_itself_is_steered_to_unique_items():
+    model = tiny.toy({"*": {"1": 0.9, "2": 0.05, "3": 0.02}})
+    items = {"type": "integer", "minimum": 1, "maximum": 9}
+    schema = {"type": "array", "items": items, "minItems": 3, "maxItems": 3, "uniqueItems": True}
+    stream = model.stream_tokens("?", schema)
+    assert "".join(token.text for token in stream) == stream.completion.text
+    assert sorted(stream.completion.value) == [1, 2, 3] and stream.completion.usage.attempts > 1
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "seed": 0}, {"rank_fields": True}])
+def test_a_rejected_output_is_never_repeated(model, options):
+    seen = []
+
+    class Picky(BaseModel):
+        kind: Literal["billing", "red", "blue"]
+        ok: bool
+
+        def model_post_init(self, context):
+            seen.append((self.kind, self.ok))
+            raise ValueError("never good enough")
+
+    assert model.compile(Picky).checked_afterwards == ("validators",)
+    with pytest.raises(RejectedError, match="never good enough") as caught:
+        model.complete("?", Picky, retries=3, **options)
+    assert len(seen) == len(set(seen)) == caught.value.completion.usage.attempts == 4
+    assert json.loads(caught.value.completion.text)["kind"] == seen[-1][0]
+    seen.clear()
+    with pytest.raises(RejectedError):
+        model.complete("?", Picky, retries=50, **options)
+    assert len(seen) == len(set(seen)) == 6
+
+
+def test_a_retry_changes_the_field_at_fault_and_not_what_follows_it(model):
+    class Report(BaseModel):
+        level: int = Field(ge=0, le=5)
+        note: str = Field(max_length=8)
+
+        @field_validator("level")
+        @classmethod
+        def is_three(cls, level):
+            assert level == 3
+            return level
+
+    assert model.complete("?", Report).value.level == 3
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"type": "strin"}, "at /type"),
+        ({"properties": {"a": {"minimum": "x"}}}, "/properties/a/minimum"),
+        ({"$ref": "#/$defs/missing"}, "leads nowhere"),
+        ({"$ref": "remote.json"}, "never fetched"),
+        ({"not": {"$ref": "urn:example:elsewhere"}}, "never fetched"),
+        ({"$ref": "#"}, "nothing can satisfy"),
+        ({"type": "integer", "minimum": 5, "maximum": 1}, "nothing can satisfy"),
+        ({"enum": []}, "nothing can satisfy"),
+        ({"type": "string", "pattern": "("}, "bad pattern"),
+        ({"const": float("nan")}, "not JSON"),
+    ],
+)
+def test_a_bad_schema_is_named(model, schema, message):
+    with pytest.raises(ConstraintError, match=message):
+        model.compile(schema)
+
+
+def test_a_schema_cannot_switch_off_its_own_enforcement(model):
+    schema = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
+    assert not accepts(model.compile(schema), [1, 1])
+
+
+STORY = object_of(story={"type": "string", "minLength": 30}, done={"type": "boolean"})
+
+
+def test_output_that_is_cut_short_is_never_passed_off_as_valid(model):
+    result = model.complete("?", STORY, max_tokens=4)
+    assert (result.finish_reason, len(result.tokens)) == ("length", 4)
+    assert '{"story": "'.startswith(result.text) and result.text
+    with pytest.raises(TruncatedError) as caught:
+        outlines.generate.json(model, STORY)("?", max_tokens=4)
+    assert caught.value.completion.text == result.text
+    with pytest.warns(TruncationWarning):
+        assert model("?", STORY, max_tokens=4) == result.text
+    with pytest.warns(TruncationWarning):
+        assert "".join(model.stream("?", STORY, max_tokens=4)) == result.text
+
+
+def test_truncation_is_per_row_and_keeps_the_other_rows():
+    model = tiny.toy({"a": {"1": 0.9}, "1": {"<end>": 0.9}, "*": {"2": 0.9}})
+    with pytest.raises(TruncatedError, match="row 1") as caught:
+        outlines.generate.format(model, int)(["a", "b", "a"], max_tokens=3)
+    assert caught.value.results == [1, caught.value, 1] and caught.value.completion.text == "222"
+    with pytest.warns(TruncationWarning, match="row 1"):
+        assert model.batch(["a", "b"], int, max_tokens=3) == ["1", "222"]
+
+
+def test_output_that_is_whole_at_the_limit_is_not_truncated(model):
+    schema = object_of(a={"const": 1})
+    size = len(model.complete("?", schema).tokens)
+    assert model.complete("?", schema, max_tokens=size).finish_reason == "stop"
+
+
+@pytest.mark.parametrize("limit", [1, 5, 12, 25])
+def test_closing_ends_with_valid_scored_output(sentencepiece_model, limit):
+    result = sentencepiece_model.complete("?", STORY, max_tokens=limit, on_limit="close")
+    jsonschema.validate(result.value, STORY)
+    assert result.finish_reason == "length" and all(t.logprob < 0 for t in result.tokens)
+    ending = "".join(token.text for token in result.tokens[limit:])
+    assert len(ending) <= len(json.dumps({"story": "x" * 30, "done": True}))
+
+
+def test_a_stop_string_inside_constrained_output_truncates_it(model):
+    assert model.complete("?", STORY, stop_at="story").truncated
+    assert model.complete("?", outlines.regex("ab(;c)?;?d?"), stop_at=";").value.startswith("ab")

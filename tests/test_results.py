@@ -1,0 +1,115 @@
+"""Results are plain values: they store, reload and show without a model."""
+
+import dataclasses
+import datetime
+import json
+import math
+import pickle
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import tiny
+from outlines.types import Regex
+from test_json import object_of
+
+import outlines_mlx
+from outlines_mlx import Completion, Ranking, TruncatedError
+
+SCHEMA = object_of(
+    name={"const": "é🦩"},
+    kind={"enum": ["a", "b"]},
+    n={"type": "integer", "maximum": 9, "minimum": 0},
+)
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def round_trip(result):
+    return outlines_mlx.from_dict(json.loads(json.dumps(result.to_dict(), allow_nan=False)))
+
+
+def test_every_kind_of_result_survives_strict_json(model):
+    impossible = tiny.toy({"*": {"a": 0.9, "b": 0.0}})
+    for result in (
+        model.complete("?", SCHEMA, top_logprobs=3, rank_fields=True),
+        model.complete("?", max_tokens=30, temperature=2.0, seed=0),
+        model.score("a"),
+        model.score("abc", end=True),
+        model.rank("?", [1, "two", None], top_logprobs=2),
+        model.search("?", Regex("[ab]{9}"), k=2),
+        impossible.rank("?", ["a", "b"]),
+    ):
+        assert round_trip(result) == result == pickle.loads(pickle.dumps(result))
+    assert round_trip(impossible.score("ab")).logprob == -math.inf
+
+
+def test_values_and_fields_come_back_as_plain_data(model):
+    result = model.complete("?", SCHEMA, rank_fields=True)
+    assert (round_trip(result).value, round_trip(result).fields) == (result.value, result.fields)
+    time = model.complete("?", datetime.time)
+    assert round_trip(time).value == time.value.isoformat()
+    with pytest.raises(TruncatedError) as caught:
+        _ = round_trip(model.complete("?", SCHEMA, max_tokens=2)).value
+    assert pickle.loads(pickle.dumps(caught.value)).completion.truncated
+
+
+def test_results_stored_in_format_1_open_whole():
+    stored = json.loads((FIXTURES / "results_v1.json").read_text(encoding="utf-8"))
+    completion, ranking = Completion.from_dict(stored[0]), Ranking.from_dict(stored[1])
+    assert completion.value == {"name": "é🦩", "kind": "b"}
+    assert b"".join(token.bytes for token in completion.tokens) == completion.text.encode()
+    assert completion.fields["/kind"].alternatives.best.probability == pytest.approx(0.75, rel=1e-4)
+    assert [(each.value, each.logprob > -9) for each in ranking] == [("b", True), ("z", False)]
+    assert [completion.to_dict(), ranking.to_dict()] == stored
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 99}, "version 99"),
+        ({"type": "other"}, "not the to_dict"),
+        ({"tokens": [[1]]}, "damaged"),
+    ],
+)
+def test_a_result_that_cannot_be_read_says_why(model, change, message):
+    with pytest.raises(ValueError, match=message):
+        outlines_mlx.from_dict(model.score("ab").to_dict() | change)
+
+
+def test_results_are_frozen_and_their_reprs_short(model):
+    result = model.score("word " * 200)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.text = ""
+    ranking = model.rank("?", [f"label {index}" for index in range(50)])
+    assert all(len(repr(each)) < 200 for each in (result, result.tokens[1], ranking, ranking.best))
+
+
+class Tags(HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_text_stays_text_in_a_page():
+    attack = "<img src=x onerror=alert(1)>"
+    model = tiny.toy({"*": {attack: 0.9}})
+    for result in (
+        model.complete("?", max_tokens=2, top_logprobs=2),
+        model.complete("?", object_of(**{attack: {"enum": [attack, "b"]}}), top_logprobs=2),
+        model.rank("?", [attack, "b"]),
+    ):
+        page = Tags(result.to_html())
+        assert attack in page.text and "img" not in [tag for tag, _ in page.tags]
+
+
+def test_forced_tokens_are_set_apart_in_a_page(model):
+    result = model.complete("?", SCHEMA)
+    classes = [attributes.get("class") for _, attributes in Tags(result._repr_html_()).tags]
+    assert classes.count("token forced") == sum(token.forced for token in result.tokens) > 0
