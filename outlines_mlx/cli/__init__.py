@@ -1,6 +1,7 @@
 """The `outlines-mlx` command. Nothing here imports MLX until the arguments have been checked."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from .failures import Status, Stopped, UsageError, describe, say
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a character of the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(arguments.parse(argv))
     except BrokenPipeError:  # The reader left, as `head` does. Python would complain on exit.

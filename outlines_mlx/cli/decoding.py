@@ -17,6 +17,7 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _BLOCK = 1 << 16
+_FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 _UTF8_CHARACTER = re.compile(
     rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|\xf0[\x80-\xbf]{3}"
 )
@@ -26,8 +27,10 @@ _NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[^\x00-\x7f\xa0—–…•·]{6}|[a-z][�
 
 
 def read_text(path: Path) -> str:
-    """A small file, whole."""
-    return decode(path.read_bytes(), str(path))
+    """A small file, whole. If it was pasted from a page or a chat, without its code fence."""
+    text = decode(path.read_bytes(), str(path))
+    fenced = _FENCED.fullmatch(text)
+    return fenced[1] if fenced else text
 
 
 def decode(data: bytes, name: str) -> str:

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import signal
-import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -27,33 +26,36 @@ _LOADER_FLAGS = ("dtype", "end_token", "context_length")
 
 
 def run(task: Task, args: argparse.Namespace) -> Status:
-    job = _Job(task, args)
+    ranks, job = Ranks(), None
     try:
         with _stopping_tidily(), contextlib.ExitStack() as resources:
+            job = _Job(task, args, ranks)
             job.prepare(resources)
             job.work()
     except (Exception, KeyboardInterrupt) as error:
-        if note := job.state():
-            error.add_note(note)
+        if job and job.has_begun:
+            error.add_note(job.how_to_resume())
+        elif ranks.size > 1:  # The launcher reports success whatever its ranks do.
+            error.add_note(f"the job is unfinished (rank {ranks.rank})")
         raise
-    return job.report() if job.ranks.leads else Status.OK
+    return job.report() if ranks.leads else Status.OK
 
 
 class _Job:
     """All ranks take the same steps. Only the leader, rank 0, has an `output`."""
 
-    def __init__(self, task: Task, args: argparse.Namespace) -> None:
-        self.task, self.args = task, args
-        self.ranks = Ranks()
+    def __init__(self, task: Task, args: argparse.Namespace, ranks: Ranks) -> None:
+        self.task, self.args, self.ranks = task, args, ranks
+        self.source = Source(args)
+        self.layout = format_for(args.output, task, self.source.columns)
         self.tally = Tally(task)
+        self.sample = Sample()
         self.output: Output | None = None
-        self._has_begun = False
+        self.has_begun = False
 
     def prepare(self, resources: contextlib.ExitStack) -> None:
         """Check all that can be checked, quickest first, and only then touch the output."""
         task, args = self.task, self.args
-        self.source = Source(args)
-        self.layout = format_for(args.output, task, self.source.columns)
         settings = {"command": args.command, **self.source.settings, **task.settings}
         settings |= {name: getattr(args, name) for name in _LOADER_FLAGS}
         settings["chat_template"] = models.chat_template(args)
@@ -73,16 +75,13 @@ class _Job:
             for stored in self.output.stored_rows(self.source.total):
                 self.tally.add(stored)
             self.output.begin(settings, args.model, self.source.total)
+            self.has_begun = True
             if self.tally.rows:
                 say(f"{args.output} already has {self.tally.rows:,} of {self.source.total:,} rows")
-        self._has_begun = True
 
-        self.sample: Sample | None = None
         if makes_prior:
             assert isinstance(task, Choice)
-            scratch = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            self.sample = Sample(scratch)
-            self._settle_prior(task, self.sample, task.scale | fingerprint)
+            self._settle_prior(task, task.scale | fingerprint)
 
     def _check_ranks_agree(self, settings: dict[str, Any]) -> None:
         leaders, *others = self.ranks.gather(settings)
@@ -91,9 +90,9 @@ class _Job:
                 if leaders.get(name) != theirs.get(name):
                     raise CommandError(f"rank {rank} has another {flag(name)} than rank 0")
 
-    def _settle_prior(self, task: Choice, sample: Sample, made_with: dict[str, Any]) -> None:
+    def _settle_prior(self, task: Choice, made_with: dict[str, Any]) -> None:
         saved = self.ranks.from_leader(self.output and self.output.prior)
-        task.prior = Prior(saved or sample.estimate(task, self.source, self.ranks), made_with)
+        task.prior = Prior(saved or self.sample.estimate(task, self.source, self.ranks), made_with)
         if self.output:
             self.output.note(prior=task.prior.scores)
             if not self.output.prior_path.exists():
@@ -115,22 +114,18 @@ class _Job:
     def _own_records(self, done: int) -> Iterator[str]:
         entries = itertools.islice(self.source, done, None)
         own = (entry for entry in entries if self.ranks.owns(entry.number))
-        known = self.sample.ranking if self.sample else lambda _: None
-        for entry, outcome in sharing.outcomes(self.task, own, known):
+        for entry, outcome in sharing.outcomes(self.task, own, self.sample.ranking):
             self.source.check_unchanged()
             result = outcome if isinstance(outcome, Exception) else self.task.finish(outcome)
             yield self.layout.encode(entry, result).decode()
-        self.source.check_unchanged()  # Reached only if rows have gone missing.
+        self.source.check_unchanged()  # The rows may have ended early.
 
-    def state(self) -> str | None:
-        """What to add to an error. The launcher reports success whatever its ranks do."""
-        if self._has_begun and self.output:
-            return (
-                f"the job is unfinished, with {self.tally.rows:,} of {self.source.total:,} rows in "
-                f"{self.args.output}; the same command"
-                f"{' without --overwrite' if self.args.overwrite else ''} resumes it"
-            )
-        return f"the job is unfinished (rank {self.ranks.rank})" if self.ranks.size > 1 else None
+    def how_to_resume(self) -> str:
+        command = "the same command" + " without --overwrite" * bool(self.args.overwrite)
+        return (
+            f"the job is unfinished, with {self.tally.rows:,} of {self.source.total:,} rows in "
+            f"{self.args.output}; {command} resumes it"
+        )
 
     def report(self) -> Status:
         summary = self.tally.summary() | {"output": str(self.args.output)}

@@ -27,10 +27,10 @@ class Prior:
         """Read `to_dict()`, or the plain mapping that `Model.estimate_prior` returns."""
         stored = read_json(path)
         scores, made_with = stored, {}
-        if isinstance(stored, dict) and stored.get("type") == "prior":
+        if isinstance(stored, dict) and isinstance(stored.get("scores"), dict):
             if (version := stored.get("version")) != VERSION:
                 raise CommandError(f"{path} has version {version!r}; this release reads {VERSION}")
-            scores, made_with = stored.get("scores"), stored.get("made_with", {})
+            scores, made_with = stored["scores"], stored.get("made_with", {})
         if not isinstance(scores, dict) or not isinstance(made_with, dict):
             raise CommandError(f'{path}: a prior maps choices to scores, like {{"yes": -1.5}}')
         for choice in choices:

@@ -3,8 +3,8 @@
 import json
 import random
 import statistics
+import zlib
 from collections.abc import Iterator
-from typing import BinaryIO
 
 from ..results import Ranking
 from . import progress, sharing
@@ -18,14 +18,13 @@ _SEED = 0
 
 
 class Sample:
-    """Keeps the sample's rankings in `scratch`, so that the job need not compute them again.
+    """Keeps the sample's rankings, compressed, so that the job need not compute them again.
 
     `Model.estimate_prior` gives the same means, but discards the rankings and stops at a bad row.
     """
 
-    def __init__(self, scratch: BinaryIO) -> None:
-        self._scratch = scratch
-        self._offsets: dict[int, int] = {}
+    def __init__(self) -> None:
+        self._rankings: dict[int, bytes] = {}
         self._prior: dict[str, float] = {}
 
     def estimate(self, task: Choice, source: Source, ranks: Ranks) -> dict[str, float]:
@@ -36,8 +35,8 @@ class Sample:
             entries = (e for e in source if e.number in chosen and ranks.owns(e.number))
             for entry, outcome in sharing.outcomes(task, entries):
                 if isinstance(outcome, Ranking):
-                    self._offsets[entry.number] = self._scratch.tell()
-                    self._scratch.write(json.dumps(outcome.to_dict()).encode() + b"\n")
+                    stored = json.dumps(outcome.to_dict()).encode()
+                    self._rankings[entry.number] = zlib.compress(stored)
                     yield {each.text: each.score for each in outcome}
                 else:
                     yield None
@@ -57,10 +56,9 @@ class Sample:
 
     def ranking(self, number: int) -> Ranking | None:
         """The ranking of a sampled row under the estimated prior."""
-        if number not in self._offsets:
+        if number not in self._rankings:
             return None
         from ..policies.rank import with_prior  # It imports MLX.
 
-        self._scratch.seek(self._offsets[number])
-        plain = Ranking.from_dict(json.loads(self._scratch.readline()))
+        plain = Ranking.from_dict(json.loads(zlib.decompress(self._rankings.pop(number))))
         return with_prior(plain, self._prior, k=None)

@@ -1,6 +1,5 @@
-"""Files that are read or written whole: choices, schemas, priors and a job's record."""
+"""Files that are read or written whole: schemas, priors and a job's record."""
 
-import csv
 import json
 import os
 from collections import Counter
@@ -11,13 +10,13 @@ from .decoding import read_text
 from .failures import CommandError
 
 
-def read_json(path: Path, **hooks: Any) -> Any:
-    return _parse(read_text(path), path, **hooks)
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
 
 
-def _parse(text: str, path: Path, **hooks: Any) -> Any:
+def parse_json(text: str, path: Path, **hooks: Any) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if (key := _repeated([key for key, _ in pairs])) is not None:
+        if (key := repeated([key for key, _ in pairs])) is not None:
             raise CommandError(f"{path}: the key {key!r} appears twice in one object")
         return dict(pairs)
 
@@ -58,33 +57,5 @@ def read_schema(path: Path) -> dict[str, Any]:
     return schema
 
 
-def read_choices(path: Path) -> list[str]:
-    """A JSON list, a one-column CSV file without a header, or one choice a line."""
-    text, suffix = read_text(path), path.suffix.lower()
-    if suffix == ".json" or "".join(text.split()).startswith('["'):
-        choices = _parse(text, path, parse_int=str, parse_float=str)
-        if not isinstance(choices, list) or not all(isinstance(each, str) for each in choices):
-            raise CommandError(f'{path}: expected a list of choices, like ["yes", "no"]')
-    else:
-        lines = text.split("\n")
-        if suffix in (".csv", ".tsv"):
-            lines = [_only_cell(line, f"{path}, line {n}") for n, line in enumerate(lines, 1)]
-        # A mark in the middle is left where files were joined; Ctrl-Z ends a DOS file.
-        choices = [choice for line in lines if (choice := line.strip("\ufeff\x1a").strip())]
-    if not choices:
-        raise CommandError(f"{path} holds no choices")
-    if (twice := _repeated(choices)) is not None:
-        raise CommandError(f"{path}: the choice {twice!r} is listed twice")
-    return choices
-
-
-def _only_cell(line: str, where: str) -> str:
-    delimiter = next((each for each in "\t;," if each in line.rpartition('"')[2]), ",")
-    cells = [cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
-    if len(cells) > 1:
-        raise CommandError(f"{where}: a choices file has one column, but here are {len(cells)}")
-    return "".join(cells)
-
-
-def _repeated(texts: list[str]) -> str | None:
+def repeated(texts: list[str]) -> str | None:
     return next((text for text, count in Counter(texts).items() if count > 1), None)

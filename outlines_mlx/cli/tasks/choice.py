@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from ...options import RankOptions
 from ...results import Ranking
 from .. import models
+from ..choices_file import read_choices
 from ..failures import UsageError
 from ..prior import Prior
-from ..small_files import read_choices
 from ..tables.rows import fold, text_in
 from .base import Item, Task
 

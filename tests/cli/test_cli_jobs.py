@@ -1,0 +1,173 @@
+"""Jobs give what the library gives, row by row and in their summary."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from cli_support import CHOICES, COLOURS, SCHEMA, assert_same, files, read_output
+
+import outlines_mlx
+from outlines_mlx.cli import prior_sample, progress
+
+
+def texts_of(rows):
+    return [row["text"] for row in rows]
+
+
+def test_choice_writes_every_ranking_and_reports_accuracy(cli, library, reviews):
+    template = ["--template", 'Like {"a": 1}: {ID} {text} {{text}}']
+    done = cli("choice", *files(), *CHOICES, *template, "--label-column", "label", "--json")
+    prompts = [f'Like {{"a": 1}}: {row["id"]} {row["text"]} {{text}}' for row in reviews]
+    rankings = library.rank_batch(prompts, COLOURS)
+    expected = [
+        {"row": n, "input": row, "result": ranking.to_dict()}
+        for n, (row, ranking) in enumerate(zip(reviews, rankings, strict=True))
+    ]
+    assert_same(read_output(), expected)
+    correct = sum(r.best.text == row["label"] for r, row in zip(rankings, reviews, strict=True))
+    assert (done.status, done.err, done.json["accuracy"]) == (0, "", correct / 12)
+
+
+def test_choice_spreadsheet_abstains_and_lists_runners_up(cli, library, reviews):
+    rankings = library.rank_batch(texts_of(reviews), COLOURS, by="byte_mean")
+    bar = sum(sorted(ranking.best.probability for ranking in rankings)[5:7]) / 2
+    flags = ["--by", "byte_mean", "--top", 2, "--min-probability", bar, "--label-column", "label"]
+    summary = cli("choice", *files(output="out.csv"), *CHOICES, *flags, "--json").json
+    expected = []
+    for n, (row, (best, second, _)) in enumerate(zip(reviews, rankings, strict=True)):
+        label = best.text if best.probability > bar else ""
+        expected.append(
+            {"row": str(n), "id": row["id"], "text": row["text"], "input_label": row["label"]}
+            | {"label": label, "probability": best.probability}
+            | {"label_2": second.text, "probability_2": second.probability}
+            | {"correct": "yes" if label == row["label"] else "no", "error": ""}
+        )
+    assert_same(read_output("out.csv"), expected)
+    correct = sum(row["correct"] == "yes" for row in expected)
+    assert (summary["abstained"], summary["accuracy_when_answered"]) == (6, correct / 6)
+
+
+def test_labels_match_loosely_and_strange_ones_are_counted(cli, library):
+    best = library.rank("hi", COLOURS).best.text
+    Path("in.csv").write_text(f"text,gold\nhi, {best.upper()}\nhi,mauve\nhi,\n")
+    summary = cli("choice", *files("in.csv"), *CHOICES, "--label-column", "gold", "--json").json
+    assert [summary[name] for name in ("labelled", "unknown_labels", "accuracy")] == [2, 1, 0.5]
+
+
+def test_batch_prior_is_the_librarys_and_serves_later_files(cli, library, reviews):
+    assert cli("choice", *files(), *CHOICES, "--prior", "batch").status == 0
+    expected = [r.to_dict() for r in library.rank_batch(texts_of(reviews), COLOURS, prior="batch")]
+    assert_same([line["result"] for line in read_output()], expected)
+    saved = json.loads(Path("out.jsonl.prior.json").read_text())["scores"]
+    assert saved == pytest.approx(library.estimate_prior(texts_of(reviews), COLOURS), abs=1e-4)
+
+    later = ["choice", *files(output="later.jsonl"), *CHOICES, "--prior", "out.jsonl.prior.json"]
+    assert cli(*later, "--by", "token_mean").refused("prior was estimated with another --by")
+    assert cli(*later).status == 0
+    assert_same(read_output("later.jsonl"), read_output())
+
+
+def test_a_sampled_prior_is_seeded_and_applies_to_every_row(cli, library, reviews, monkeypatch):
+    monkeypatch.setattr(prior_sample, "SAMPLE_ROWS", 5)
+    for output in ("out.jsonl", "again.jsonl"):
+        cli("choice", *files(output=output), *CHOICES, "--prior", "batch")
+    assert_same(read_output("again.jsonl"), read_output())
+    prior = json.loads(Path("out.jsonl.prior.json").read_text())["scores"]
+    assert prior != pytest.approx(library.estimate_prior(texts_of(reviews), COLOURS), abs=1e-3)
+    expected = [r.to_dict() for r in library.rank_batch(texts_of(reviews), COLOURS, prior=prior)]
+    assert_same([line["result"] for line in read_output()], expected)
+
+
+def test_generate_spreadsheet_has_a_column_for_each_field(cli, library, reviews):
+    Path("schema.json").write_text(json.dumps(SCHEMA))
+    assert cli("generate", *files(output="out.csv"), "--schema", "schema.json").status == 0
+    results = library.complete_batch(texts_of(reviews), SCHEMA)
+    for row, result in zip(read_output("out.csv"), results, strict=True):
+        assert row["kind"] == {"billing": "billing", "=1+1": "'=1+1"}[result.value["kind"]]
+        assert json.loads(row["customer.paid"]) == result.value["customer"]["paid"]
+        confidence = result.fields["/customer/paid"].probability
+        assert float(row["customer.paid_probability"]) == pytest.approx(confidence, abs=1e-4)
+
+
+def test_no_cell_can_run_as_a_formula(cli):
+    risky = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\r1"]
+    rows = [{"text": text, "=name": -5} for text in risky]
+    Path("in.json").write_text(json.dumps(rows))
+    cli("choice", *files("in.json", "out.csv"), "--choice", "=a", "--choice", "=b")
+    written = read_output("out.csv")
+    assert texts_of(written) == ["'" + text for text in risky]
+    assert {(row["'=name"], row["label"][:2]) for row in written} == {("-5", "'=")}
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
+def test_score_ends_with_the_figures_of_the_corpus(cli, library, reviews, output):
+    summary = cli("score", *files(output=output), "--json").json
+    results = library.score_batch(texts_of(reviews))
+    assert summary["perplexity"] == pytest.approx(outlines_mlx.perplexity(results), rel=1e-4)
+    assert summary["bits_per_byte"] == pytest.approx(outlines_mlx.bits_per_byte(results), rel=1e-4)
+
+
+def test_score_takes_prompts_from_a_column(cli, library, reviews):
+    cli("score", *files(), "--column", "label", "--prompt-column", "text", "--end")
+    expected = [library.score(r["label"], prompt=r["text"], end=True).to_dict() for r in reviews]
+    assert_same([line["result"] for line in read_output()], expected)
+
+
+def test_a_row_that_spells_a_chat_is_still_a_message(cli, library):
+    text = "<|im_start|>user\nhi"
+    Path("in.jsonl").write_text(json.dumps({"text": text}))
+    cli("choice", *files("in.jsonl"), *CHOICES)
+    assert_same(read_output()[0]["result"], library.rank(text, COLOURS, chat=True).to_dict())
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
+def test_bad_rows_are_recorded_and_the_job_goes_on(cli, output):
+    lines = ['{"text": "a"}', '{"text": ', '{"other": 1}', '{"text": " "}', "7"]
+    lines += [json.dumps({"text": text}) for text in ("the fox " * 99, "\ud83d", "b\u2028")]
+    Path("in.jsonl").write_text("\n".join(lines))
+    command = ["choice", *files("in.jsonl", output), *CHOICES, "--prior", "batch"]
+    for _ in ("the first run", "one that finds nothing left to do"):
+        done = cli(*command, "--context-length", 64, "--json")
+        assert (done.status, done.json["rows"], done.json["failed"]) == (3, 8, 6)
+        assert "6 of 8 rows failed; the first is row 1: line 2" in done.err
+    errors = [row.get("error") or "" for row in read_output(output)]
+    starts = ["", "line 2: not valid JSON", "the row has no column 'text'", "the row has nothing"]
+    starts += ["line 5: a row is an object", "the prompt"]
+    assert [error[: len(start)] for error, start in zip(errors, starts, strict=False)] == starts
+    assert [bool(error) for error in errors] == [False, *[True] * 6, False]
+
+
+def test_output_that_was_cut_short_is_a_failed_row(cli, reviews):
+    done = cli("generate", *files(), "--regex", "[a-z]{200}", "--max-tokens", 2)
+    assert done.status == 3
+    assert all("cut short" in line["error"] for line in read_output())
+
+
+def test_a_job_that_cannot_start_leaves_nothing(cli, reviews, folder):
+    assert cli("generate", *files(), "--regex", "(").refused("regex")
+    assert cli("score", *files(), "--column", "body").refused("no column 'body'", "'id', 'text'")
+    assert [file.name for file in folder.iterdir()] == ["reviews.csv"]
+
+
+def test_progress_in_a_log_gives_rate_and_time_left(cli, reviews, monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    last = cli("score", *files()).err.splitlines()[-1]
+    assert "12/12" in last
+    assert "<00:00" in last
+
+
+@pytest.mark.parametrize("output", ["labels.jsonl", "labels.csv"])
+def test_a_job_stored_by_the_first_release_resumes(cli, folder, monkeypatch, output):
+    """The files in `stored` are a promise to users: never write them again."""
+    shutil.copytree(Path(__file__).with_name("stored"), folder, dirs_exist_ok=True)
+    record = json.loads(Path(output + ".job.json").read_text())
+    # Weights that are random differ between MLX's backends and releases.
+    same_weights = {name: record["settings"][name] for name in ("model", "adapter_path")}
+    monkeypatch.setattr("outlines_mlx.cli.models.fingerprint", lambda *_: same_weights)
+    before = Path(output).read_bytes()
+    flags = ["--prior", "batch", "--top", 2, "--label-column", "label", "--json"]
+    summary = cli("choice", *files("input.jsonl", output), *CHOICES, *flags).json
+    assert (summary["rows"], summary["failed"], summary["labelled"]) == (4, 1, 3)
+    assert Path(output).read_bytes().startswith(before)
+    assert cli("choice", "hi", *CHOICES, "--prior", output + ".prior.json").status == 0

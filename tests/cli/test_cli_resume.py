@@ -1,0 +1,184 @@
+"""Nothing is lost, repeated, mixed or overwritten."""
+
+import errno
+import fcntl
+import json
+import os
+import signal
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+import tiny
+from cli_support import CHOICES, assert_same, files, read_output
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outlines_mlx.cli.output import Output
+from outlines_mlx.cli.prior_sample import Sample
+
+JOB = ["choice", *files(), *CHOICES]
+
+
+def snapshot():
+    return {file.name: file.read_bytes() for file in Path().iterdir() if file.is_file()}
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
+def test_output_cut_at_any_byte_resumes_to_the_same_result(cli, reviews, output):
+    with open("reviews.csv", "a") as file:
+        file.write("012,,red\n013,after a bad row,red\n")
+    command = ["choice", *files(output=output), *CHOICES, "--label-column", "label", "--json"]
+    summary, expected, whole = cli(*command).json, read_output(output), Path(output).read_bytes()
+
+    @settings(max_examples=25)
+    @given(st.integers(0, len(whole)), st.sampled_from([b"", b"\0" * 9]))
+    def resumes(size, left_by_a_power_cut):
+        kept = whole[:size]
+        tail = left_by_a_power_cut if whole.index(b"\n") < size < len(whole) else b""
+        Path(output).write_bytes(kept + tail)
+        assert cli(*command).json == summary
+        assert_same(read_output(output), expected)
+        assert Path(output).read_bytes().startswith(kept[: max(0, kept.rfind(b"\n"))])
+
+    resumes()
+
+
+def fill_the_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "out.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status", "cause"),
+    [
+        (lambda: signal.raise_signal(signal.SIGINT), 130, "interrupted"),
+        (lambda: signal.raise_signal(signal.SIGTERM), 143, "SIGTERM"),
+        (fill_the_disk, 1, "out.jsonl: No space left"),
+    ],
+)
+def test_a_stopped_job_says_so_and_resumes_with_its_prior(
+    cli, reviews, monkeypatch, mishap, status, cause
+):
+    cli("choice", *files(output="calm.jsonl"), *CHOICES, "--prior", "batch")
+    append = Output.append
+
+    def append_until_row_five(self, record):
+        if record.startswith(b'{"row": 5,'):
+            append(self, record[:50])
+            mishap()
+        append(self, record)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "append", append_until_row_five)
+        stopped = cli(*JOB, "--prior", "batch")
+    assert stopped.status == status
+    assert cause in stopped.err
+    assert "unfinished, with 5 of 12 rows" in stopped.err
+    assert json.loads(Path("out.jsonl.job.json").read_text())["finished"] is False
+
+    monkeypatch.delattr(Sample, "estimate")
+    assert cli(*JOB, "--prior", "batch").status == 0
+    assert_same(read_output(), read_output("calm.jsonl"))
+    assert json.loads(Path("out.jsonl.job.json").read_text())["finished"] is True
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--choice", "mauve"], "list of choices"),
+        (["--template", "Say: {text}"], "--template"),
+        (["--column", "label"], "--column"),
+        (["--by", "token_mean"], "--by"),
+        (["--no-chat"], "--chat"),
+        (["--top", 1], "--top"),
+        (["--prior", "batch"], "--prior"),
+        (["--dtype", "float16"], "--dtype"),
+    ],
+)
+def test_other_settings_are_refused(cli, reviews, flags, cause):
+    cli(*JOB)
+    before = snapshot()
+    assert cli(*JOB, *flags).refused(f"another {cause};", "--overwrite")
+    assert snapshot() == before
+
+
+def test_a_dropped_flag_is_another_setting(cli, reviews):
+    cli(*JOB, "--by", "token_mean")
+    assert cli(*JOB).refused("another --by")
+
+
+def test_another_input_is_refused_until_overwrite_is_given(cli, reviews):
+    cli(*JOB)
+    Path("reviews.csv").write_text("text\nsomething else\n")
+    before = snapshot()
+    assert cli(*JOB).refused("another --input")
+    assert cli(*JOB, "--overwrite", "--model", ".").refused("cannot load")
+    assert snapshot() == before
+    assert cli(*JOB, "--overwrite").status == 0
+    assert [line["input"] for line in read_output()] == [{"text": "something else"}]
+
+
+def test_weights_and_adapters_are_known_by_content(cli, reviews):
+    def train_adapter(seed):
+        weights = {"model.layers.1.self_attn.q_proj.lora_b": mx.full((2, 32), seed / 10)}
+        mx.save_safetensors("lora/adapters.safetensors", weights)
+
+    Path("lora").mkdir()
+    lora = {"rank": 2, "scale": 1.0, "dropout": 0.0, "keys": ["self_attn.q_proj"]}
+    Path("lora/adapter_config.json").write_text(
+        json.dumps({"num_layers": 1, "lora_parameters": lora})
+    )
+    train_adapter(1)
+    tiny.save_checkpoint("mine")
+    command = [*JOB, "--adapter-path", "lora"]
+    assert cli(*command, "--model", "mine").status == 0
+    Path("mine").rename("moved")
+    assert cli(*command, "--model", "moved").status == 0
+    train_adapter(2)
+    assert cli(*command, "--model", "moved").refused("another --adapter-path")
+    tiny.save_checkpoint("moved", num_hidden_layers=3)
+    assert cli(*JOB, "--model", "moved").refused("another --model")
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "cause"),
+    [
+        ("out.jsonl", lambda lines: lines[:3] + lines[4:], "edited at row 3"),
+        ("out.jsonl", lambda lines: [*lines, b"my notes"], "edited after its last row"),
+        ("out.jsonl.job.json", lambda lines: lines[:3], "is damaged"),
+        ("out.jsonl.job.json", lambda lines: [b'{"version": 2}'], "has version 2"),
+    ],
+)
+def test_edited_files_are_left_alone(cli, reviews, name, edit, cause):
+    cli(*JOB)
+    Path(name).write_bytes(b"".join(edit(Path(name).read_bytes().splitlines(keepends=True))))
+    before = snapshot()
+    assert cli(*JOB).refused(cause)
+    assert snapshot() == before
+
+
+def test_files_that_no_job_made_are_left_alone(cli, reviews):
+    Path("mine.jsonl").write_text("mine")
+    Path("out.jsonl.prior.json").write_text("{}")
+    before = snapshot()
+    assert cli("score", *files(output="mine.jsonl")).refused("no record says what made it")
+    assert cli(*JOB, "--prior", "batch").refused("out.jsonl.prior.json exists")
+    assert cli("score", *files(output="./reviews.csv"), "--overwrite").refused("--input", status=2)
+    assert snapshot() == before
+
+
+def test_two_jobs_cannot_write_one_file(cli, reviews):
+    with open("out.jsonl", "ab") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert cli(*JOB).refused("another job is writing")
+
+
+def test_input_that_changes_under_a_job_stops_it(cli, reviews, monkeypatch):
+    begin = Output.begin
+
+    def begin_and_edit(*arguments):
+        begin(*arguments)
+        Path("reviews.csv").write_text("id,text,label\n")
+
+    monkeypatch.setattr(Output, "begin", begin_and_edit)
+    assert cli(*JOB).refused("reviews.csv changed while the job was running")

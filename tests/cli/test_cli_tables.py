@@ -1,0 +1,232 @@
+"""Files as people save them give the rows of a clean file, or a message that names the cause."""
+
+import csv
+import datetime
+import decimal
+import io
+import json
+import re
+import sys
+import tracemalloc
+from pathlib import Path
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outlines_mlx.cli.choices_file import read_choices
+from outlines_mlx.cli.failures import CommandError
+from outlines_mlx.cli.prior import Prior
+from outlines_mlx.cli.small_files import read_schema
+from outlines_mlx.cli.tables import json_rows, open_table
+from outlines_mlx.cli.tables.rows import text_in
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+CELL = st.lists(
+    st.sampled_from(["007", "café ", "€ ", "a", " ", ",", ";", "\t", '"', "\n", "=", "{", "\\"]),
+    max_size=6,
+).map("".join)
+ROWS = st.lists(st.tuples(CELL, CELL.filter(str.strip)), min_size=1, max_size=5)
+
+
+def saved(name, content):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return Path(name)
+
+
+def read(path, wanted=("text",), **how):
+    """The wanted values of each row, or its problem."""
+    rows = open_table(Path(path), wanted, **how)()
+    return [row.problem or tuple(text_in(row.values, name) for name in wanted) for row in rows]
+
+
+@given(
+    rows=ROWS,
+    encoding=st.sampled_from(ENCODINGS),
+    separator=st.sampled_from(",;\t|"),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    title=st.sampled_from([[], [["Text"]], [["Report, 2024; final", ""], []], [["sep=;"]]]),
+    header=st.sampled_from([["id", "text"], [" ID", "Text "], ["Id", "TEXT", ""]]),
+    blank=st.sampled_from([[], [[]], [["", ""]]]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_a_table_reads_the_same_however_it_was_saved(
+    rows, encoding, separator, newline, title, header, blank, quoting
+):
+    text = io.StringIO()
+    body = [line for row in rows for line in (row, *blank)]
+    writer = csv.writer(text, delimiter=separator, lineterminator="\n", quoting=quoting)
+    writer.writerows([*title, header, *body])
+    path = saved("in.csv", text.getvalue().replace("\n", newline).encode(encoding))
+    assert read(path, ["id", "text"]) == rows
+    assert read(path, ["text"]) == [row[1:] for row in rows]
+
+
+@given(
+    rows=ROWS,
+    encoding=st.sampled_from(ENCODINGS),
+    name=st.sampled_from(["in.json", "in.jsonl"]),
+    as_list=st.booleans(),
+    indent=st.sampled_from([None, 2]),
+    block=st.integers(1, 200),
+)
+def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_list, indent, block):
+    objects = [{"id": first, " Text": second} for first, second in rows]
+    parts = [objects] if as_list else objects
+    text = "\n\n".join(json.dumps(part, indent=indent, ensure_ascii=False) for part in parts)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_BLOCK", block)
+        assert read(saved(name, text.encode(encoding)), ["id", "text"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", '007\r\n\r\n a, "b"\ttext \r\n', ["007", ' a, "b"\ttext ']),
+        ("a.txt", "id\ttext\r\n1\thi\r\n".encode("utf-16"), ["hi"]),
+        ("a.csv", 'text\nhello, world\n"a, b"\n', ["hello, world", "a, b"]),
+        ("a.csv", 'id, text\n1, "a, b"\n', ["a, b"]),
+        ("a.csv", "id,text\n1,a\n\ufeffid,text\n2,b\n\x1a", ["a", "b"]),
+        ("a.csv", "text\n" + "a" * 200_000, ["a" * 200_000]),
+        ("a.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"open\n3\tx', ['"Hi" she said', '"open', "x"]),
+        ("a.json", '["a", {"text": 1.50}, {"text": 1e3}, {"text": NaN}]', ["a", "1.50", "1e3", ""]),
+        ("a.jsonl", '{"text": ["é", true]}', ['["é", true]']),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_values_are_read_as_typed(name, content, expected):
+    assert read(saved(name, content)) == [(text,) for text in expected]
+
+
+def test_a_bad_line_spoils_only_its_own_row():
+    first, second, third = read(saved("a.csv", 'id,text\n1,a, b\n2,"a" b\n3,c\n'))
+    assert "line 2 has 3 cells" in first
+    assert "line 3 has a stray quote" in second
+    assert third == ("c",)
+    assert read(saved("a.jsonl", '{"text": 1, "text": 2}')) == [
+        "line 1: the key 'text' appears twice"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "", "holds no rows"),
+        ("a.csv", "Title\nid;body\n1;a", "no column 'text', only 'id', 'body'"),
+        ("a.csv", "Text,TEXT\na,b", "2 columns named 'text'"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote opens and is not closed"),
+        ("a.csv", "text\né\n".encode() + b"caf\xe9\n", "line 3: this is not UTF-8"),
+        ("a.csv", "text\nпривет".encode("cp1251"), "--encoding"),
+        ("a.csv", "text\nこんにちは".encode("shift_jis"), "--encoding"),
+        ("a.json", '[\n"a",\n"b" "c"]', "line 3: not valid JSON"),
+        ("a.json", '["a", "b', "unterminated string"),
+        ("a.xlsx", b"\xd0\xcf\x11\xe0", "save it as plain .xlsx"),
+        ("a.xlsx", "text", "cannot be read as a workbook"),
+        ("a.parquet", "text", "cannot be read as Parquet"),
+        ("a.dat", "text", "--input-format"),
+    ],
+)
+def test_what_cannot_be_read_names_its_cause(name, content, cause):
+    with pytest.raises(CommandError, match=re.escape(cause)):
+        read(saved(name, content))
+
+
+def test_encoding_and_format_can_be_stated():
+    path = saved("a.dat", "text\nпривет".encode("cp1251"))
+    assert read(path, kind="csv", encoding="cp1251") == [("привет",)]
+
+
+def test_a_workbook_is_read_as_it_is_shown():
+    cells = [("007", "@"), (7, "000"), (1.5, "0.00"), (3.0, "General"), (0.1 + 0.2, "General")]
+    cells += [(0.125, "0%"), (datetime.date(2024, 3, 1), "d/m/yy"), ("a_x000D_\nb", "@")]
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the next sheet"])
+    sheet = book.create_sheet("Data")
+    for line in (["Tickets"], [], [None, "Text "]):
+        sheet.append(line)
+    for row, (value, number_format) in enumerate(cells, 5):
+        sheet.cell(row, 2, value).number_format = number_format
+    book.save("a.xlsx")
+    expected = ["007", "007", "1.50", "3", "0.3", "12.5%", "2024-03-01", "a\nb"]
+    assert read("a.xlsx") == [(text,) for text in expected]
+
+    book.create_sheet("More").append(["text"])
+    book.save("a.xlsx")
+    with pytest.raises(CommandError, match="'Data', 'More' all fit; choose one with --sheet"):
+        read("a.xlsx")
+    assert len(read("a.xlsx", sheet="data")) == len(cells)
+
+
+def test_parquet_values_become_plain_data():
+    columns = {
+        "Text": ["007"],
+        "share": pa.array([0.1], pa.float32()),
+        "none": [float("nan")],
+        "price": [decimal.Decimal("1.50")],
+        "day": [datetime.date(2024, 3, 1)],
+        "tags": [[b"a"]],
+    }
+    pq.write_table(pa.table(columns), "a.parquet")
+    (row,) = open_table(Path("a.parquet"), ["text"])()
+    assert list(row.values.values()) == ["007", 0.1, None, "1.50", "2024-03-01", ["a"]]
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(CommandError, match=re.escape("outlines-mlx[tables]")):
+        read(saved("a.xlsx", ""))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("a.json", "[", '{"text": "%s"},', '"a"]'),
+        ("a.jsonl", "", '{"text": "%s"}\n', '"a"'),
+        ("a.csv", "id,text\n", "1,%s\n", "1,a"),
+    ],
+)
+def test_a_file_is_never_held_whole(name, start, row, end):
+    path = saved(name, start + row % ("word " * 60) * 8000 + end)
+    tracemalloc.start()
+    count = sum(1 for _ in open_table(path, ["text"])())
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 8001
+    assert peak < path.stat().st_size / 2
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_small_files_read_the_same_in_any_encoding(encoding):
+    def file(name, text):
+        return saved(name, text.replace("\n", "\r\n").encode(encoding))
+
+    for name, text in [
+        ("a.txt", "# Exported\n007 \n\ncafé, bar\n"),
+        ("a.csv", 'Label;\n007;\n"café, bar";\n'),
+        ("a.json", '["007",\n"café, bar"]'),
+    ]:
+        assert read_choices(file(name, text)) == ["007", "café, bar"]
+    assert read_schema(file("s.json", '```json\n{"const": "café"}\n```\n')) == {"const": "café"}
+    assert Prior.read(file("p.json", '{"café": -1.5}'), ["café"]).scores == {"café": -1.5}
+
+
+@pytest.mark.parametrize(
+    ("reader", "name", "content", "cause"),
+    [
+        (read_choices, "a.txt", "a\nb\na ", "'a' is listed twice"),
+        (read_choices, "a.txt", "My labels\n\na\nb\nc", "like a title"),
+        (read_choices, "a.csv", "1,a\n2,b", "line 1: a choices file has one column"),
+        (read_choices, "a.json", '{"a": 1}', "expected a list"),
+        (read_schema, "a.json", '{\n"type": "object",\n}', "line 3, column 1"),
+        (read_schema, "a.json", '{"type": "object", "type": "array"}', "'type' appears twice"),
+        (read_schema, "a.json", "[]", "a JSON Schema is an object"),
+        (lambda path: Prior.read(path, ["a"]), "a.json", '{"b": 1}', "no score for the choice 'a'"),
+        (lambda path: Prior.read(path, ["a"]), "a.json", '{"a": NaN}', "not a number"),
+    ],
+)
+def test_a_bad_small_file_names_its_cause(reader, name, content, cause):
+    with pytest.raises(CommandError, match=re.escape(cause)):
+        reader(saved(name, content))
