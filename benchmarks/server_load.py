@@ -8,6 +8,7 @@ endurance:  mixed requests to a tiny network, bad ones and dropped streams among
 import argparse
 import collections
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -24,8 +25,10 @@ from outlines_mlx.server import Server, limits
 
 CLIENTS = 8
 TOPICS = ["rivers", "bread", "chess", "comets", "violins", "deserts", "bees", "glass"]
-# Memory counts as flat if it grows by less than this once the caches have filled.
-FLAT = 0.02
+# Memory is first read after this many requests, which fill the caches and MLX's pool of buffers.
+WARM_UP = 400
+# Growth that counts as flat. Resident memory also holds what malloc keeps free for each thread.
+FLAT_RESIDENT, FLAT_ALLOCATIONS = 0.05, 0.005
 ROUNDS = 5
 
 
@@ -115,28 +118,43 @@ def is_idle(http):
     return False
 
 
-def endurance(requests):
+def serve_tiny(pipe):
+    """A process of its own, so that the clients' memory is not counted. Reports when asked."""
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import tiny
 
-    outcomes, resident, idle = collections.Counter(), [], []
-    with (
-        Server(tiny.model(), port=0, log_level="error").in_background() as url,
-        connect(url) as http,
-        ThreadPoolExecutor(CLIENTS) as pool,
-    ):
-        print("requests  resident MB (server and clients)  MLX arrays MB")
-        for part in range(ROUNDS):
-            numbers = range(part * requests // ROUNDS, (part + 1) * requests // ROUNDS)
+    with Server(tiny.model(), port=0, log_level="error").in_background() as url:
+        pipe.send(url)
+        while pipe.recv():
+            pools = mx.get_active_memory() / 1e6, mx.get_cache_memory() / 1e6
+            pipe.send((resident_megabytes(), *pools, sys.getallocatedblocks()))
+
+
+def endurance(requests):
+    pipe, other_end = multiprocessing.Pipe()
+    spawn = multiprocessing.get_context("spawn")
+    server = spawn.Process(target=serve_tiny, args=[other_end], daemon=True)
+    server.start()
+    other_end.close()
+    outcomes, readings, idle = collections.Counter(), [], []
+    with connect(pipe.recv()) as http, ThreadPoolExecutor(CLIENTS) as pool:
+        print("requests  resident MB  MLX arrays MB  MLX buffer pool MB  Python allocations")
+        stops = [WARM_UP + part * requests // ROUNDS for part in range(ROUNDS + 1)]
+        for numbers in map(range, [0, *stops], stops):
             outcomes.update(pool.map(lambda number: outcome(http, number), numbers))
             idle.append(is_idle(http))
-            resident.append(resident_megabytes())
-            print(f"{numbers.stop:8}  {resident[-1]:32.1f}  {mx.get_active_memory() / 1e6:13.2f}")
+            pipe.send(True)
+            readings.append(pipe.recv())
+            print("{:8} {:12.1f} {:14.1f} {:19.1f} {:19,}".format(numbers.stop, *readings[-1]))
+    pipe.send(False)
+    server.join()
     for (expected, found), count in outcomes.most_common():
         print(f"{count:5} x {found}" + ("" if found == expected else f", but expected {expected}"))
-    growth = resident[-1] / resident[0] - 1
-    print(f"memory since the first reading: {growth:+.1%}; no job left behind: {all(idle)}")
-    return all(idle) and growth < FLAT and all(a == b for a, b in outcomes)
+    resident, *_, allocations = (b / a - 1 for a, b in zip(readings[0], readings[-1], strict=True))
+    print(f"over the last {requests:,}: resident {resident:+.1%}, allocations {allocations:+.2%}")
+    print(f"no job left behind: {all(idle)}")
+    is_flat = resident < FLAT_RESIDENT and allocations < FLAT_ALLOCATIONS
+    return is_flat and all(idle) and all(expected == found for expected, found in outcomes)
 
 
 def connect(url):
@@ -149,11 +167,10 @@ def main():
     )
     parser.add_argument("--only", choices=["throughput", "endurance"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=20, help="in each reply, for throughput")
-    parser.add_argument("--requests", type=int, default=1000, help="for endurance")
+    parser.add_argument("--tokens", type=int, default=16, help="in each reply, for throughput")
+    parser.add_argument("--requests", type=int, default=1000, help="for endurance, after warm-up")
     arguments = parser.parse_args()
     met = {}
-    # Endurance goes first: beside a real model's weights, a leak would look small.
     if arguments.only != "throughput":
         met["endurance"] = endurance(arguments.requests)
     if arguments.only != "endurance":

@@ -36,11 +36,20 @@ class Backend:
     def raw_prompt(self, given: str | list[int], constrained: bool) -> Prompt:
         if isinstance(given, str):
             self._check_characters(len(given))
+        else:
+            self.check_fits(len(given))
         return self._prompts.encode(given, chat=False, constrained=constrained)
 
     def chat_prompt(self, messages: list[dict[str, str]], thinking: bool) -> Prompt:
         self._check_characters(sum(len(message["content"]) for message in messages))
         return self._prompts.encode(messages, chat=True, thinking=thinking)
+
+    def check_fits(self, length: int, is_answered: bool = False) -> None:
+        if self.context_length and length + is_answered > self.context_length:
+            raise ContextLengthError(
+                f"the prompt has {length:,} tokens, but the context holds {self.context_length:,}"
+                + ", the answer included" * is_answered
+            )
 
     def _check_characters(self, count: int) -> None:
         """Megabytes take seconds to tokenise, so what cannot possibly fit is refused before."""

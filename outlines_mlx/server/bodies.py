@@ -13,6 +13,8 @@ TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 # For fields that have no bearing on the result.
 Unused = Any
+# More than any body has. Pydantic would take seconds to complain of each of a great many.
+_MOST_FIELDS = 100
 
 
 class Body(BaseModel):
@@ -23,6 +25,8 @@ class Body(BaseModel):
     def _null_is_absent(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("Input should be an object")
+        if len(given) > _MOST_FIELDS:
+            raise ValueError(f"{len(given):,} fields are more than this object can have")
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -107,7 +111,7 @@ class Generation(Body):
     ] = []
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    ] = Field({}, fail_fast=True)
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -221,7 +225,7 @@ class TemplateSettings(Body):
 
 
 class ChatBody(Generation):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False

@@ -2,6 +2,7 @@
 
 BODY_BYTES = 4 << 20
 SAMPLES = 128
+MESSAGES = 2048
 # Prompts times `n`: in one request, and in all the requests that are waiting or running.
 CHOICES_PER_REQUEST = 256
 QUEUED_CHOICES = 1024

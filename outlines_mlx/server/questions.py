@@ -6,7 +6,6 @@ from typing import Any
 from outlines.types import CFG, Regex
 
 from ..constraints.constraint import Language
-from ..errors import ConstraintError, ContextLengthError
 from ..options import DEFAULT_THINKING_BUDGET, Options
 from ..text.prompts import Prompt
 from . import limits, tools
@@ -80,11 +79,7 @@ def completion_questions(backend: Backend, body: CompletionBody) -> list[Questio
 
 def _options(backend: Backend, body: Generation, prompt: Prompt, limit: int) -> Options:
     length = len(prompt.tokens)
-    if backend.context_length and length + min(limit, 1) > backend.context_length:
-        raise ContextLengthError(
-            f"the prompt has {length:,} tokens, but the context holds {backend.context_length:,}"
-            + (", the answer included" if limit else "")
-        )
+    backend.check_fits(length, is_answered=limit > 0)
     penalties = Penalties(body.frequency_penalty, body.presence_penalty, length)
     settings = {
         # The smallest nucleus is the best token.
@@ -142,5 +137,5 @@ def _compile(
 ) -> Language:
     try:
         return backend.language(output_type, whitespace_pattern)
-    except (ConstraintError, ValueError) as error:
+    except ValueError as error:  # ConstraintError is one.
         raise ApiError(f"{param}: {error}", param, code="invalid_constraint") from None

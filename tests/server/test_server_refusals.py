@@ -47,6 +47,8 @@ def user(content):
         ({"logit_bias": {"yes": 1}}, "logit_bias"),
         ({"logit_bias": {"99999": 1}}, "names token 99999"),
         ({"messages": []}, "messages"),
+        ({"messages": HELLO * (limits.MESSAGES + 1)}, "at most 2048"),
+        ({f"field{number}": 1 for number in range(200)}, "202 fields"),
         ({"messages": ["hello"]}, "messages[0]"),
         ({"messages": [{"role": "user"}]}, "needs content"),
         ({"messages": [{"role": "tool", "content": "1", "tool_call_id": "x"}]}, "the id 'x'"),
