@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from .engine.engine import Engine
 from .engine.loop import Job, Loop
-from .requests import Request
+from .engine.moves import Request
+from .errors import PromptError, TruncationWarning
 from .results import Completion, Token
 
 # How far later rows may run ahead of a slow one, in batches. Their results wait in memory.
@@ -114,3 +116,32 @@ class TokenStream(Iterator[Token]):
         """Stop early and free the stream's memory."""
         self._loop.cancel(self._job)
         self._job.progress.stream.clear()
+
+
+def stream_text(stream: TokenStream) -> Iterator[str]:
+    yield from (token.text for token in stream if token.text)
+    assert stream.completion is not None
+    text_of(stream.completion)
+
+
+def text_of(completion: Completion, row: str = "") -> str:
+    if completion.truncated:
+        warnings.warn(
+            f"{row}the output was cut short after {len(completion.tokens)} tokens; "
+            'it is not valid: raise max_tokens or pass on_limit="close"',
+            TruncationWarning,
+            stacklevel=5,
+        )
+    return completion.text
+
+
+def rows_of(rows: Any) -> Iterable[Any]:
+    if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+        raise PromptError(f"a batch call takes a list of rows, not a {type(rows).__name__}")
+    return rows
+
+
+def paired(first: Iterable[Any], second: Iterable[Any], what: str) -> Iterable[tuple[Any, Any]]:
+    if isinstance(first, Sequence) and isinstance(second, Sequence) and len(first) != len(second):
+        raise ValueError(f"{what} differ in number: {len(first)} and {len(second)}")
+    return zip(first, second, strict=True)

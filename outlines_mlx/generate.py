@@ -18,7 +18,7 @@ from .constraints.constraint import Constraint, language_of
 from .constraints.schemas import load_schema
 from .errors import ConstraintError, TruncatedError
 from .loading import from_mlxlm
-from .model import Model, stream_text
+from .model import Model
 from .options import is_integer
 from .results import Completion, Ranking
 from .samplers import BeamSearchSampler, MultinomialSampler, Sampler
@@ -79,14 +79,14 @@ class Generator:
         seed: int | None = None,
         **options: Any,
     ) -> Iterator[Any]:
-        """Pieces of text. Several outputs advance side by side, with "" for those that have ended."""
+        """Pieces of text. Several outputs advance side by side, with "" for those that are over."""
         if isinstance(self.sampler, BeamSearchSampler):
             raise ValueError("a beam search has no output before it ends, so it cannot stream")
         options |= _given(max_tokens=max_tokens, stop_at=stop_at, seed=seed)
         options, samples = self._sampling(options)
         is_batch = _is_batch(prompts)
         streams = [
-            stream_text(self.model._stream(prompt, self.constraint, options, sample))
+            batches.stream_text(self.model._stream(prompt, self.constraint, options, sample))
             for prompt in (prompts if is_batch else [prompts])
             for sample in range(samples)
         ]
@@ -228,7 +228,8 @@ def _enum_schema(members: Any) -> dict[str, Any]:
     values = [member.value for member in members]
     if not any(map(callable, values)):
         return {"enum": values}
-    options, definitions = [], {}
+    options = []
+    definitions: dict[str, Any] = {}
     for value in values:
         function = getattr(value, "func", value)
         options.append(get_schema_from_signature(function) if callable(value) else {"const": value})

@@ -55,7 +55,7 @@ def import_mlx_lm() -> ModuleType:
             with contextlib.suppress(ValueError, OSError):
                 set_limit(kind, (limits[0], hard))
 
-    resource.setrlimit = only_raise  # type: ignore[assignment]
+    resource.setrlimit = only_raise
     try:
         return importlib.import_module("mlx_lm")
     finally:

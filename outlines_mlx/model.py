@@ -15,18 +15,19 @@ from outlines.models.transformers import TransformerTokenizer
 from outlines.types import Regex
 
 from . import batches
-from .batches import TokenStream
+from .batches import TokenStream, paired, rows_of, stream_text, text_of
 from .constraints.compiler import Compiler
 from .constraints.constraint import Constraint, Language, language_of
 from .constraints.schemas import JsonStyle
 from .engine.engine import Engine
+from .engine.moves import Request
 from .engine.prefix_cache import PrefixCache
 from .engine.selfcheck import FastPaths
-from .errors import ConstraintError, PromptError, TruncationWarning
+from .errors import ConstraintError
 from .options import CompleteOptions, Options, RankOptions, ScoreOptions, SearchOptions, is_integer
-from .policies.rank import with_prior
+from .policies.priors import mean_scores, with_prior
 from .processor import ConstraintProcessor, language_in
-from .requests import Request, Requests
+from .requests import Requests
 from .results import Completion, Ranking
 
 _ANY_TEXT = Regex("(?s).*")
@@ -77,7 +78,7 @@ class Model(MLXLM):
 
     @property
     def batch_bytes(self) -> int:
-        """The memory that the caches of one batch may take. It decides how many rows run at once."""
+        """The memory that one batch's caches may take. It decides how many rows run at once."""
         return self._engine.batch_bytes
 
     @batch_bytes.setter
@@ -112,7 +113,7 @@ class Model(MLXLM):
         return_errors: bool = False,
         **options: Unpack[CompleteOptions],
     ) -> list[Completion]:
-        prompts = list(_rows(prompts))
+        prompts = list(rows_of(prompts))
         outcomes = self._complete_all(prompts, output_type, options)
         return batches.collect(outcomes, len(prompts), return_errors)
 
@@ -160,7 +161,7 @@ class Model(MLXLM):
                 processor.reset()
             return self._requests.complete(prompt, language, parsed, sample)
 
-        requests = (request(prompt, n) for prompt in _rows(prompts) for n in range(samples))
+        requests = (request(prompt, n) for prompt in rows_of(prompts) for n in range(samples))
         return batches.in_order(self._engine, requests, one_at_a_time=bool(stateful))
 
     # Scoring
@@ -179,7 +180,7 @@ class Model(MLXLM):
         return_errors: bool = False,
         **options: Unpack[ScoreOptions],
     ) -> list[Completion]:
-        texts = list(_rows(texts))
+        texts = list(rows_of(texts))
         return batches.collect(self._score_all(texts, prompts, options), len(texts), return_errors)
 
     def iter_score(
@@ -196,9 +197,9 @@ class Model(MLXLM):
         self, texts: Iterable[Any], prompts: Iterable[Any] | None, options: Mapping[str, Any]
     ) -> Iterator[Any]:
         parsed = Options.parse(options, ScoreOptions)
-        pairs: Iterable[tuple[Any, Any]] = zip(_rows(texts), itertools.repeat(None))
+        pairs: Iterable[tuple[Any, Any]] = zip(rows_of(texts), itertools.repeat(None))
         if prompts is not None:
-            pairs = _paired(_rows(texts), _rows(prompts), "texts and prompts")
+            pairs = paired(rows_of(texts), rows_of(prompts), "texts and prompts")
         return batches.in_order(self._engine, (self._requests.score(*p, parsed) for p in pairs))
 
     # Ranking
@@ -217,7 +218,7 @@ class Model(MLXLM):
         **options: Unpack[RankOptions],
     ) -> list[Ranking]:
         """`choices` is one list for all prompts, or a list for each."""
-        prompts, parsed = list(_rows(prompts)), Options.parse(options, RankOptions)
+        prompts, parsed = list(rows_of(prompts)), Options.parse(options, RankOptions)
         if parsed.prior != "batch":
             outcomes = self._rank_all(prompts, choices, parsed)
             return batches.collect(outcomes, len(prompts), return_errors)
@@ -225,7 +226,7 @@ class Model(MLXLM):
             raise ValueError('prior="batch" needs at least two prompts')
         outcomes = self._rank_all(prompts, choices, dataclasses.replace(parsed, prior=None, k=None))
         plain = batches.collect(outcomes, len(prompts), return_errors=True)
-        prior = _mean_scores(each for each in plain if isinstance(each, Ranking))
+        prior = mean_scores(each for each in plain if isinstance(each, Ranking))
         corrected = [with_prior(r, prior, parsed.k) if isinstance(r, Ranking) else r for r in plain]
         return batches.collect(corrected, len(prompts), return_errors)
 
@@ -248,7 +249,7 @@ class Model(MLXLM):
             raise TypeError(
                 f"estimate_prior scores every choice as it is, so it takes no {min(unusable)}"
             )
-        prior = _mean_scores(self.iter_rank(prompts, choices, **options))
+        prior = mean_scores(self.iter_rank(prompts, choices, **options))
         if not prior:
             raise ValueError("estimate_prior needs at least one prompt")
         return prior
@@ -298,11 +299,11 @@ class Model(MLXLM):
             is_each = any(isinstance(each, list | tuple) for each in head)
             choices = choices if isinstance(choices, Sequence) else itertools.chain(head, rest)
         if is_each:
-            pairs = _paired(_rows(prompts), choices, "prompts and lists of choices")
+            pairs = paired(rows_of(prompts), choices, "prompts and lists of choices")
         else:
             shared = self._choices(choices)
             checked(shared)
-            pairs = zip(_rows(prompts), itertools.repeat(shared))
+            pairs = zip(rows_of(prompts), itertools.repeat(shared))
         return batches.in_order(self._engine, itertools.starmap(request, pairs))
 
     def _resolve_prior(self, language: Language, options: Options) -> Options:
@@ -314,13 +315,16 @@ class Model(MLXLM):
         plain = dataclasses.replace(options, prior=None, k=None, top_logprobs=0)
         request = self._requests.rank(options.prior, language, plain)
         ranking = batches.only(batches.in_order(self._engine, [request]))
-        return dataclasses.replace(options, prior=_mean_scores([ranking]))
+        return dataclasses.replace(options, prior=mean_scores([ranking]))
 
     # Outlines 1.x: `model(prompt, T)`, `batch` and `stream` build a generator, which calls these.
 
     def _outlines_processor(self, output_type: Any, backend: str | None) -> Any:
         if output_type is None:
             return None
+        if backend == "xgrammar":
+            warnings.warn("xgrammar needs PyTorch; llguidance computes its masks", stacklevel=4)
+            backend = "llguidance"
         constraint = self._compiler.compile(output_type, backend=backend)
         return ConstraintProcessor(constraint, self._requests.vocabulary)
 
@@ -335,7 +339,7 @@ class Model(MLXLM):
 
     def generate(self, model_input: Any, output_type: Any = None, **options: Any) -> str:
         output_type = self._from_processor(output_type, options)
-        return _text_of(self.complete(model_input, output_type, **options))
+        return text_of(self.complete(model_input, output_type, **options))
 
     def generate_batch(
         self, model_input: Any, output_type: Any = None, **options: Any
@@ -343,7 +347,7 @@ class Model(MLXLM):
         output_type = self._from_processor(output_type, options)
         results = self.complete_batch(model_input, output_type, **options)
         return [
-            _text_of(each, f"row {index}: ") if isinstance(each, Completion) else each
+            text_of(each, f"row {index}: ") if isinstance(each, Completion) else each
             for index, each in enumerate(results)
         ]
 
@@ -354,45 +358,7 @@ class Model(MLXLM):
         return stream_text(self.stream_tokens(model_input, output_type, **options))
 
 
-def stream_text(stream: TokenStream) -> Iterator[str]:
-    yield from (token.text for token in stream if token.text)
-    assert stream.completion is not None
-    _text_of(stream.completion)
-
-
-def _text_of(completion: Completion, row: str = "") -> str:
-    if completion.truncated:
-        warnings.warn(
-            f"{row}the output was cut short after {len(completion.tokens)} tokens and is not valid; "
-            'raise max_tokens or pass on_limit="close"',
-            TruncationWarning,
-            stacklevel=5,
-        )
-    return completion.text
-
-
-def _rows(rows: Any) -> Iterable[Any]:
-    if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
-        raise PromptError(f"a batch call takes a list of rows, not a {type(rows).__name__}")
-    return rows
-
-
-def _paired(first: Iterable[Any], second: Iterable[Any], what: str) -> Iterable[tuple[Any, Any]]:
-    if isinstance(first, Sequence) and isinstance(second, Sequence) and len(first) != len(second):
-        raise ValueError(f"{what} differ in number: {len(first)} and {len(second)}")
-    return zip(first, second, strict=True)
-
-
 def _is_collection(choices: Any) -> bool:
     """Enums and `Literal[...]` can be iterated too, but they are output types."""
     is_type = isinstance(choices, type | str | Mapping | set) or hasattr(choices, "__origin__")
     return isinstance(choices, Iterable) and not is_type and not hasattr(choices, "__args__")
-
-
-def _mean_scores(rankings: Iterable[Ranking]) -> dict[str, float]:
-    totals: dict[str, tuple[float, int]] = {}
-    for ranking in rankings:
-        for candidate in ranking:
-            total, count = totals.get(candidate.text, (0.0, 0))
-            totals[candidate.text] = total + candidate.score, count + 1
-    return {text: total / count for text, (total, count) in totals.items()}

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from .constraints.constraint import Language
-from .engine.moves import Policy, Progress
+from .engine.moves import Policy, Progress, Request
 from .errors import PromptError
 from .options import Options, is_integer
 from .policies.generate import generate
-from .policies.rank import pick, prior_scores, rank
+from .policies.priors import prior_scores
+from .policies.rank import pick, rank
 from .policies.score import score
 from .policies.search import search
 from .policies.task import Task
@@ -22,11 +23,10 @@ from .text.joining import join
 from .text.prompts import Prompt, PromptEncoder
 from .text.vocabulary import Vocabulary
 
-# The loop calls this to start a job. Nothing is tokenised before, so a bad prompt fails one row.
-Request = Callable[[Progress], Policy[Any]]
-
 
 class Requests:
+    """Nothing is tokenised until a job starts, so a bad prompt fails its own row alone."""
+
     def __init__(
         self, vocabulary: Vocabulary, prompts: PromptEncoder, context_length: int | None
     ) -> None:

@@ -250,7 +250,7 @@ def test_a_retry_changes_the_field_at_fault_and_not_what_follows_it(model):
         ({"$ref": "#/$defs/missing"}, "leads nowhere"),
         ({"$ref": "remote.json"}, "never fetched"),
         ({"not": {"$ref": "urn:example:elsewhere"}}, "never fetched"),
-        ({"$ref": "#"}, "nothing can satisfy"),
+        ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "refers to itself"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "nothing can satisfy"),
         ({"enum": []}, "nothing can satisfy"),
         ({"type": "string", "pattern": "("}, "bad pattern"),

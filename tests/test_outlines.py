@@ -133,6 +133,11 @@ def test_outputs_that_the_stock_backend_loses_are_reachable(backend):
     assert Pet.model_validate_json(model("?", Pet, backend))
 
 
+def test_a_program_that_names_xgrammar_runs_and_is_told(model):
+    with pytest.warns(UserWarning, match="llguidance computes its masks"):
+        assert model("?", Pet, "xgrammar") == model("?", Pet)
+
+
 def test_an_impossible_date_is_tried_again():
     table = {"?": {"2023": 0.9}, "-": {"02": 0.9, "30": 0.05, "28": 0.04}, "02": {"-": 0.9}}
     model = tiny.toy(table | {"2023": {"-02-": 0.9}, "-02-": {"30": 0.6, "28": 0.3}})

@@ -92,6 +92,11 @@ def nested(depth):
     return schema
 
 
+def doubling(depth):
+    levels = {f"l{n}": {"allOf": [{"$ref": f"#/$defs/l{n + 1}"}] * 2} for n in range(depth)}
+    return {"$ref": "#/$defs/l0", "$defs": levels | {f"l{depth}": {}}}
+
+
 def chain(length):
     edges = {state: {0: state + 1} for state in range(length)}
     alphabet = interegular.fsm.Alphabet({"a": 0})
@@ -110,6 +115,7 @@ def chain(length):
         (lambda: {"description": "a" * 500_001}, "500,000 characters in a schema"),
         (lambda: nested(101), "100 nested"),
         (lambda: nested(5000), "100 nested"),
+        (lambda: doubling(40), "10,000 subschemas"),
         (lambda: chain(10_001), "10,000 states"),
     ],
 )
@@ -155,7 +161,7 @@ def test_options_that_a_call_would_ignore_are_refused(model):
 
 
 def test_a_model_that_cannot_be_loaded_is_named(tmp_path, checkpoint):
-    with pytest.raises(LoadError, match="cannot load the model .*config.json"):
+    with pytest.raises(LoadError, match=r"cannot load the model .*config\.json"):
         outlines_mlx.load(tmp_path)
     with pytest.raises(LoadError, match="adapter"):
         outlines_mlx.load(checkpoint, adapter_path=tmp_path / "adapter")

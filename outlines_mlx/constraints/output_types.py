@@ -99,7 +99,7 @@ def _listed_values(kind: Any) -> list[Any] | None:
         members = kind.items if isinstance(kind, dsl.Choice) else kind.terms
     else:
         return None
-    listed = []
+    listed: list[Any] = []
     for member in members:
         value = member.value if isinstance(member, enum.Enum | dsl.String) else member
         inner = [value] if _is_plain(value) else _listed_values(value)

@@ -152,6 +152,7 @@ class _Writer:
 @functools.lru_cache(1024)
 def _class(op: str, argument: Any, flags: int, within: Ranges) -> str:
     """The Rust form of anything that matches one character."""
+    listed: Ranges
     if op == "ANY":
         negated, listed = True, () if flags & re.DOTALL else ((10, 10),)
     elif op == "IN":

@@ -11,11 +11,17 @@ from typing import Any
 import referencing
 import referencing.exceptions
 
+from .. import limits
 from ..errors import ConstraintError
 
 FORMATS = frozenset(
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"]
 )
+
+# Formats that llguidance lacks. Pydantic names the UUID version.
+_UUID = "^H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}$".replace("H", "[0-9a-fA-F]")
+_FORMAT_PATTERNS = {f"uuid{version}": _UUID.replace("V", version) for version in "1345678"}
+_FORMAT_PATTERNS["uri-template"] = r"^([^{}<> ]|\{[^{}<> ]+\})*$"
 
 _PLAIN = frozenset(
     [
@@ -81,6 +87,7 @@ class Relaxation:
         self._ref_hides_siblings = specification.name.startswith("draft-0")
         self._can_mask = can_mask
         self._names: dict[tuple[int, Keys], str] = {}
+        self._weights: dict[int, int] = {}
         self._pending: list[tuple[str, Any, Any, Keys]] = []
 
         resolver = referencing.Registry().resolver_with_root(specification.create_resource(root))
@@ -96,6 +103,7 @@ class Relaxation:
             return node
         if not isinstance(node, dict):
             raise ConstraintError(f"bad schema: a $ref leads to {node!r:.60}, which is no schema")
+        self._weigh(node, resolver, entered)
         node, resolver = self._enter(node, resolver, entered)
 
         sources = [key for key in ("$ref", *_COMBINERS) if key in node]
@@ -157,6 +165,8 @@ class Relaxation:
             return {key: node[bound]} if value and bound in node else {}
         if key in _PLAIN or (key == "format" and value in FORMATS):
             return {key: value}
+        if key == "format" and value in _FORMAT_PATTERNS and "pattern" not in node:
+            return {"pattern": _FORMAT_PATTERNS[value]}
         if key in ("properties", "patternProperties"):
             return {key: {name: convert(each) for name, each in value.items()}}
         if key == "prefixItems" or (key == "items" and isinstance(value, list)):
@@ -181,24 +191,39 @@ class Relaxation:
         return f"#/$defs/{self._names[identity]}"
 
     def _parts(self, node: Any, resolver: Any, seen: set[int]) -> Iterator[dict[str, Any]]:
-        """`node` and every schema that describes the same value along with it."""
+        """`node` and every schema that adds to its description of a value."""
         yield node
-        inner = [each for key in _COMBINERS for each in node.get(key, ())]
-        inner += [node[key] for key in ("if", "then", "else") if key in node]
-        for key in ("dependencies", "dependentSchemas", "dependentRequired"):
-            inner += [
-                {"required": each} if isinstance(each, list) else each
-                for each in node.get(key, {}).values()
-            ]
-        children = [(each, resolver, False) for each in inner]
-        if "$ref" in node:
-            target = _look_up(node["$ref"], resolver)
-            if id(target.contents) not in seen:
-                seen.add(id(target.contents))
-                children.insert(0, (target.contents, target.resolver, True))
-        for child, scope, entered in children:
-            if isinstance(child, dict):
-                yield from self._parts(*self._enter(child, scope, entered), seen)
+        for key, child, scope in self._beside(node, resolver):
+            if key != "not" and id(child) not in seen:
+                seen.add(id(child))
+                yield from self._parts(*self._enter(child, scope, key == "$ref"), seen)
+
+    def _weigh(self, original: dict[str, Any], resolver: Any, entered: bool) -> int:
+        """How many schemas apply to one value. Through `$ref`s, a few lines can make billions."""
+        if id(original) not in self._weights:
+            self._weights[id(original)] = 0
+            children = self._beside(*self._enter(original, resolver, entered))
+            weight = 1 + sum(self._weigh(c, scope, key == "$ref") for key, c, scope in children)
+            limits.SCHEMA_BRANCHES.check(weight)
+            self._weights[id(original)] = weight
+        if not self._weights[id(original)]:
+            raise ConstraintError("bad schema: a $ref refers to itself for the very same value")
+        return self._weights[id(original)]
+
+    def _beside(self, node: Any, resolver: Any) -> Iterator[tuple[str, dict[str, Any], Any]]:
+        """The schemas that apply to the same value as `node`: keyword, schema and resolver."""
+        for key, value in node.items():
+            scope, children = resolver, []
+            if key == "$ref":
+                target = _look_up(value, resolver)
+                scope, children = target.resolver, [target.contents]
+            elif key in _COMBINERS:
+                children = value
+            elif key in ("if", "then", "else", "not"):
+                children = [value]
+            elif key in ("dependencies", "dependentSchemas"):
+                children = list(value.values())
+            yield from ((key, child, scope) for child in children if isinstance(child, dict))
 
 
 def _close(out: dict[str, Any], parts: list[dict[str, Any]]) -> None:
@@ -212,7 +237,13 @@ def _close(out: dict[str, Any], parts: list[dict[str, Any]]) -> None:
         for index, part in enumerate(parts)
     )
     if names and not speaks and "additionalProperties" not in out:
-        names += [name for part in parts for name in part.get("required", ())]
+        for part in parts:
+            needs = [
+                *part.get("dependencies", {}).values(),
+                *part.get("dependentRequired", {}).values(),
+            ]
+            for listed in (part.get("required"), *needs):
+                names += listed if isinstance(listed, list) else []
         out["properties"] = dict.fromkeys(names, True) | out.get("properties", {})
         out["additionalProperties"] = False
 

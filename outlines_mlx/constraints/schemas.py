@@ -22,7 +22,7 @@ from .validation import Validator
 _SOMETIMES_MASKABLE = {
     "oneOf": {"oneOf"},
     "min/maxProperties": {"minProperties", "maxProperties"},
-    "patternProperties": {"patternProperties"},
+    "patternPropert": {"patternProperties"},
     "multipleOf": {"multipleOf"},
 }
 

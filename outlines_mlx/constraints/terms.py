@@ -57,6 +57,7 @@ def _combine(term: dsl.Term, parts: list[str], gap: str) -> str:
         return gap.join(parts)
     if isinstance(term, dsl.Alternatives | dsl.Choice) and parts:
         return "|".join(parts)
+    most: int | None
     match term:
         case dsl.KleeneStar():
             return parts[0] + "*"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -45,9 +46,12 @@ class Validator:
     def parse(self, text: str) -> Any:
         try:
             document = json.loads(text)
-            error = next(self._validator.iter_errors(document), None)
         except (ValueError, RecursionError) as unreadable:
             raise Violation(f"the output cannot be read as JSON: {unreadable}") from None
+        try:
+            error = next(self._validator.iter_errors(document), None)
+        except RecursionError:
+            raise Violation("the output is nested too deeply to be checked") from None
         if error is None:
             return document
         path = list(error.absolute_path)
@@ -95,7 +99,9 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Exception]:
     """In decimal, as the mask counts: in binary, 0.07 is no multiple of 0.01."""
-    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+    if not validator.is_type(value, "number"):
+        return
+    if abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step)):
         yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step!r}")
 
 

@@ -38,6 +38,11 @@ class Cache(Protocol):
 Pick = tuple[Cache | None, int, int]
 
 
+def arrays_in(tree: Any) -> list[mx.array]:
+    leaves: Any = tree_flatten(tree)
+    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+
+
 def size_in_bytes(cache: Cache) -> int:
     return sum(array.nbytes for array in cache.arrays())
 
@@ -50,8 +55,7 @@ class NativeCache:
         pass
 
     def arrays(self) -> list[mx.array]:
-        states = tree_flatten([getattr(layer, "state", None) for layer in self.layers])
-        return [state for _, state in states if isinstance(state, mx.array)]  # type: ignore[str-unpack]
+        return arrays_in([getattr(layer, "state", None) for layer in self.layers])
 
     def floor(self, filled: int) -> int:
         return filled
@@ -72,20 +76,17 @@ class SlotCache:
     def for_network(cls, network: Any) -> SlotCache | None:
         """An empty cache, or None if the network uses a kind of layer that this cannot hold."""
         native = make_prompt_cache(network)
+        leaves: list[Any] = []
         for leaf in _leaves(native):
-            if type(leaf) not in (KVCache, RotatingKVCache, ArraysCache) or getattr(
-                leaf, "keep", 0
-            ):
+            if type(leaf) is ArraysCache:
+                leaves.append(leaf)
+            elif type(leaf) is KVCache:
+                leaves.append(_Slots(None))
+            elif type(leaf) is RotatingKVCache and not leaf.keep:
+                leaves.append(_Slots(leaf.max_size))
+            else:
                 return None
-        return cls(
-            _nest(
-                native,
-                (
-                    leaf if type(leaf) is ArraysCache else _Slots(getattr(leaf, "max_size", None))
-                    for leaf in _leaves(native)
-                ),
-            )
-        )
+        return cls(_nest(native, iter(leaves)))
 
     def begin(self, layout: Layout) -> None:
         for leaf in self._leaves:
@@ -148,15 +149,21 @@ class _Slots:
 
     @property
     def floor(self) -> int:
-        return self.start + self.window - 1 if self.window and self.start else 0
+        return self.start + self._reach - 1 if self.start else 0
+
+    @property
+    def _reach(self) -> int:
+        return self.layout.windows.get(self.window, self.window or 0)
 
     @property
     def _first_visible(self) -> int:
-        return max(self.start, self.layout.settled - self.window + 1) if self.window else 0
+        return max(self.start, self.layout.settled - self._reach + 1) if self.window else 0
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
+        if self.window and window_size and window_size > self.window:
+            self.layout.windows[self.window] = window_size
         return self.layout.mask(self._first_visible, window_size or self.window, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:

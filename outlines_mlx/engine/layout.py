@@ -39,12 +39,14 @@ class Layout:
         # No later pass needs a query before this position, so windows are counted back from it.
         self.settled = min(min(lane.filled, lane.trunk) for lane in lanes)
         self.offset = self.starts[0] if self.is_aligned else mx.array(self.starts)
+        # Some networks mask a wider window than they size their caches for. The mask is right.
+        self.windows: dict[int | None, int] = {}
         self._slots = np.array(self.starts)[:, None] + np.arange(self.width)  # [B, W]
         self._masks: dict[tuple[int, int | None], mx.array] = {}
 
     def inputs(self) -> mx.array:
-        rows = [[*lane.tokens, *lane.tokens[-1:] * self.width][: self.width] for lane in self.lanes]
-        return mx.array(rows)
+        rows = [list(lane.tokens) for lane in self.lanes]
+        return mx.array([row + row[-1:] * (self.width - len(row)) for row in rows])
 
     def positions(self) -> mx.array:
         """[B, W]: each token's place in its own sequence."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
 from .caches import Cache
 from .engine import Engine
-from .moves import Move, Policy, Progress, Reading
+from .moves import Move, Progress, Reading, Request
 from .packing import pack
 from .rows import Row
 
@@ -21,7 +20,7 @@ _MOST_ROWS_TO_GUESS = 2
 class Job:
     """A policy in the loop. Once `done`, it has a `result` or an `error`."""
 
-    def __init__(self, start: Callable[[Progress], Policy[Any]]) -> None:
+    def __init__(self, start: Request) -> None:
         self.progress = Progress()
         self.done = False
         self.result: Any = None
@@ -69,7 +68,7 @@ class Loop:
     def capacity(self) -> int:
         return self._engine.max_batch_size if self._engine.profile.paths.batching else 1
 
-    def add(self, start: Callable[[Progress], Policy[Any]]) -> Job:
+    def add(self, start: Request) -> Job:
         self._waiting.append(Job(start))
         return self._waiting[-1]
 

@@ -25,7 +25,7 @@ class Draw:
     options: Options
     key: int
     bias: Mapping[int, float]
-    history: Sequence[int] = ()
+    history: list[int]
 
 
 @dataclass(slots=True)
@@ -96,3 +96,5 @@ class Progress:
 
 Result = TypeVar("Result")
 Policy = Generator[Move, list[Reading], Result]
+# The loop calls this to start a job.
+Request = Callable[[Progress], Policy[Any]]

@@ -4,7 +4,7 @@ mlx-lm's networks take neither positions nor a choice of outputs. Both are suppl
 shallow copy of the network with a few modules wrapped; the caller's network is never changed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -36,12 +36,12 @@ class Network:
     def can_place_tokens(self) -> bool:
         return bool(self._ropes)
 
-    def forward(self, layout: Layout, cache: Cache, wanted: Sequence[int], skip: bool) -> mx.array:
+    def forward(self, layout: Layout, cache: Cache, wanted: list[int], skip: bool) -> mx.array:
         """Lazy logits [len(wanted), V]; `wanted` indexes the flattened [B, W] inputs.
 
         With `skip`, the output layer only sees those positions.
         """
-        everything = list(wanted) == list(range(len(layout.lanes) * layout.width))
+        everything = wanted == list(range(len(layout.lanes) * layout.width))
         rows = mx.array(wanted, mx.int32)
         swaps: dict[_Path, Callable[[Any], Any]] = {}
         if layout.is_tree:

@@ -105,7 +105,7 @@ class Readout:
         values = logits[rows, tokens]
         if owners == list(range(len(logits))):
             return values, numerics.ranks(logits, values)
-        ranks = []
+        ranks: list[mx.array] = []
         for start in range(0, len(owners), self.reads_at_once):
             part = slice(start, start + self.reads_at_once)
             mx.eval(ranks[-1:])  # Thousands of choices would otherwise all be compared at once.

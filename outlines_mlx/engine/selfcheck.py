@@ -8,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
-from .caches import Cache, NativeCache, SlotCache, size_in_bytes
+from .caches import Cache, NativeCache, SlotCache, arrays_in, size_in_bytes
 from .layout import Lane, Layout
 from .network import Network
 
@@ -58,13 +57,12 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
         return run(native.gather([(None, 0, 0)]), [Lane(0, tokens, len(tokens))], wanted, skip)
 
     first, second = plain([a, b, c, d, e], [0, 1, 2, 3, 4]), plain([a, b, f, g], [0, 1, 2, 3])
-    weights = tree_flatten(network.module.parameters())
-    dtypes = {array.dtype for _, array in weights}  # type: ignore[str-unpack]
+    dtypes = {array.dtype for array in arrays_in(network.module.parameters())}
     tolerance = max(_TOLERANCES.get(dtype, _FLOAT32_TOLERANCE) for dtype in {*dtypes, mx.float32})
 
     def agrees(compute: Callable[[], mx.array], *expected: mx.array) -> bool:
         with contextlib.suppress(Exception):  # An architecture that raises takes the plain path.
-            got, want = compute(), mx.concatenate(expected)
+            got, want = compute(), mx.concatenate(list(expected))
             finite = mx.isfinite(want)
             errors = mx.where(got == want, 0, mx.abs(got - want)).mean(axis=-1)
             spread = mx.where(finite, mx.clip(want, -1e3, 1e3), 0).std(axis=-1)

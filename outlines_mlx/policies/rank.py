@@ -13,6 +13,7 @@ from ..results.logspace import log_sum
 from ..text.joining import join
 from ..text.speller import Speller
 from .path_tree import Path, PathTree
+from .priors import prior_scores, with_prior  # noqa: F401
 from .task import Task, softmax
 
 # About as many nodes cost as much as one more pass, so smaller trees are read whole.
@@ -119,37 +120,6 @@ def _read_until_decided(contest: _Contest, k: int) -> Policy[None]:
             nodes.update(unread[index][:stride])
         yield from contest.read(nodes)
         stride += len(finished) == k
-
-
-def prior_scores(prior: Mapping[Any, float] | None, choices: Mapping[str, Any]) -> list[float]:
-    if prior is None:
-        return [0.0] * len(choices)
-    by_text = {str(getattr(choice, "value", choice)): score for choice, score in prior.items()}
-    scores = []
-    for text in choices:
-        if text not in by_text:
-            raise ValueError(f"the prior has no score for the choice {text!r}")
-        try:
-            scores.append(float(by_text[text]))
-        except (TypeError, ValueError):
-            scores.append(math.nan)
-        if not math.isfinite(scores[-1]):
-            raise ValueError(f"the prior of {text!r} must be a number, not {by_text[text]!r}")
-    return scores
-
-
-def with_prior(ranking: Ranking, prior: Mapping[str, float], k: int | None) -> Ranking:
-    """A complete ranking without a prior, as `rank` would have made it with one."""
-    scores = [each.score - prior[each.text] for each in ranking]
-    k = min(k or len(ranking), len(ranking))
-    shares: list[Any] = softmax(scores) if k == len(ranking) else [None] * len(ranking)
-    candidates = [
-        dataclasses.replace(each, score=score, probability=share)
-        for each, score, share in zip(ranking, scores, shares, strict=True)
-    ]
-    best = sorted(candidates, key=lambda each: -each.score)[:k]
-    listed = math.exp(log_sum(each.logprob for each in best))
-    return Ranking(tuple(best), min(listed, ranking.coverage), ranking.exact)
 
 
 def choose(task: Task, language: Language) -> Policy[Completion]:

@@ -3,6 +3,7 @@
 from ..engine.moves import Move, Policy, Read
 from ..results import Completion, Token
 from ..text.speller import Speller
+from ..text.vocabulary import Mask
 from .task import Task
 
 
@@ -26,7 +27,9 @@ def score(
         spelling = vocabulary.spellings[given[0]]
         speller.add(Token(given[0], spelling, "", 0, None, None, None, None, False, ()))
 
-    mask = (lambda: vocabulary.free_mask) if vocabulary.free_mask else None
+    def mask() -> Mask | None:
+        return vocabulary.free_mask
+
     end = None
     done, last = max(len(context), 1), len(tokens) + bool(options.end)
     begin = 0

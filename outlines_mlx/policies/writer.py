@@ -121,7 +121,9 @@ class Writer:
     def close(self) -> Policy[bool]:
         """Append the shortest valid ending, if there is one and the context has room for it."""
         assert self._language is not None
-        ending = walks.shortest_ending(walks.state_after(self._language.source, self._written))
+        ending = walks.shortest_ending(
+            walks.state_after(self._language.source, bytes(self._written))
+        )
         if ending is None:
             return False
         vocabulary = self._task.vocabulary
@@ -165,7 +167,7 @@ class Writer:
             rest = self._ruled_out[len(self._written) :]
             bias |= dict.fromkeys(task.vocabulary.starting_with(rest), -math.inf)
         key = task.key(self._attempt, task.reasoning_tokens + len(output))
-        history = task.prompt.tokens + output if options.logits_processors else ()
+        history = task.prompt.tokens + output if options.logits_processors else []
         draw = Draw(options, key, bias, history)
         return Read(self._at(output), mask=state.mask, top=options.top_logprobs, draw=draw)
 
