@@ -20,6 +20,7 @@ _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
     "choice": [((*_SAMPLING, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
     "generate": [
         (("rank_fields", "extra_keys", "whitespace_pattern"), ("schema",)),
+        (("seed",), _SAMPLING),
         (("retries", "on_limit", "fast_forward"), _CONSTRAINTS),
     ],
     "score": [(("system", "chat"), ("prompt", "prompt_column"))],

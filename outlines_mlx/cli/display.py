@@ -26,12 +26,14 @@ class Screen:
 
     def tokens(self, tokens: Iterable[Token]) -> None:
         """Each token as it comes, coloured by its probability."""
+        token = None
         try:
             for token in tokens:
                 style = "dim" if token.forced else _colour(token.probability)
                 self._console.out(printable(token.text, keep="\n\t"), style=style, end="")
         finally:
-            self._console.out()
+            if token:  # An error, too, starts on a line of its own.
+                self._console.out()
 
     def ranking(self, ranking: Ranking) -> None:
         rows = [

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from . import display, models, progress, sharing
 from .conflicts import flag
-from .failures import CommandError, Status, Stopped, say
+from .failures import CommandError, Status, Stopped, UsageError, say
 from .formats import format_for
 from .output import Output
 from .prior import Prior
@@ -33,7 +33,7 @@ def run(task: Task, args: argparse.Namespace) -> Status:
             job.prepare(resources)
             job.work()
     except (Exception, KeyboardInterrupt) as error:
-        if job and job.has_begun:
+        if job and job.has_begun and not isinstance(error, UsageError):
             error.add_note(job.how_to_resume())
         elif ranks.size > 1:  # The launcher reports success whatever its ranks do.
             error.add_note(f"the job is unfinished (rank {ranks.rank})")

@@ -58,7 +58,7 @@ class Output:
         """Refuse to touch what was not made with `settings`, or `partly` those known so far."""
         self._record = {}
         has_prior = self._makes_prior and self.prior_path.exists()
-        earlier = self.path if self.path.stat().st_size else self.prior_path if has_prior else None
+        earlier = self.path if self._holds_rows() else self.prior_path if has_prior else None
         if self._overwrite or earlier is None:
             return
         if not self.record_path.exists():
@@ -71,6 +71,11 @@ class Output:
                 what = _SPOKEN.get(name, flag(name))
                 raise CommandError(f"{earlier} was made with another {what}; {_REMEDY}")
         self._record = record
+
+    def _holds_rows(self) -> bool:
+        header = self._layout.header
+        with self.path.open("rb") as file:
+            return file.read(len(header) + 1) not in (b"", header)
 
     def _read_record(self) -> dict[str, Any]:
         try:

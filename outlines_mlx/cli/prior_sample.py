@@ -58,7 +58,7 @@ class Sample:
         """The ranking of a sampled row under the estimated prior."""
         if number not in self._rankings:
             return None
-        from ..policies.rank import with_prior  # It imports MLX.
+        from ..policies.priors import with_prior  # It imports MLX.
 
         plain = Ranking.from_dict(json.loads(zlib.decompress(self._rankings.pop(number))))
         return with_prior(plain, self._prior, k=None)

@@ -150,6 +150,12 @@ def test_a_job_that_cannot_start_leaves_nothing(cli, reviews, folder):
     assert [file.name for file in folder.iterdir()] == ["reviews.csv"]
 
 
+def test_an_option_that_would_fail_every_row_stops_the_job(cli, reviews):
+    job = ["choice", *files(output="out.csv"), *CHOICES]
+    assert cli(*job, "--thinking").refused("error: thinking needs a model", status=2)
+    assert cli(*job).status == 0
+
+
 def test_progress_in_a_log_gives_rate_and_time_left(cli, reviews, monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     last = cli("score", *files()).err.splitlines()[-1]

@@ -176,6 +176,7 @@ def test_serve_passes_its_flags_on(cli, checkpoint, monkeypatch):
         (["choice", "hi", *CHOICES, "--temperature", "1"], "needs --thinking"),
         (["choice", "hi", *CHOICES, "--label-column", "x"], "--label-column needs --input"),
         (["generate", "hi", "--top", "3"], "unrecognized arguments: --top"),
+        (["generate", "hi", "--seed", "1"], "--seed needs --temperature"),
         (["generate", "hi", "--rank-fields"], "needs --schema"),
         (["generate", "hi", "--max-tokens", "0"], "--max-tokens must be"),
         (["generate", "hi", "--html", "no/view.html"], "no folder"),
