@@ -36,6 +36,22 @@ def report(name, scores, truth):
     )
 
 
+def greedy(ranking):
+    """The label reached by always taking the likeliest token that stays on some label."""
+    paths = {each.text: [*each.completion.tokens, each.completion.end] for each in ranking}
+    depth = 0
+    while len(paths) > 1:
+        taken = max((path[depth] for path in paths.values()), key=lambda token: token.logprob)
+        paths = {text: path for text, path in paths.items() if path[depth].id == taken.id}
+        depth += 1
+    return next(iter(paths))
+
+
+def report_picks(name, picks, rows):
+    accuracy = np.mean([pick == row["label"] for pick, row in zip(picks, rows, strict=True)])
+    harness.print_row(name, f"{accuracy:.1%}", "", "")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", type=Path)
@@ -53,22 +69,20 @@ def main():
     harness.print_header(
         "how the label is picked", "accuracy", "mean confidence", "calibration error"
     )
-    # A plain alternation would be ranked. With a quantifier it is masked token by token.
-    masked = Regex(f"(?:{'|'.join(map(re.escape, labels))}){{1}}")
-    picks = np.array([labels.index(text) for text in model.batch(prompts, masked)])
-    harness.print_row(
-        "greedy, token by token under a mask", f"{(picks == truth).mean():.1%}", "", ""
-    )
-
     # One ranking a row serves every line: a prior is a number subtracted from each score.
     rankings = model.rank_batch(prompts, labels)
     scores = np.array(
         [[{c.text: c.score for c in each}[label] for label in labels] for each in rankings]
     )
     blank = model.estimate_prior([PROMPT.format("N/A")], labels)
+    report_picks("greedy, masked to the labels' own tokens", map(greedy, rankings), rows)
     report("whole candidates", scores, truth)
     report("less the scores for the text N/A", scores - [blank[label] for label in labels], truth)
     report("less each label's mean over the rows", scores - scores.mean(axis=0), truth)
+
+    # A plain alternation would be ranked. With a quantifier it is masked token by token.
+    masked = Regex(f"(?:{'|'.join(map(re.escape, labels))}){{1}}")
+    report_picks("greedy, masked to any spelling of them", model.batch(prompts, masked), rows)
 
 
 if __name__ == "__main__":

@@ -197,6 +197,7 @@ class Model(MLXLM):
         self, texts: Iterable[Any], prompts: Iterable[Any] | None, options: Mapping[str, Any]
     ) -> Iterator[Any]:
         parsed = Options.parse(options, ScoreOptions)
+        self._requests.check(None, dataclasses.replace(parsed, end=None))
         pairs: Iterable[tuple[Any, Any]] = zip(rows_of(texts), itertools.repeat(None))
         if prompts is not None:
             pairs = paired(rows_of(texts), rows_of(prompts), "texts and prompts")
@@ -267,6 +268,7 @@ class Model(MLXLM):
             raise ValueError(f"k must be an integer of at least 1, not {k!r}")
         language = self._language(_ANY_TEXT if output_type is None else output_type)
         parsed = Options.parse(options, SearchOptions)
+        self._requests.check(language, parsed)
         requests = (self._requests.search(prompt, language, parsed, k) for prompt in prompts)
         return batches.in_order(self._engine, requests)
 

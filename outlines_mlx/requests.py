@@ -13,7 +13,7 @@ from .errors import PromptError
 from .options import Options, is_integer
 from .policies.generate import generate
 from .policies.priors import prior_scores
-from .policies.rank import pick, rank
+from .policies.rank import rank
 from .policies.score import score
 from .policies.search import search
 from .policies.task import Task
@@ -35,7 +35,11 @@ class Requests:
         self._context_length = context_length
 
     def check(self, language: Language | None, options: Options) -> None:
-        """Refuse options that would have no effect on this kind of output."""
+        """Refuse options that this model, or this kind of output, cannot honour."""
+        if options.thinking is not None and not self.prompts.think:
+            raise ValueError("thinking needs a model with think tokens, and this one has none")
+        if options.stride and self._context_length and options.stride > self._context_length:
+            raise ValueError(f"stride must be at most the context length, {self._context_length:,}")
         for token in options.logit_bias:
             if token >= self.vocabulary.width:
                 raise ValueError(
@@ -73,19 +77,6 @@ class Requests:
         def start(progress: Progress) -> Policy[Ranking]:
             task = yield from think(self._task(prompt, options, progress))
             return (yield from rank(task, language, options.k))
-
-        return start
-
-    def rank_and_pick(
-        self, prompt: Any, language: Language, options: Options, samples: int
-    ) -> Request:
-        """One whole ranking, and `samples` completions drawn from it."""
-
-        def start(progress: Progress) -> Policy[tuple[Ranking, list[Completion]]]:
-            task = yield from think(self._task(prompt, options, progress))
-            ranking = yield from rank(task, language)
-            tasks = (dataclasses.replace(task, sample=sample) for sample in range(samples))
-            return ranking, [pick(each, ranking) for each in tasks]
 
         return start
 

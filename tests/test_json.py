@@ -114,7 +114,7 @@ def test_an_integer_stays_in_its_range(model):
 
 
 def test_long_bounded_strings_compile(sentencepiece_model):
-    schema = {"type": "array", "maxItems": 12, "items": {"type": "string", "maxLength": 300}}
+    schema = {"type": "array", "maxItems": 12, "items": {"type": "string", "maxLength": 300.0}}
     constraint = sentencepiece_model.compile(schema)
     assert accepts(constraint, ["x" * 300] * 12)
     assert not accepts(constraint, ["x" * 301]) and not accepts(constraint, [""] * 13)

@@ -163,6 +163,8 @@ class Relaxation:
         if key in ("exclusiveMinimum", "exclusiveMaximum") and isinstance(value, bool):
             bound = key.removeprefix("exclusive").lower()
             return {key: node[bound]} if value and bound in node else {}
+        if key.endswith(("Length", "Items", "Properties")) and isinstance(value, float):
+            value = int(value)  # To the specification, 24.0 is an integer.
         if key in _PLAIN or (key == "format" and value in FORMATS):
             return {key: value}
         if key == "format" and value in _FORMAT_PATTERNS and "pattern" not in node:

@@ -18,6 +18,8 @@ from .rows import Row
 from .selfcheck import examine
 
 _GIB = 1 << 30
+# MLX keeps freed buffers for reuse, and passes of ever-changing shapes would pile them up.
+_MOST_SPARE_BYTES = _GIB // 4
 # Where a cold prompt that cannot be cut back is saved: what varies tends to be at the end.
 _CHECKPOINTS_FROM_END = (512, 128, 32, 8)
 
@@ -90,6 +92,8 @@ class Engine:
         logits = self.network.forward(layout, cache, wanted, self.profile.paths.skip_logits)
         readings = self.readout.read(logits, [read for *_, read in asked]) if asked else []
         mx.eval(cache.arrays())
+        if mx.get_cache_memory() > _MOST_SPARE_BYTES:
+            mx.clear_cache()
 
         for row, count in batch:
             row.filled += count

@@ -58,7 +58,7 @@ def sample(logits: mx.array, options: Options, key: int) -> mx.array:
     if options.top_p < 1:
         ordered = -mx.sort(-logits)
         before = mx.cumsum(mx.softmax(ordered), inclusive=False)
-        weakest = mx.where(before < options.top_p, ordered, mx.inf).min()
+        weakest = mx.where(before < max(options.top_p, 1e-30), ordered, mx.inf).min()
         logits = mx.where(logits >= weakest, logits, -mx.inf)
     if options.min_p > 0:
         logits = mx.where(logits >= float(np.log(options.min_p)), logits, -mx.inf)

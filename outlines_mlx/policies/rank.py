@@ -13,7 +13,7 @@ from ..results.logspace import log_sum
 from ..text.joining import join
 from ..text.speller import Speller
 from .path_tree import Path, PathTree
-from .priors import prior_scores, with_prior  # noqa: F401
+from .priors import prior_scores
 from .task import Task, softmax
 
 # About as many nodes cost as much as one more pass, so smaller trees are read whole.

@@ -18,8 +18,6 @@ def score(
     vocabulary, options = task.vocabulary, task.options
     tokens = context + given
     size = task.context_length or len(tokens) + 1
-    if task.context_length and options.stride and options.stride > size:
-        raise ValueError(f"stride must be at most the context length, {size:,}")
     stride = options.stride or max(1, size // 2)
 
     speller = Speller(skip=overlap)

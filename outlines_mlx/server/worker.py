@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..engine.loop import Job, Loop
-from ..requests import Request
+from ..engine.moves import Request
 from .errors import shutting_down
 
 

@@ -51,8 +51,6 @@ class PromptEncoder:
     def encode(
         self, prompt: Any, chat: bool | None, thinking: bool = False, constrained: bool = False
     ) -> Prompt:
-        if thinking and not self.think:
-            raise ValueError("thinking needs a model with think tokens, and this one has none")
         prompt = getattr(prompt, "messages", prompt)
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
@@ -86,7 +84,9 @@ class PromptEncoder:
     def encode_raw(self, text: str) -> list[int]:
         """`text` as the start of a document, with one BOS if the tokenizer uses one."""
         check_text(text)
-        return self._with_one_bos(self._tokenizer.encode(text, add_special_tokens=False))
+        # Not verbose: transformers would warn about lengths that are checked, or windowed, later.
+        tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._with_one_bos(tokens)
 
     def check_ids(self, ids: Sequence[Any]) -> list[int]:
         spellings = self._vocabulary.spellings
