@@ -123,6 +123,7 @@ class Generator:
         groups: Iterator[Any]
         if isinstance(self.sampler, BeamSearchSampler):
             count = self.sampler.beams
+            options.pop("seed", None)  # As under greedy, nothing is drawn.
             rankings = self.model._search_all(rows, self.constraint, count, options)
             groups = (
                 [c.completion for c in r] if isinstance(r, Ranking) else [r] for r in rankings

@@ -1,5 +1,6 @@
 """JSON Schema: what the mask enforces, what is checked afterwards, and running out of tokens."""
 
+import calendar
 import json
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, PastDate, create_model, field_validator
 
 from outlines_mlx import ConstraintError, RejectedError, TruncatedError, TruncationWarning
 
@@ -305,6 +306,47 @@ def test_closing_ends_with_valid_scored_output(sentencepiece_model, limit):
     assert result.finish_reason == "length" and all(t.logprob < 0 for t in result.tokens)
     ending = "".join(token.text for token in result.tokens[limit:])
     assert len(ending) <= len(json.dumps({"story": "x" * 30, "done": True}))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        object_of(
+            a={"type": "string", "pattern": "foobar"}, b={"type": "string", "pattern": r"\.pdf$"}
+        ),
+        {"type": "array", "items": {"type": "integer"}, "minItems": 3, "uniqueItems": True},
+        object_of(a={"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}),
+        object_of(a={"type": "string", "minLength": 300}),
+    ],
+)
+def test_closing_meets_patterns_and_checks(model, schema):
+    jsonschema.validate(model.complete("?", schema, max_tokens=2, on_limit="close").value, schema)
+
+
+@given(st.sampled_from([0, 4, 1900, 2000, 2023, 2024]), st.integers(1, 12), st.integers(1, 31))
+def test_a_date_must_exist(model, year, month, day):
+    for case in ((year, month, day), (year, 2, 29)):
+        exists = case[0] > 0 and case[2] <= calendar.monthrange(*case[:2])[1]
+        text = "{:04}-{:02}-{:02}".format(*case)
+        assert accepts(model.compile({"format": "date"}), text) == exists
+        assert accepts(model.compile({"format": "date-time"}), text + "T10:00:00Z") == exists
+
+
+def test_a_stream_waits_for_the_checks_built_into_pydantic():
+    model = tiny.toy({"*": {"2999": 0.6, "1999": 0.3}})
+    kind = create_model("Birth", day=PastDate)
+    assert model.compile(kind).checked_afterwards == ("validators",)
+    assert model.compile(create_model("Plain", tags=list[int], type=str)).checked_afterwards == ()
+    options = {"temperature": 1.0, "seed": 0, "retries": 40}
+    assert "".join(model.stream("?", kind, **options)) == model("?", kind, **options)
+
+
+def test_bounds_beyond_what_a_double_holds_are_checked_afterwards(model):
+    constraint = model.compile({"type": "integer", "minimum": 0, "maximum": 2**64})
+    assert constraint.checked_afterwards == ("maximum",)
+    assert [accepts(constraint, n) for n in (-1, 2**64, 2**64 + 1)] == [False, True, False]
+    with pytest.raises(ConstraintError, match="beyond 2"):
+        model.compile({"const": 2**64 + 1})
 
 
 def test_a_stop_string_inside_constrained_output_truncates_it(model):

@@ -114,6 +114,11 @@ def test_every_output_type(model, output_type, text, value):
     assert model.batch(["Go.", "Stop."], output_type, **options)[0] == output
 
 
+def test_lists_and_unions_of_json_types_have_fields(model):
+    assert "/0/kind" in outlines.generate.json(model, list[Pet]).complete("?", **CLOSE).fields
+    assert model.complete("?", Pet | Point, rank_fields=True, **CLOSE).fields[""].value
+
+
 def test_every_built_in_pattern_but_the_one_with_lookaheads_generates(model):
     built_in = {name: term for name, term in vars(types).items() if isinstance(term, types.Regex)}
     with pytest.raises(ConstraintError, match="lookahead"):

@@ -66,6 +66,9 @@ class Thing(enum.Enum):
         Thing,
         Regex("(carpet|dog)"),
         Regex("((?:carpet)|(dog))"),
+        Regex("^carpet$|^dog$"),
+        Regex(r"\A(?P<thing>carpet|dog)\Z"),
+        Regex("carpet") | Regex("dog"),
         outlines.types.Choice(["carpet", "dog"]),
         outlines.types.either("carpet", "dog"),
     ],
@@ -74,6 +77,22 @@ def test_a_likely_first_token_does_not_win_the_choice(output_type):
     model = tiny.toy(CARPET)
     assert model("?", output_type) == "dog"
     assert model("?", Regex("carpe[t]|dog")) == "carpet"
+
+
+def test_an_empty_literal_and_a_json_enum_are_ranked_too():
+    model = tiny.toy(CARPET | {"dog": {"<end>": 0.9}, "pet": {"<end>": 0.9}})
+    assert model("?", Literal["carpet", "dog", ""]) == model("?", Regex("carpet|dog|")) == "dog"
+    model = tiny.toy({"*": {"1": 0.6, "2": 0.3}, "1": {"0": 0.01}})
+    result = model.complete("?", {"type": "integer", "enum": [10, 2, "x"]}, rank_fields=True)
+    assert result.value == 2
+    assert [each.value for each in result.fields[""].alternatives] == [2, 10]
+
+
+def test_a_choice_that_is_ruled_out_does_not_spoil_an_estimated_prior():
+    (ranking, _) = tiny.toy({"*": {"a": 0.5, "b": 0.0}}).rank_batch(
+        ["1", "2"], ["a", "b"], prior="batch"
+    )
+    assert [each.probability for each in ranking] == [1.0, 0.0]
 
 
 def test_sums_are_the_default_and_means_are_by_name():

@@ -149,5 +149,21 @@ def test_an_alternation_of_literals_is_recognised(pattern, strings):
     assert regexes.literal_alternatives(pattern) == strings
 
 
+@pytest.mark.parametrize(
+    ("pattern", "longest"),
+    [
+        ("[a-z]+ing", 3),
+        ("(?s).*</answer>", 9),
+        (r".*Answer: \d", 9),
+        ("(a[a-z]*ing|b[a-z]*ed)!", 4),
+    ],
+)
+def test_closing_finds_a_literal_that_the_loop_before_it_also_matches(model, pattern, longest):
+    for constraint in (Regex(pattern), interegular.parse_pattern(pattern).to_fsm()):
+        result = model.complete("?", constraint, max_tokens=3, on_limit="close")
+        assert re.fullmatch(pattern, result.value)
+        assert sum(len(token.bytes) for token in result.tokens[3:]) <= longest + 2
+
+
 def test_pythons_private_parser_has_the_shape_that_is_relied_on():
     assert regexes.to_rust("a(b|cd){2,}?") == "a(?:(?:b|cd)){2,}"

@@ -47,8 +47,13 @@ def test_an_infinite_language_can_be_searched_exactly():
     assert ranking.coverage == approx(0.4 + 0.06 + 0.054, rel=1e-3)
     assert ranking.best.completion.tokens[0].rank == 2
     beams = outlines.generate.format(model, int, outlines.samplers.beam_search(3))
-    assert beams("?") == [2, 1, 11] and beams(["?", "?"]) == [[2, 1, 11]] * 2
+    assert beams("?", seed=0) == [2, 1, 11] and beams(["?", "?"]) == [[2, 1, 11]] * 2
     assert outlines.generate.regex(model, r"\d+").rank("?", k=2)[1].value == "1"
+
+
+def test_choices_longer_than_max_tokens_are_left_out(model):
+    ranking = model.search("?", ["a long answer", "c"], k=2, max_tokens=1)
+    assert ([each.value for each in ranking], ranking.exact) == (["c"], False)
 
 
 def test_a_small_budget_gives_valid_output_and_says_that_it_is_not_exact(model):

@@ -61,6 +61,13 @@ def test_a_block_that_the_model_opens_unasked_is_returned_apart():
     assert stream.completion.reasoning == "hm"
 
 
+def test_reasoning_leaves_room_for_the_answer():
+    model = tiny.model(tokenizer=tiny.byte_tokenizer(extra_tokens=CONTROL[2:]), context_length=48)
+    assert model.rank("?", ["a", "b"], thinking=True).best.completion.reasoning
+    with pytest.raises(ValueError, match="open think block"):
+        model.complete([5, 6], thinking=True)
+
+
 def test_thinking_needs_a_model_that_can(model):
     with pytest.raises(ValueError, match="think tokens"):
         model.complete("?", thinking=True)

@@ -58,6 +58,15 @@ class Automaton:
             state = self.table[state, legal[0]]
         return bytes(forced)
 
+    def shortest_ending(self, state: int) -> bytes:
+        """States are numbered by their distance from a final one, so the way is downhill."""
+        ending = bytearray()
+        while state not in self.finals:
+            targets = self.table[state]
+            state = targets[targets != _DEAD].min()
+            ending.append(min(np.flatnonzero(targets == state), key=lambda byte: byte < ord("0")))
+        return bytes(ending)
+
     def _options(self, state: int, vocabulary: Vocabulary) -> tuple[Mask, int | None]:
         """The mask at `state`, and the forced token if there is one."""
         tokens, sizes, offsets, data = _flatten(vocabulary)
@@ -102,6 +111,9 @@ class _Position:
         if not self.forced_bytes():
             return None
         return self._automaton.options(self._state, self._vocabulary)[1]
+
+    def shortcuts(self) -> list[bytes]:
+        return [self._automaton.shortest_ending(self._state)]
 
     def accepting(self) -> bool:
         return self._state in self._automaton.finals

@@ -22,6 +22,9 @@ class State(Protocol):
     def forced_token(self) -> int | None:
         """The canonical token for the forced bytes, which `mask` would hold alone."""
 
+    def shortcuts(self) -> list[bytes]:
+        """Byte strings that may lead towards an end, worth trying whole. They need not be legal."""
+
     def accepting(self) -> bool:
         """Whether the text may end here."""
 

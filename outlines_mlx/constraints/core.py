@@ -75,6 +75,9 @@ class _Position:
     def forced_token(self) -> None:
         return None
 
+    def shortcuts(self) -> list[bytes]:
+        return []
+
     def accepting(self) -> bool:
         return bool(self._index.is_final_state(self._state))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,14 +15,21 @@ from ..text.vocabulary import BYTES, Mask, Vocabulary
 from .constraint import dead_end
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_MOST_SHORTCUTS = 512
 _tokenizers: weakref.WeakKeyDictionary[Vocabulary, LLTokenizer] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
 
 
 class Grammar:
-    """A grammar in llguidance's own format. `what` names it in errors."""
+    """A grammar in llguidance's own format. `what` names it in errors.
 
-    def __init__(self, text: str | Callable[[], str], what: str) -> None:
+    `samples` gives short strings that the regexes in it match, for closing to try.
+    """
+
+    def __init__(
+        self, text: str | Callable[[], str], what: str, samples: Callable[[], list[str]] = list
+    ) -> None:
+        self._samples = samples
         self._text = text
         self._what = what
         self._fresh: weakref.WeakKeyDictionary[Vocabulary, LLMatcher] = weakref.WeakKeyDictionary()
@@ -36,6 +44,11 @@ class Grammar:
                     raise ConstraintError(f"bad {self._what}: {_one_line(matcher.get_error())}")
                 self._fresh[vocabulary] = matcher
             return _Matcher(self, self._fresh[vocabulary].deep_copy(), (vocabulary.width + 7) // 8)
+
+    @functools.cached_property
+    def shortcuts(self) -> list[bytes]:
+        endings = {text[start:].encode() for text in self._samples() for start in range(len(text))}
+        return sorted(endings, key=lambda ending: (len(ending), ending))[:_MOST_SHORTCUTS]
 
     def failure(self, message: str) -> ConstraintError:
         # Copies share one lexer. If it has outgrown its limits, the next call gets a new one.
@@ -67,6 +80,9 @@ class _Matcher:
 
     def forced_token(self) -> int | None:
         return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def shortcuts(self) -> list[bytes]:
+        return self._grammar.shortcuts
 
     def accepting(self) -> bool:
         return self._matcher.is_accepting()

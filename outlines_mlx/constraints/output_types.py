@@ -22,7 +22,7 @@ from .constraint import Language, Source
 from .fsm import automaton_from_fsm
 from .guidance import Grammar
 from .schemas import CompiledSchema, JsonStyle, compile_schema, load_schema, whitespace_regex
-from .terms import contains_schema, to_lark, to_rust
+from .terms import contains_schema, samples, to_lark, to_rust
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -37,11 +37,13 @@ def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Lang
         return choice_language(output_type)
     is_fsm = isinstance(output_type, interegular.fsm.FSM)
     listed = None if is_fsm else _listed_values(output_type)
+    if isinstance(output_type, dsl.Regex) and listed and len(listed) == 1:
+        listed = None  # One literal is forced text, which needs no ranking.
     term = None if is_fsm or listed is not None else _term_of(output_type)
     if style != JsonStyle() and not (term and contains_schema(term)):
         raise ValueError("extra_keys and whitespace_pattern apply to JSON output types only")
     if listed is not None:
-        return choice_language({str(value): value for value in listed}.values())
+        return _ranked({str(value): value for value in listed})
     if term is None:
         return Language(automaton_from_fsm(output_type))
     if isinstance(term, dsl.CFG):
@@ -70,6 +72,7 @@ def choice_language(choices: Iterable[Any]) -> Language:
 def _ranked(by_text: dict[str, Any], is_json: bool = False) -> Language:
     if not by_text:
         raise ConstraintError("the list of choices is empty")
+    limits.CHOICES.check(len(by_text))
 
     def grammar() -> str:  # Only a logits processor needs masks for choices.
         return LLMatcher.grammar_from_regex("|".join(map(regexes.literal, by_text)))
@@ -95,6 +98,8 @@ def _listed_values(kind: Any) -> list[Any] | None:
             return None
     elif utils.is_literal(kind) or utils.is_union(kind):
         members = typing.get_args(kind)
+    elif isinstance(kind, dsl.Regex):
+        return regexes.literal_alternatives(kind.pattern)
     elif isinstance(kind, dsl.Choice | dsl.Alternatives):
         members = kind.items if isinstance(kind, dsl.Choice) else kind.terms
     else:
@@ -103,7 +108,7 @@ def _listed_values(kind: Any) -> list[Any] | None:
     for member in members:
         value = member.value if isinstance(member, enum.Enum | dsl.String) else member
         inner = [value] if _is_plain(value) else _listed_values(value)
-        if inner is None or "" in inner:
+        if inner is None:
             return None
         listed += inner
     return listed
@@ -130,6 +135,13 @@ def _schema_of(kind: Any) -> tuple[Any, pydantic.TypeAdapter[Any] | None] | None
     except (pydantic.PydanticUserError, ValueError) as error:
         raise ConstraintError(f"{kind!r:.80} has no JSON Schema: {error}") from error
     return None
+
+
+def _is_all_json(kind: Any) -> bool:
+    """Lists and unions of JSON types are JSON themselves."""
+    if utils.is_typing_list(kind) or utils.is_union(kind):
+        return all(map(_is_all_json, typing.get_args(kind)))
+    return _schema_of(kind) is not None
 
 
 def _for_pydantic(kind: Any) -> Any:
@@ -164,18 +176,17 @@ def _term_of(output_type: Any) -> Any:
 def _json_language(schema: Any, adapter: Any, style: JsonStyle, backend: str | None) -> Language:
     compiled = compile_schema(schema, style, adapter)
     afterwards = compiled.checked_afterwards
-    keywords = compiled.masked.keys() - {"x-guidance", "type"}
-    if keywords == {"enum"} and not afterwards and not adapter:
-        texts = [json.dumps(value, ensure_ascii=False) for value in compiled.masked["enum"]]
-        if "type" not in compiled.masked or all(text[0] == '"' for text in texts):
-            return _ranked({text: json.loads(text) for text in texts}, is_json=True)
+    if choices := compiled.choices():
+        return _ranked(choices, is_json=True)
     source: Source
     if backend == "outlines_core":
         whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
         source = core.automaton_from_schema(json.dumps(load_schema(schema)), whitespace)
         afterwards = (*afterwards, "all that outlines_core ignores")
     else:
-        source = Grammar(LLMatcher.grammar_from_json_schema(compiled.masked), "schema")
+        source = Grammar(
+            LLMatcher.grammar_from_json_schema(compiled.masked), "schema", compiled.samples
+        )
     return Language(source, compiled.parse, afterwards, is_json=True)
 
 
@@ -222,14 +233,13 @@ def _term_language(output_type: Any, term: Any, style: JsonStyle, backend: str |
         if backend == "outlines_core":
             raise ConstraintError("the outlines_core backend cannot mix schemas with other types")
         grammar = LLMatcher.grammar_from_lark(to_lark(term, embed))
-        return Language(Grammar(grammar, "output type"), parse, tuple(sorted(afterwards)))
+        mixed = Grammar(grammar, "output type", lambda: [s for m in members for s in m.samples()])
+        return Language(mixed, parse, tuple(sorted(afterwards)), _is_all_json(output_type))
 
-    if isinstance(term, dsl.Regex) and (listed := regexes.literal_alternatives(term.pattern)):
-        return choice_language(map(parse, listed))
     pattern = to_rust(term)
     source: Source
     if backend == "outlines_core":
         source = core.automaton_from_regex(pattern)
     else:
-        source = Grammar(LLMatcher.grammar_from_regex(pattern), "regex")
+        source = Grammar(LLMatcher.grammar_from_regex(pattern), "regex", lambda: samples(term))
     return Language(source, parse, tuple(afterwards))

@@ -22,6 +22,7 @@ Ranges = tuple[tuple[int, int], ...]  # Code points, both ends included.
 _ANY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 JSON_WHITESPACE: Ranges = ((9, 10), (13, 13), (32, 32))
 NOTHING = r"[^\x{0}-\x{10FFFF}]"
+_MOST_SAMPLES, _LONGEST_SAMPLE = 16, 64
 _REFUSED = {
     "ASSERT": "a lookahead or lookbehind",
     "ASSERT_NOT": "a negative lookahead or lookbehind",
@@ -52,13 +53,16 @@ def literal(text: str) -> str:
 
 
 def literal_alternatives(pattern: str) -> list[str] | None:
-    """The strings of a pattern that is nothing but two or more literals, such as `(yes|no)`."""
-    shape = re.sub(r"\\[^A-Za-z0-9]|\\[nrtfv]|\\x\w\w|\\u\w{4}", "x", pattern, flags=re.DOTALL)
-    shape = shape.replace("(?:", "(").removeprefix("^").removesuffix("$")
-    if "|" not in shape or re.search(r"[\\\[{*+?.^$]|[^(|]\(|\)[^)|]", shape):
+    """The strings of a pattern that is nothing but one or more literals, such as `(yes|no)`."""
+    if not isinstance(pattern, str):
         return None
-    strings = list(dict.fromkeys(_strings(_parse(pattern))))
-    return strings if len(strings) > 1 and all(strings) else None
+    limits.REGEX_SIZE.check(len(pattern))
+    shape = re.sub(r"\\[^A-Za-z0-9]|\\[nrtfv]|\\x\w\w|\\u\w{4}", "x", pattern, flags=re.DOTALL)
+    shape = re.sub(r"(?<=\()\?(:|P?<\w+>)|[$^]|\\[AZz]", "", shape)
+    if re.search(r"[\\\[{*+?.]|[^(|]\(|\)[^)|]", shape):
+        return None
+    to_rust(pattern)  # Refuses a misplaced anchor.
+    return list(dict.fromkeys(_strings(_parse(pattern))))
 
 
 def _strings(items: Any) -> list[str]:
@@ -73,6 +77,33 @@ def _strings(items: Any) -> list[str]:
         elif op.name == "BRANCH":
             parts.append([text for branch in argument[1] for text in _strings(branch)])
     return ["".join(texts) for texts in itertools.product(*parts)]
+
+
+def samples(pattern: str) -> list[str]:
+    """A few short strings that the pattern is likely to match, through different branches."""
+    try:
+        return _samples(_parse(pattern))
+    except ConstraintError:
+        return []
+
+
+def _samples(items: Any) -> list[str]:
+    texts = [""]
+    for op, argument in items:
+        options = [""]
+        if op.name in ("LITERAL", "NOT_LITERAL", "IN", "ANY"):
+            ranges = _characters(op.name, _frozen(argument), 0, _ANY)
+            plain = (c for c in "0a" if any(low <= ord(c) <= high for low, high in ranges))
+            options = [next(plain, chr(ranges[-1][0]) if ranges else "")]
+        elif op.name == "SUBPATTERN":
+            options = _samples(argument[-1])
+        elif op.name == "BRANCH":
+            options = [text for branch in argument[1] for text in _samples(branch)]
+        elif op.name in ("MAX_REPEAT", "MIN_REPEAT"):
+            options = [text * min(argument[0], _LONGEST_SAMPLE) for text in _samples(argument[2])]
+        joined = ((text + option)[-_LONGEST_SAMPLE:] for text in texts for option in options)
+        texts = list(dict.fromkeys(joined))[:_MOST_SAMPLES]
+    return texts
 
 
 def _parse(pattern: str) -> Any:
@@ -143,15 +174,18 @@ class _Writer:
                 return ""
         if op in _REFUSED:
             raise ConstraintError(f"the regex has {_REFUSED[op]}, which no mask can honour exactly")
-        text = _class(op, tuple(argument) if op == "IN" else argument, flags, self._within)
+        text = _class(op, _frozen(argument), flags, self._within)
         self._size += len(text)
         limits.EXPANDED_REGEX_SIZE.check(self._size)
         return text
 
 
-@functools.lru_cache(1024)
-def _class(op: str, argument: Any, flags: int, within: Ranges) -> str:
-    """The Rust form of anything that matches one character."""
+def _frozen(argument: Any) -> Any:
+    return tuple(argument) if isinstance(argument, list) else argument
+
+
+def _characters(op: str, argument: Any, flags: int, within: Ranges) -> Ranges:
+    """What an item that matches one character matches."""
     listed: Ranges
     if op == "ANY":
         negated, listed = True, () if flags & re.DOTALL else ((10, 10),)
@@ -164,7 +198,12 @@ def _class(op: str, argument: Any, flags: int, within: Ranges) -> str:
         matcher = re.compile(f"[{_members(listed)}]", flags & (re.IGNORECASE | re.ASCII))
         listed = _union([*listed, *((ord(c), ord(c)) for c in matcher.findall(_cased()))])
     banned = listed if negated else _complement(listed)
-    ranges = _complement(_union([*banned, *_complement(within)]))
+    return _complement(_union([*banned, *_complement(within)]))
+
+
+@functools.lru_cache(1024)
+def _class(op: str, argument: Any, flags: int, within: Ranges) -> str:
+    ranges = _characters(op, argument, flags, within)
     if not ranges:
         return NOTHING
     if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:

@@ -18,9 +18,13 @@ FORMATS = frozenset(
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"]
 )
 
-# Formats that llguidance lacks. Pydantic names the UUID version.
+# Formats that llguidance lacks, and its dates, which have 29 February every year and a year 0.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
+_DATE = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _UUID = "^H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}$".replace("H", "[0-9a-fA-F]")
 _FORMAT_PATTERNS = {f"uuid{version}": _UUID.replace("V", version) for version in "1345678"}
+_FORMAT_PATTERNS |= {"date": _DATE, "date-time": _DATE}
 _FORMAT_PATTERNS["uri-template"] = r"^([^{}<> ]|\{[^{}<> ]+\})*$"
 
 _PLAIN = frozenset(
@@ -165,10 +169,12 @@ class Relaxation:
             return {key: node[bound]} if value and bound in node else {}
         if key.endswith(("Length", "Items", "Properties")) and isinstance(value, float):
             value = int(value)  # To the specification, 24.0 is an integer.
-        if key in _PLAIN or (key == "format" and value in FORMATS):
+        if key in _PLAIN:
             return {key: value}
-        if key == "format" and value in _FORMAT_PATTERNS and "pattern" not in node:
-            return {"pattern": _FORMAT_PATTERNS[value]}
+        if key == "format":
+            known = {key: value} if value in FORMATS else {}
+            has_pattern = value in _FORMAT_PATTERNS and "pattern" not in node
+            return known | ({"pattern": _FORMAT_PATTERNS[value]} if has_pattern else {})
         if key in ("properties", "patternProperties"):
             return {key: {name: convert(each) for name, each in value.items()}}
         if key == "prefixItems" or (key == "items" and isinstance(value, list)):

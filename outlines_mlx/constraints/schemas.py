@@ -1,7 +1,8 @@
 """JSON Schemas as languages: a mask for what can be masked, and a check for the rest."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,24 @@ _SOMETIMES_MASKABLE = {
 }
 
 
+# llguidance counts in doubles.
+_LARGEST_EXACT = 2**53
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# The parts of Pydantic that check no more than their JSON Schema says.
+_SCHEMA_SAYS_ALL = {"any", "bool", "enum", "float", "int", "literal", "none", "str"}
+_SCHEMA_SAYS_ALL |= {"dict", "frozenset", "list", "set", "tuple", "typed-dict", "typed-dict-field"}
+_SCHEMA_SAYS_ALL |= {
+    "default",
+    "definition-ref",
+    "definitions",
+    "nullable",
+    "tagged-union",
+    "union",
+}
+_SCHEMA_SAYS_ALL |= {"dataclass", "dataclass-args", "dataclass-field"}
+_SCHEMA_SAYS_ALL |= {"model", "model-field", "model-fields"}
+
+
 @dataclass(frozen=True)
 class JsonStyle:
     extra_keys: bool = False
@@ -39,6 +58,30 @@ class CompiledSchema:
     masked: dict[str, Any]
     parse: Callable[[str], Any]
     checked_afterwards: tuple[str, ...]
+
+    def choices(self) -> dict[str, Any]:
+        """Text to value, if the whole document is one of an `enum` of scalars."""
+        root = self.masked
+        while "$ref" in root and isinstance(target := self._definition(root["$ref"]), dict):
+            root = target
+        members = root.get("enum", ())
+        choices = {}
+        if not any(isinstance(member, dict | list) for member in members):
+            for text in (json.dumps(member, ensure_ascii=False) for member in members):
+                with contextlib.suppress(Violation):
+                    choices[text] = self.parse(text)
+        return choices
+
+    def _definition(self, reference: str) -> Any:
+        return self.masked["$defs"][reference.rpartition("/")[2]]
+
+    def samples(self) -> list[str]:
+        """Strings that match the schema's patterns, as JSON writes them between quotes."""
+        patterns = (node.get("pattern") for node in _objects_in(self.masked))
+        texts = (
+            text for each in patterns if isinstance(each, str) for text in regexes.samples(each)
+        )
+        return [json.dumps(text, ensure_ascii=False)[1:-1] for text in texts]
 
 
 def load_schema(schema: Any) -> Any:
@@ -90,6 +133,10 @@ def _strongest_mask(schema: Any, validator: Validator, style: JsonStyle) -> tupl
     keys = Keys.OPEN if style.extra_keys else Keys.CLOSED
 
     def can_mask(keyword: str, value: Any) -> bool:
+        if keyword in ("const", "enum") and _is_huge(value):
+            raise ConstraintError(f"an integer beyond 2**53 in {keyword} cannot be masked exactly")
+        if keyword in _BOUNDS and abs(value) > _LARGEST_EXACT:
+            return False
         return _can_mask_pattern(value) if keyword == "pattern" else keyword not in given_up
 
     while True:
@@ -136,10 +183,29 @@ def whitespace_regex(pattern: str) -> str:
     return rust
 
 
+def _is_huge(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_huge, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _LARGEST_EXACT
+
+
 def _has_validators(core_schema: Any) -> bool:
-    if isinstance(core_schema, dict):
-        kind = core_schema.get("type")
-        if (isinstance(kind, str) and kind.startswith("function-")) or core_schema.get("post_init"):
-            return True
-        return any(_has_validators(v) for k, v in core_schema.items() if k != "serialization")
-    return isinstance(core_schema, list | tuple) and any(map(_has_validators, core_schema))
+    """Whether Pydantic may refuse a document that passes its schema."""
+    return any(
+        node["type"] not in _SCHEMA_SAYS_ALL
+        or node.get("post_init")
+        or node.get("custom_init")
+        or node.get("keys_schema", {"type": "str"})["type"] not in ("str", "any")
+        for node in _objects_in(core_schema, skip=("serialization", "metadata"))
+        if isinstance(node.get("type"), str)
+    )
+
+
+def _objects_in(tree: Any, skip: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict):
+        yield tree
+        is_node = isinstance(tree.get("type"), str)
+        tree = [value for key, value in tree.items() if not (is_node and key in skip)]
+    if isinstance(tree, list | tuple):
+        for child in tree:
+            yield from _objects_in(child, skip)

@@ -25,6 +25,10 @@ def to_rust(term: dsl.Term) -> str:
     return _combine(term, [f"(?:{to_rust(child)})" for child in _children(term)], "")
 
 
+def samples(term: dsl.Term) -> list[str]:
+    return regexes.samples(term.pattern if isinstance(term, dsl.Regex) else dsl.to_regex(term))
+
+
 def to_lark(term: dsl.Term, embed: Callable[[Any], dict[str, Any]]) -> str:
     """`embed` gives the schema that llguidance is to enforce for a JSON term."""
     rules: dict[str, str] = {}

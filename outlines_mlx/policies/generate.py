@@ -54,10 +54,11 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
         yield from writer.write()
         speller = writer.speller
         stopped = whole = writer.end is not None
+        drawn = len(writer.output)
         if speller.stop_string is not None:
             stopped = whole = _is_whole(task, language, speller.text)
         elif not whole and options.on_limit == "close":
-            whole = (yield from writer.close()) and speller.stop_string is None
+            whole = (yield from writer.close(rejected)) and speller.stop_string is None
         writer.flush()
 
         value, violation = None, rejected.get(speller.text)
@@ -81,7 +82,8 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
                 task.progress.stream.extend(completion.tokens)
             return completion
         fault = _end_of_fault(completion, violation)
-        rejections.add([step for step in writer.steps if step.at <= fault])
+        if stopped or fault < drawn:  # Otherwise the filler is at fault, and will differ next time.
+            rejections.add([step for step in writer.steps if step.at <= fault])
         if live or rejections.exhausted or len(rejected) > options.retries:
             break
     raise RejectedError(

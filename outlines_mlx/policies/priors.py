@@ -15,7 +15,9 @@ def prior_scores(prior: Mapping[Any, float] | None, choices: Mapping[str, Any]) 
         return [0.0] * len(choices)
     by_text = {str(getattr(choice, "value", choice)): score for choice, score in prior.items()}
     scores = []
-    for text in choices:
+    for text, value in choices.items():
+        if text not in by_text and (name := str(getattr(value, "value", value))) in by_text:
+            by_text[text] = by_text[name]  # In JSON, the text of a string has quotes.
         if text not in by_text:
             raise ValueError(f"the prior has no score for the choice {text!r}")
         try:
@@ -47,4 +49,5 @@ def mean_scores(rankings: Iterable[Ranking]) -> dict[str, float]:
         for candidate in ranking:
             total, count = totals.get(candidate.text, (0.0, 0))
             totals[candidate.text] = total + candidate.score, count + 1
-    return {text: total / count for text, (total, count) in totals.items()}
+    # A choice that the model rules out somewhere has no mean, and is left as it is.
+    return {text: total / n if math.isfinite(total) else 0.0 for text, (total, n) in totals.items()}

@@ -58,11 +58,14 @@ class _Contest:
         self._context, self.paths, self.overlap = join(task.vocabulary, task.prompt, self.texts)
         longest = len(self._context) + max(map(len, self.paths))
         task.check_fits("the prompt with its longest choice", longest)
-        self.end = task.prompt.is_chat if task.options.end is None else task.options.end
+        end = task.options.end
+        self.end = (task.prompt.is_chat or "" in choices) if end is None else end
+        if "" in choices and not self.end:
+            raise ValueError("an empty choice is nothing but the end token, so it needs end=True")
         self.tree = PathTree(task, self.paths)
         self._priors = prior_scores(task.options.prior, choices)
         self._sizes = [
-            {"sum": 1, "token_mean": len(path) + self.end, "byte_mean": len(text.encode())}[
+            {"sum": 1, "token_mean": len(path) + self.end, "byte_mean": len(text.encode()) or 1}[
                 task.options.by
             ]
             for text, path in zip(self.texts, self.paths, strict=True)
@@ -124,8 +127,14 @@ def _read_until_decided(contest: _Contest, k: int) -> Policy[None]:
 
 def choose(task: Task, language: Language) -> Policy[Completion]:
     options = task.options
-    only_best = not (options.temperature or options.sampler or options.logit_bias)
-    return pick(task, (yield from rank(task, language, k=1 if only_best else None)))
+    needs_all = options.temperature or options.sampler or options.logit_bias or options.rank_fields
+    ranking = yield from rank(task, language, k=None if needs_all else 1)
+    picked = pick(task, ranking)
+    return (
+        dataclasses.replace(picked, _field_rankings={"": ranking})
+        if options.rank_fields
+        else picked
+    )
 
 
 def pick(task: Task, ranking: Ranking) -> Completion:

@@ -26,7 +26,7 @@ _FIRST_CHILDREN = 16
 
 
 def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
-    if choices := language.choices or _all_strings(task, language):
+    if choices := _all_strings(task, language):
         task = dataclasses.replace(task, options=dataclasses.replace(task.options, end=True))
         ranking = yield from rank(task, dataclasses.replace(language, choices=choices), k)
         candidates = (dataclasses.replace(each, probability=None) for each in ranking)
@@ -36,8 +36,9 @@ def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
 
 def _all_strings(task: Task, language: Language) -> dict[str, Any]:
     """A small language is ranked outright, which is quicker and always exact."""
+    strings = [text.encode() for text in language.choices]
     try:
-        strings = walks.list_strings(language.source.start(BYTES), _SMALL_LANGUAGE) or []
+        strings = strings or walks.list_strings(language.source.start(BYTES), _SMALL_LANGUAGE) or []
     except ConstraintError:  # The grammar names control tokens.
         return {}
     vocabulary, choices = task.vocabulary, {}

@@ -25,7 +25,10 @@ def reason(task: Task, budget: int, opening: tuple[int, ...] = ()) -> Policy[Tas
         options=dataclasses.replace(task.options, stop_at=(), top_logprobs=0),
         streams=False,
     )
-    limit = int(min(budget, task.room(len(prompt) + len(closing))))
+    room = task.room(len(prompt) + len(closing))
+    limit = int(
+        min(budget, max(room - task.options.max_tokens, room / 2))
+    )  # The answer needs some.
     writer = Writer(inner, FreeText(task.vocabulary.endless_mask), limit)
     yield from writer.write(until=lambda output: output[-len(closing) :] == closing)
 

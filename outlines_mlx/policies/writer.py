@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..constraints import walks
+from ..constraints.closing import shortest_ending
 from ..constraints.constraint import Language, State
 from ..engine.moves import Draw, Move, Policy, Read, Reading
 from ..results import Ranking, Token
@@ -33,6 +34,9 @@ class FreeText:
 
     def forced_token(self) -> None:
         return None
+
+    def shortcuts(self) -> list[bytes]:
+        return []
 
     def accepting(self) -> bool:
         return True
@@ -118,12 +122,13 @@ class Writer:
                 return
             self._stream(self.speller.settled)
 
-    def close(self) -> Policy[bool]:
+    def close(self, rejected: Iterable[str]) -> Policy[bool]:
         """Append the shortest valid ending, if there is one and the context has room for it."""
         assert self._language is not None
-        ending = walks.shortest_ending(
-            walks.state_after(self._language.source, bytes(self._written))
-        )
+        written = bytes(self._written)
+        tried = [data for text in rejected if (data := text.encode()).startswith(written)]
+        state = walks.state_after(self._language.source, written)
+        ending = shortest_ending(state, {data.removeprefix(written) for data in tried})
         if ending is None:
             return False
         vocabulary = self._task.vocabulary

@@ -74,7 +74,9 @@ class PromptEncoder:
             if chat:
                 raise PromptError("token ids are used as they are, so they exclude chat=True")
             tokens = self.check_ids(prompt)
-            return Prompt(tokens, is_text=False, is_thinking=thinking and self._is_open(tokens))
+            if thinking and not self._is_open(tokens):
+                raise PromptError("with thinking, token ids must end inside an open think block")
+            return Prompt(tokens, is_text=False, is_thinking=thinking)
         if isinstance(prompt[0], str):
             raise PromptError("a list of texts is a batch of prompts; pass it to a batch call")
         if chat is False:
