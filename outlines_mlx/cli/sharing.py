@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .failures import UsageError, describe
 from .ranks import Ranks
 from .source import Entry
 from .tasks import Item, Result, Task
@@ -24,12 +23,7 @@ def outcomes(
         steps = [known(entry.number) or entry.item for entry in chunk]
         answers = task.run([step for step in steps if isinstance(step, Item)])
         for entry, step in zip(chunk, steps, strict=True):
-            outcome = next(answers) if isinstance(step, Item) else step
-            # The library's own kinds blame a row. A plain ValueError blames an option, and would
-            # fail every row.
-            if type(outcome) is ValueError:
-                raise UsageError(describe(outcome)) from outcome
-            yield entry, outcome
+            yield entry, next(answers) if isinstance(step, Item) else step
 
 
 def in_order(ranks: Ranks, numbers: Iterable[int], own: Iterator[Any]) -> Iterator[Any]:

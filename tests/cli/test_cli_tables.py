@@ -220,7 +220,7 @@ def test_small_files_read_the_same_in_any_encoding(encoding):
         (read_choices, "a.txt", "My labels\n\na\nb\nc", "like a title"),
         (read_choices, "a.csv", "1,a\n2,b", "line 1: a choices file has one column"),
         (read_choices, "a.json", '{"a": 1}', "expected a list"),
-        (read_schema, "a.json", '{\n"type": "object",\n}', "line 3, column 1"),
+        (read_schema, "a.json", '{\n"type": "object"\n]', "line 3, column 1"),
         (read_schema, "a.json", '{"type": "object", "type": "array"}', "'type' appears twice"),
         (read_schema, "a.json", "[]", "a JSON Schema is an object"),
         (lambda path: Prior.read(path, ["a"]), "a.json", '{"b": 1}', "no score for the choice 'a'"),

@@ -7,6 +7,7 @@ import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from ...errors import OutlinesMLXError
 from ...options import Options
 from ...results import Completion, Ranking
 from ..conflicts import flag
@@ -48,7 +49,10 @@ class Task(abc.ABC):
             )
         if self.args.input and self.takes_prompts:  # A row must not pass for a rendered chat.
             self.options.setdefault("chat", model.has_chat_template)
-        list(self.run([]))
+        try:
+            list(self.run([]))
+        except ValueError as error:  # The library's own kinds blame an input; this blames a flag.
+            raise error if isinstance(error, OutlinesMLXError) else UsageError(str(error)) from None
 
     @property
     def takes_prompts(self) -> bool:
