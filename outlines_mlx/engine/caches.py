@@ -17,7 +17,8 @@ from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from .layout import Layout
 
-_GROWTH = 128  # slots
+# Python takes milliseconds to describe a pass. At these layers, what it has so far is set going.
+_EARLY_STARTS = (0, 2, 6, 14, 30)
 
 
 class Cache(Protocol):
@@ -89,9 +90,10 @@ class SlotCache:
         return cls(_nest(native, iter(leaves)))
 
     def begin(self, layout: Layout) -> None:
-        for leaf in self._leaves:
+        for index, leaf in enumerate(self._leaves):
             if isinstance(leaf, _Slots):
                 leaf.layout, leaf.offset = layout, layout.offset
+                leaf.starts_early = index in _EARLY_STARTS and len(self._leaves) > 4
             else:
                 leaf.finalize()
                 if min(layout.lengths) < layout.width:
@@ -140,6 +142,7 @@ class _Slots:
 
     layout: Layout
     offset: int | mx.array
+    starts_early: bool
 
     def __init__(self, window: int | None) -> None:
         self.window = window
@@ -179,6 +182,8 @@ class _Slots:
             self.keys[rows, :, slots] = keys.transpose(0, 2, 1, 3)
             self.values[rows, :, slots] = values.transpose(0, 2, 1, 3)
         self.offset = self.offset + layout.width
+        if self.starts_early:
+            mx.async_eval(self.keys, self.values)
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
@@ -187,7 +192,8 @@ class _Slots:
 
     def _grow(self, keys: mx.array, values: mx.array) -> None:
         first = self._first_visible
-        size = self.layout.end - first + _GROWTH
+        size = self.layout.end - first
+        size += min(max(16, size // 4), 256)
 
         def grown(held: mx.array | None, new: mx.array) -> mx.array:
             kept = new[:, :, :0] if held is None else held[:, :, first - self.start :]

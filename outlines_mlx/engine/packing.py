@@ -13,9 +13,9 @@ _MOST_POSITIONS = 512
 def pack(
     rows: Sequence[Row], most_reads: int, skip_logits: bool, context_length: int | None
 ) -> list[tuple[Row, int]]:
-    """Rows with long feeds go first and together, so that short ones are not padded to them."""
-    rows = [row for row in rows if row.pending > _PASS_COST] or rows
-    rows = rows[:most_reads]
+    """Rows with long feeds go first, in groups of like length. The rest all share a pass."""
+    long = sorted((row for row in rows if row.pending > _PASS_COST), key=lambda row: -row.pending)
+    rows = _alike(long, most_reads) if long else rows[:most_reads]
     reads_each = max(1, most_reads // len(rows))
     counts = [_most_tokens(row, reads_each, skip_logits) for row in rows]
 
@@ -27,11 +27,22 @@ def pack(
     if not skip_logits and any(_reads_within(r, c) for r, c in zip(rows, counts, strict=True)):
         widest = min(widest, reads_each)
 
-    def useful_share(width: int) -> float:
-        return sum(min(count, width) for count in counts) / (_PASS_COST + len(rows) * width)
-
-    width = max({min(count, widest) for count in counts}, key=useful_share)
+    widths = {min(count, widest) for count in counts}
+    width = max(widths) if long else max(widths, key=lambda width: _useful_share(counts, width))
     return [(row, min(count, width)) for row, count in zip(rows, counts, strict=True)]
+
+
+def _useful_share(counts: Sequence[int], width: int) -> float:
+    return sum(min(count, width) for count in counts) / (_PASS_COST + len(counts) * width)
+
+
+def _alike(longest_first: list[Row], most_reads: int) -> list[Row]:
+    """The longest row, and as many of the next as are worth padding to it and fit in whole."""
+    counts = [row.pending for row in longest_first]
+    reads = max(1, *(len(row.reads) for row in longest_first))
+    fitting = max(1, min(_MOST_POSITIONS // counts[0], most_reads // reads, len(counts)))
+    size = max(range(1, fitting + 1), key=lambda size: _useful_share(counts[:size], counts[0]))
+    return longest_first[:size]
 
 
 def _most_tokens(row: Row, most_reads: int, skip_logits: bool) -> int:

@@ -12,8 +12,8 @@ from ..text.vocabulary import Mask, allows, count_tokens
 from . import numerics
 from .moves import Draw, Read, Reading
 
-# The most logits alive in one array: 32 MB in float32.
-LOGITS_AT_ONCE = 1 << 23
+# The most logits alive in one array: 64 MB in float32.
+LOGITS_AT_ONCE = 1 << 24
 _CACHED_BIASES = 16
 
 
