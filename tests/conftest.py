@@ -42,4 +42,4 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm():
-    return outlines_mlx.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return outlines_mlx.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")

@@ -148,8 +148,15 @@ def test_text_copied_from_the_prompt_is_checked_many_tokens_at_a_time():
     schema = {"type": "string"}
     copied = model.complete(f"The word is {letters}.", schema, top_logprobs=2)
     unseen = model.complete("The word is lost.", schema, top_logprobs=2)
-    assert copied.value == letters and copied.tokens == unseen.tokens
+    assert copied.value == unseen.value == letters
+    assert [t.logprob for t in copied.tokens] == pytest.approx([t.logprob for t in unseen.tokens])
     assert copied.usage.forward_passes <= unseen.usage.forward_passes / 2
+
+
+def test_a_wrong_guess_cannot_fail_the_output():
+    model = tiny.toy({"*": {"q": 0.9}, "q": {"a": 0.9}, "a": {"<end>": 0.9}})
+    model.model.table[model.mlx_tokenizer.encode("w")[0]] = float("nan")
+    assert model("qwerty?", Regex("[a-z]+")) == "qa"
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import outlines_mlx
 from outlines_mlx.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +34,7 @@ def assert_reads_the_same(printed, shown):
 
 @pytest.mark.real_model
 def test_the_readme_prints_what_it_shows(smollm, monkeypatch, capsys):
-    monkeypatch.setattr(outlines_mlx, "load", lambda *args, **kwargs: smollm)
+    monkeypatch.setattr("outlines_mlx.loading.load", lambda *args, **kwargs: smollm)
     command_output, code_output = blocks(README, "text")
     command = re.search(r"outlines-mlx (choice .*?[^\\])\n", README, re.DOTALL)[1]
     with monkeypatch.context() as terminal:
@@ -52,7 +51,7 @@ def test_the_readme_prints_what_it_shows(smollm, monkeypatch, capsys):
     "page", [p for p in PAGES if blocks(p.read_text("utf-8"), "python")], ids=lambda p: p.name
 )
 def test_the_code_of_a_page_passes_its_own_assertions(page, model, monkeypatch):
-    monkeypatch.setattr(outlines_mlx, "load", lambda name: model)
+    monkeypatch.setattr("outlines_mlx.loading.load", lambda name: model)
     code = "\n".join(blocks(page.read_text(encoding="utf-8"), "python"))
     assert "assert " in code
     exec(code, {})

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections import deque
 from typing import Any
 
 import mlx.core as mx
 
+from ..errors import OutlinesMLXError
 from .caches import Cache
 from .engine import Engine
 from .moves import Move, Progress, Reading, Request
@@ -15,6 +18,10 @@ from .rows import Row
 
 # With more rows than this a pass is shared widely enough, and wrong guesses cost more than it.
 _MOST_ROWS_TO_GUESS = 2
+
+
+def _is_reading(answer: object) -> bool:
+    return isinstance(answer, Reading)
 
 
 class Job:
@@ -32,6 +39,7 @@ class Job:
         self._forks: list[Row] = []
         self._readings: list[Any] = []
         self._unanswered = 0
+        self._needed = 0  # The reads after these belong to a guess, and may fail.
         self._leader: tuple[Job, int] | None = None
 
     def _resume(self, readings: list[Reading] | None) -> None:
@@ -113,13 +121,11 @@ class Loop:
     def _plan(self, job: Job) -> None:
         move, row = job._move, job._row
         assert move is not None
+        job._needed = len(move.reads)
         can_guess = self._engine.profile.paths.rewinding
         if move.guess and can_guess and len(self._running) <= _MOST_ROWS_TO_GUESS:
-            try:
+            with contextlib.suppress(OutlinesMLXError):  # If it matters, the real path meets it.
                 move = move.guess() or move
-            except Exception as error:
-                job._finish(error=error)
-                return
         job._readings, job._unanswered = [None] * len(move.reads), len(move.reads)
         row.plan(move)
         if row.filled == 0:
@@ -170,7 +176,7 @@ class Loop:
             return
         for row, index, reading in answers:
             job = owners[row]
-            if isinstance(reading, Exception) and not job.done:
+            if isinstance(reading, Exception) and index < job._needed and not job.done:
                 job._finish(error=reading)
             job._readings[index] = reading
             job._unanswered -= 1
@@ -178,7 +184,7 @@ class Loop:
             job.progress.forward_passes += 1
             job._forks = [fork for fork in job._forks if fork.pending]
             if not job.done and not job._unanswered:
-                job._resume(job._readings)
+                job._resume(list(itertools.takewhile(_is_reading, job._readings)))
                 if not job.done:
                     self._plan(job)
 
