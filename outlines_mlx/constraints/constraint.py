@@ -16,15 +16,6 @@ class State(Protocol):
     def mask(self) -> Mask:
         """The legal next tokens; never none. End tokens are legal only where text may end."""
 
-    def forced_bytes(self) -> bytes:
-        """The bytes that must come next."""
-
-    def forced_token(self) -> int | None:
-        """The canonical token for the forced bytes, which `mask` would hold alone."""
-
-    def shortcuts(self) -> list[bytes]:
-        """Byte strings that may lead towards an end, worth trying whole. They need not be legal."""
-
     def accepting(self) -> bool:
         """Whether the text may end here."""
 
@@ -33,6 +24,39 @@ class State(Protocol):
 
     def fork(self) -> State:
         """An independent copy. Cheap."""
+
+    # A source that cannot look ahead inherits these three.
+
+    def forced_bytes(self) -> bytes:
+        """The bytes that must come next."""
+        return b""
+
+    def forced_token(self) -> int | None:
+        """The canonical token for the forced bytes, which `mask` would hold alone."""
+        return None
+
+    def shortcuts(self) -> list[bytes]:
+        """Byte strings that may lead towards an end, worth trying whole. They need not be legal."""
+        return []
+
+
+class FreeText(State):
+    """The state of no constraint. Its mask, if any, only bans what no text may hold."""
+
+    def __init__(self, mask: Mask | None) -> None:
+        self._mask = mask
+
+    def mask(self) -> Any:
+        return self._mask
+
+    def accepting(self) -> bool:
+        return True
+
+    def advance(self, token: int) -> bool:
+        return True
+
+    def fork(self) -> FreeText:
+        return self
 
 
 class Source(Protocol):

@@ -12,7 +12,7 @@ from .. import limits
 from ..errors import ConstraintError
 from ..text.vocabulary import BYTES, Mask, Vocabulary, count_tokens
 from .automaton import Automaton
-from .constraint import dead_end
+from .constraint import State, dead_end
 
 
 def automaton_from_regex(pattern: str) -> Automaton:
@@ -54,7 +54,7 @@ class StockIndex:
         return _Position(self._index, vocabulary, self._index.get_initial_state())
 
 
-class _Position:
+class _Position(State):
     def __init__(self, index: Any, vocabulary: Vocabulary, state: int) -> None:
         self._index = index
         self._vocabulary = vocabulary
@@ -68,15 +68,6 @@ class _Position:
         if not count_tokens(mask):
             raise dead_end()
         return mask
-
-    def forced_bytes(self) -> bytes:
-        return b""
-
-    def forced_token(self) -> None:
-        return None
-
-    def shortcuts(self) -> list[bytes]:
-        return []
 
     def accepting(self) -> bool:
         return bool(self._index.is_final_state(self._state))

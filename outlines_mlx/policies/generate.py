@@ -2,15 +2,17 @@
 
 import dataclasses
 
-from ..constraints.constraint import Language, Violation
+from ..constraints.constraint import FreeText, Language, Violation
 from ..engine.moves import Policy
 from ..errors import RejectedError
 from ..results import Completion
+from .guessing import GuessingWriter
 from .rank import choose
+from .rank_fields import FieldWriter
 from .rejections import Rejections
 from .task import Task
 from .thinking import reason, think
-from .writer import FreeText, Writer
+from .writer import Writer
 
 # Other tokens can spell a rejected text again. That is no new attempt, but it has a bound.
 _SPELLINGS_PER_ATTEMPT = 8
@@ -48,9 +50,7 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
     rejections = Rejections()
     rejected: dict[str, Violation] = {}
     for run in range((1 + options.retries) * _SPELLINGS_PER_ATTEMPT):
-        state = language.source.start(task.vocabulary)
-        inner = dataclasses.replace(task, streams=live)
-        writer = Writer(inner, state, options.max_tokens, language, rejections, run)
+        writer = _writer(dataclasses.replace(task, streams=live), language, rejections, run)
         yield from writer.write()
         speller = writer.speller
         stopped = whole = writer.end is not None
@@ -58,7 +58,8 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
         if speller.stop_string is not None:
             stopped = whole = _is_whole(task, language, speller.text)
         elif not whole and options.on_limit == "close":
-            whole = (yield from writer.close(rejected)) and speller.stop_string is None
+            closed = yield from writer.close(language.source, rejected)
+            whole = closed and speller.stop_string is None
         writer.flush()
 
         value, violation = None, rejected.get(speller.text)
@@ -89,6 +90,18 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
     raise RejectedError(
         f"no valid output in {len(rejected)} attempts; in the last, {violation}", completion
     )
+
+
+def _writer(task: Task, language: Language, rejections: Rejections, attempt: int) -> Writer:
+    options, limit = task.options, task.options.max_tokens
+    if options.rank_fields:
+        return FieldWriter(task, language.source, limit, rejections, attempt)
+    state = language.source.start(task.vocabulary)
+    # A guess makes its draws ahead of time. That would call the user's functions for steps that
+    # are never taken, and miss the bias that earlier attempts put on each step.
+    if options.fast_forward and not (options.sampler or options.logits_processors or attempt):
+        return GuessingWriter(task, state, limit)
+    return Writer(task, state, limit, rejections, attempt)
 
 
 def _is_whole(task: Task, language: Language, text: str) -> bool:

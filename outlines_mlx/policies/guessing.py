@@ -1,6 +1,12 @@
-"""Guessing that the output goes on copying from the prompt."""
+"""Guessing that the output goes on copying from the prompt, to check many tokens in one pass."""
 
+from collections.abc import Sequence
+
+from ..constraints.constraint import State
+from ..engine.moves import Move, Policy, Read, Reading
 from ..text.vocabulary import Mask, Vocabulary, allows
+from .task import Task
+from .writer import Writer
 
 _MATCH_SIZES = (24, 12, 8, 6, 4, 3, 2, 1)  # bytes
 # A match this long is believed even if the prompt continues it in several ways.
@@ -9,7 +15,64 @@ _MOST_OCCURRENCES = 256
 _SHORTEST, _LONGEST = 5, 20  # tokens
 
 
-class Copier:
+class GuessingWriter(Writer):
+    """Writes what `Writer` does: a guess only fetches readings before they are asked for."""
+
+    def __init__(self, task: Task, state: State, limit: int) -> None:
+        super().__init__(task, state, limit)
+        self._copier = _Copier(task.vocabulary, task.prompt.tokens)
+        # Readings by position. Those past the output hold as long as it follows `_guessed`.
+        self._ahead: dict[int, Reading] = {}
+        self._guessed: list[int] = []
+        # How many tokens of the last guess came true, until the copier has learnt from it.
+        self._hits: int | None = None
+
+    def _commit(self, token: int) -> None:
+        if self._guessed[:1] == [token]:
+            del self._guessed[0]
+            self._hits = (self._hits or 0) + 1
+        else:
+            self._guessed = []
+            self._ahead = {at: r for at, r in self._ahead.items() if at <= self._at(self.output)}
+        super()._commit(token)
+
+    def _commit_given(self, tokens: Sequence[int]) -> None:
+        self._ahead, self._guessed = {}, []  # Those readings name other tokens.
+        super()._commit_given(tokens)
+
+    def _fetch(self, reads: list[Read]) -> Policy[list[Reading]]:
+        if missing := [read for read in reads if read.at not in self._ahead]:
+            move = self._move(missing)
+            if reads[-1].draw and self._has_room(self.output):
+                move.guess = lambda: self._guess(move)
+            self._ahead |= dict(enumerate((yield move), missing[0].at))
+        return [self._ahead.pop(read.at) for read in reads]
+
+    def _guess(self, move: Move) -> Move | None:
+        """`move`, continued with the reads that `write` would make if a guess came true."""
+        if self._hits is not None:
+            self._copier.learn(self._hits)
+        self._hits = None
+        state, output, reads = self._state.fork(), list(self.output), list(move.reads)
+        for token in self._copier.propose(bytes(self._written), self._state.mask()):
+            if not self._has_room(output) or not state.advance(token):
+                break
+            output.append(token)
+            copied = len(output)
+            while self._has_room(output) and (forced := state.forced_token()) is not None:
+                reads.append(self._forced_read(output, forced))
+                state.advance(forced)
+                output.append(forced)
+            reads.append(self._decision(output, state.fork()))
+            if len(output) > copied:
+                break
+        if len(output) == len(self.output):
+            return None
+        self._guessed, self._hits = output[len(self.output) :], 0
+        return Move(self._task.prompt.tokens + output, reads, move.reserve)
+
+
+class _Copier:
     """Matches bytes, not tokens: `"Dana` and ` Dana` have no token in common."""
 
     def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:

@@ -1,27 +1,88 @@
-"""Deciding a JSON value by the likelihood of its whole options."""
+"""Writing JSON in which a value with few options is decided by the likelihood of each whole."""
 
 import functools
 import json
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from ..constraints.constraint import State
-from ..engine.moves import Move, Read, Reading
+from ..constraints import walks
+from ..constraints.constraint import Source, State
+from ..engine.moves import Move, Policy, Read, Reading
 from ..results import Candidate, Ranking
 from ..results.json_spans import is_number
 from ..results.logspace import log_sum
 from ..text.speller import Speller
 from ..text.vocabulary import Mask, count_tokens
-from .field_options import Decision, Option
+from .field_options import Decision, FieldFinder, Option
 from .path_tree import Path, PathTree
+from .rejections import Rejections, Step
 from .task import Task, softmax
+from .writer import Writer
 
 NOT_NULL = "not null"
 
 
-class FieldContest:
+class FieldWriter(Writer):
+    def __init__(
+        self, task: Task, source: Source, limit: int, rejections: Rejections, attempt: int
+    ) -> None:
+        super().__init__(task, source.start(task.vocabulary), limit, rejections, attempt)
+        self._finder = FieldFinder(source)
+        # What the output must not go on to spell: a null that has lost its ranking.
+        self._ruled_out = b""
+
+    def _write_without_drawing(self) -> Policy[None]:
+        while self.speller.stop_string is None:
+            yield from super()._write_without_drawing()
+            if not self._has_room(self.output) or not (yield from self._rank_field()):
+                return
+
+    def _bias(self) -> dict[Any, float]:
+        bias = super()._bias()
+        if self._ruled_out and self._ruled_out.startswith(self._written):
+            rest = self._ruled_out[len(self._written) :]
+            bias |= dict.fromkeys(self._task.vocabulary.starting_with(rest), -math.inf)
+        return bias
+
+    def _rank_field(self) -> Policy[bool]:
+        """If a value with few options comes next, decide it. Returns whether it wrote any."""
+        task = self._task
+        if not (decision := self._finder.find(bytes(self._written))):
+            return False
+        contest = _Contest(task, decision, task.prompt.tokens + self.output, self._state)
+        if not contest.fits:
+            return False
+        move = contest.move
+        readings = yield Move(move.tokens, self._unscored + move.reads, move.reserve)
+        ranking, spellings = contest.decide(self._record(readings))
+        self.field_rankings[decision.pointer] = ranking
+
+        steer = task.steering
+        steering = {text: max(map(steer, paths), default=0.0) for text, paths in spellings.items()}
+        scores = {each.text: each.score for each in sorted(ranking, key=lambda each: each.text)}
+        paths = spellings[self._draw_whole(scores, steering)]
+        if not paths:
+            self._ruled_out = bytes(self._written) + (decision.lead_of_others or b"") + b"n"
+            return False
+        path = self._draw_whole(paths, {path: steer(path) for path in paths})
+        tokens = walks.spell(self._state, task.vocabulary, task.vocabulary.decode(path))
+        self._commit_given(tokens[: self._limit - len(self.output)])
+        return True
+
+    def _draw_whole(self, logprobs: dict[Any, float], steering: dict[Any, float]) -> Any:
+        """A decision between whole options, steered as one between tokens is."""
+        options, bias = list(logprobs), self._rejections.bias(self.steps)
+        scores = [logprobs[each] + steering[each] + bias.get(each, 0.0) for each in options]
+        index = self._task.draw(scores, self._attempt, len(self.output), options[0])
+        share = softmax(list(logprobs.values()))[index]
+        self.steps.append(Step(options[index], share, len(options), len(self.output)))
+        return options[index]
+
+
+class _Contest:
     """One decision after `tokens`, where the grammar is at `state`."""
 
     def __init__(self, task: Task, decision: Decision, tokens: list[int], state: State) -> None:
@@ -52,7 +113,8 @@ class FieldContest:
     def _reads_of_others(self, lead: bytes, tokens: list[int], state: State) -> list[Read]:
         """Reads for the mass of all that is not null, at each token boundary within `lead`."""
         vocabulary = self._task.vocabulary
-        state, branch, reads = state.fork(), (tokens[-1],), []
+        branch: Path = (tokens[-1],)
+        state, reads = state.fork(), []
         for token in [*vocabulary.encode(lead), None]:
             # Tokens that reach into the value, but not with the n of null.
             entering = {
@@ -64,7 +126,7 @@ class FieldContest:
             reads.append(Read(len(tokens) - 1, branch, named, _constant(mask)))
             if token is None or not state.advance(token):
                 break
-            branch, lead = (*branch, token), lead[len(vocabulary.spellings[token]) :]  # type: ignore[assignment]
+            branch, lead = (*branch, token), lead[len(vocabulary.spellings[token]) :]
         return reads
 
     def decide(self, readings: list[Reading]) -> tuple[Ranking, dict[str, dict[Path, float]]]:

@@ -2,9 +2,10 @@
 
 import dataclasses
 
+from ..constraints.constraint import FreeText
 from ..engine.moves import Policy
 from .task import Task
-from .writer import FreeText, Writer
+from .writer import Writer
 
 
 def think(task: Task) -> Policy[Task]:
@@ -26,9 +27,8 @@ def reason(task: Task, budget: int, opening: tuple[int, ...] = ()) -> Policy[Tas
         streams=False,
     )
     room = task.room(len(prompt) + len(closing))
-    limit = int(
-        min(budget, max(room - task.options.max_tokens, room / 2))
-    )  # The answer needs some.
+    # The answer keeps its `max_tokens`, or half of the room if that is less.
+    limit = int(min(budget, max(room - task.options.max_tokens, room / 2)))
     writer = Writer(inner, FreeText(task.vocabulary.endless_mask), limit)
     yield from writer.write(until=lambda output: output[-len(closing) :] == closing)
 
