@@ -1,10 +1,9 @@
-"""The routes, and who may use them."""
+"""The routes."""
 
 import contextlib
 import functools
-import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -12,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Send
 
 from ..errors import OutlinesMLXError
+from .access import Guard
 from .backend import Backend
 from .bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from .errors import ApiError, as_api_error
@@ -93,22 +93,8 @@ class Service:
         return {"prompt": await run_in_threadpool(self._backend.detokenize, body.tokens)}
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
-    async def check_key(request: Request) -> None:
-        if api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        # Starlette has read the header's bytes as Latin-1.
-        is_right = secrets.compare_digest(key.encode("latin-1"), api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            raise ApiError(
-                "the API key is missing or wrong; send it as Authorization: Bearer KEY",
-                status=401,
-                code="invalid_api_key",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
-
-    guarded = APIRouter(dependencies=[Depends(check_key)])
+def create_app(service: Service, guards: Sequence[Guard]) -> FastAPI:
+    guarded = APIRouter(dependencies=[Depends(guard) for guard in guards])
     guarded.post("/v1/chat/completions")(service.chat_completions)
     guarded.post("/v1/completions")(service.completions)
     guarded.get("/v1/models")(service.models)

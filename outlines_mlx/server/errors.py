@@ -17,7 +17,7 @@ _CODES = {
     ConstraintError: "invalid_constraint",
     PromptError: "invalid_prompt",
 }
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _INSTEAD = {
     "functions": "tools",
     "function_call": "tool_choice",

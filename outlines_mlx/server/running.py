@@ -11,6 +11,7 @@ import uvicorn
 
 from ..model import Model
 from . import limits
+from .access import guards
 from .app import Service, create_app
 from .backend import Backend
 from .worker import Worker
@@ -38,18 +39,19 @@ class Server(uvicorn.Server):
         backend = Backend(model)
         self.name = name or model.mlx_tokenizer.name_or_path or "model"
         self._worker = Worker(backend.new_loop)
+        self._listener = _listen(host, port)
+        address, port = self._listener.getsockname()[:2]
+        self.is_loopback = ipaddress.ip_address(address).is_loopback
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        service = Service(backend, self._worker, self.name, queue_size)
         config = uvicorn.Config(
-            create_app(Service(backend, self._worker, self.name, queue_size), api_key),
+            create_app(service, guards(api_key, self.is_loopback)),
             lifespan="off",
             ws="none",
             log_level=log_level,
             timeout_graceful_shutdown=_SECONDS_TO_SHUT_DOWN,
         )
         super().__init__(config)
-        self._listener = _listen(host, port)
-        address, port = self._listener.getsockname()[:2]
-        self.is_loopback = ipaddress.ip_address(address).is_loopback
-        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         """Serve until a signal arrives or `should_exit` is set."""

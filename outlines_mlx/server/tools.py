@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..constraints.choices import choice_language
 from ..constraints.constraint import Language
-from ..constraints.output_types import choice_language
 from ..engine.moves import Policy
 from ..policies.rank import pick, rank
 from ..policies.task import Task
@@ -122,7 +122,7 @@ def begin_call(
         # The stop strings and the token limit are about the arguments.
         whole = dataclasses.replace(task.options, end=False, stop_at=(), on_limit="close")
         naming = dataclasses.replace(_continued(task, _BEFORE_NAME), options=whole, streams=False)
-        ranked = yield from rank(naming, choice_language(each + _AFTER_NAME for each in functions))
+        ranked = yield from rank(naming, choice_language([f + _AFTER_NAME for f in functions]))
         name = pick(naming, ranked).text.removesuffix(_AFTER_NAME)
         bare = (dataclasses.replace(c, text=c.text.removesuffix(_AFTER_NAME)) for c in ranked)
         ranking = dataclasses.replace(ranked, candidates=tuple(bare))

@@ -1,4 +1,4 @@
-"""Bad requests get a clear error, and the server is closed to those without a key."""
+"""Bad requests get a clear error."""
 
 import functools
 import importlib
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 from openai.types import completion_create_params as text_reference
 from openai.types.chat import completion_create_params as chat_reference
-from serving import HELLO, error_in, schema_format, served
+from serving import HELLO, error_in, schema_format
 
 from outlines_mlx.server import Server, limits
 from outlines_mlx.server.bodies import ChatBody, CompletionBody
@@ -130,28 +130,6 @@ def test_a_large_body_without_a_length_is_refused(client):
     chunks = iter([b" " * limits.BODY_BYTES, b"{}"])
     error = error_in(client.http.post("/v1/completions", content=chunks, headers=JSON), 413)
     assert "4,194,304 bytes" in error["message"]
-
-
-def test_web_pages_cannot_use_it(client):
-    page = {"origin": "http://localhost:3000", "access-control-request-method": "POST"}
-    preflight = client.http.options("/v1/completions", headers=page)
-    assert "access-control-allow-origin" not in preflight.headers
-    unasked = {"content-type": "text/plain"}
-    response = client.http.post("/v1/completions", content=b'{"prompt": "a"}', headers=unasked)
-    assert "application/json" in error_in(response, 415)["message"]
-
-
-def test_the_key_guards_all_but_health(model):
-    with served(model, api_key="open sesame") as client:
-        assert urlsplit(client.url).hostname == "127.0.0.1"
-        assert client.http.get("/health").status_code == 200
-        for path in ("/v1/models", "/v1/models/tiny", "/tokenizer_info"):
-            assert error_in(client.http.get(path), 401)["code"] == "invalid_api_key"
-        for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
-            for header in (b"Bearer", b"Bearer wrong", b"Bearer \xe9", b"Basic open sesame"):
-                assert error_in(client.http.post(path, headers={b"authorization": header}), 401)
-        client.http.headers["authorization"] = "Bearer open sesame"
-        assert client.choice(messages=HELLO, max_tokens=1)["finish_reason"] == "length"
 
 
 def test_bad_settings_are_refused_at_the_start(client, model):

@@ -1,0 +1,63 @@
+"""Who may use the server. A guard refuses a request by raising."""
+
+import ipaddress
+import secrets
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
+
+from fastapi import Request
+
+from .errors import ApiError
+
+Guard = Callable[[Request], Awaitable[None]]
+
+
+def guards(api_key: str | None, is_loopback: bool) -> list[Guard]:
+    """Without a key, a server on loopback is for this machine and any other is for all."""
+    if api_key is not None:
+        return [_key_guard(api_key)]
+    return [_refuse_rebound_pages] if is_loopback else []
+
+
+def _key_guard(api_key: str) -> Guard:
+    async def check_key(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        # Starlette has read the header's bytes as Latin-1.
+        is_right = secrets.compare_digest(key.encode("latin-1"), api_key.encode())
+        if scheme.lower() != "bearer" or not is_right:
+            raise ApiError(
+                "the API key is missing or wrong; send it as Authorization: Bearer KEY",
+                status=401,
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+
+    return check_key
+
+
+async def _refuse_rebound_pages(request: Request) -> None:
+    """A page that points its own name at loopback can post here as if to its own site.
+
+    Proxies and containers send foreign names as `Host` too. What marks the page is the `Origin`
+    that a browser adds to every POST: its name over plain HTTP, or "null" if it hides that.
+    """
+    host, origin = request.headers.get("host", ""), request.headers.get("origin", "")
+    is_page = origin == "null" or (origin.startswith("http://") and _can_be_rebound(origin))
+    if is_page and _can_be_rebound(f"//{host}"):
+        raise ApiError(
+            f"a web page may not use this server under the name {host!r}; "
+            "use localhost, or start the server with an API key",
+            status=403,
+            code="host_not_allowed",
+        )
+
+
+def _can_be_rebound(url: str) -> bool:
+    """Whether DNS decides where `url` leads, as it does not for localhost or an address."""
+    try:
+        name = urlsplit(url).hostname or ""
+        if name.removesuffix(".").rpartition(".")[2] != "localhost":
+            ipaddress.ip_address(name)
+    except ValueError:
+        return True
+    return False
