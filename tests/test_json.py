@@ -1,11 +1,15 @@
 """JSON Schema: what the mask enforces, what is checked afterwards, and running out of tokens."""
 
 import calendar
+import datetime
+import decimal
 import json
+import pathlib
 from typing import Annotated, Literal
 
 import jsonschema
 import outlines
+import pydantic
 import pytest
 import tiny
 from hypothesis import given
@@ -330,6 +334,26 @@ def test_a_date_must_exist(model, year, month, day):
         text = "{:04}-{:02}-{:02}".format(*case)
         assert accepts(model.compile({"format": "date"}), text) == exists
         assert accepts(model.compile({"format": "date-time"}), text + "T10:00:00Z") == exists
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (pydantic.NaiveDatetime, "2024-02-29T10:00:00"),
+        (pydantic.AwareDatetime, "2024-02-29T10:00:00+01:00"),
+        (datetime.time, "10:00:00Z"),
+        (datetime.timedelta, "P1DT2H"),
+        (decimal.Decimal, "12.50"),
+        (pydantic.HttpUrl, "https://example.com/a"),
+        (pydantic.IPvAnyAddress, "192.0.2.1"),
+        (pydantic.UUID4, "0f8fad5b-d9cb-469f-a165-70867728950e"),
+        (pathlib.Path, "a/b.txt"),
+        (tuple[int, bool], [1, True]),
+        (dict[int, bytes], {"1": "a"}),
+    ],
+)
+def test_the_mask_and_pydantic_agree_on_some_value_of_each_type(model, kind, value):
+    assert accepts(model.compile(create_model("Holder", it=kind)), {"it": value})
 
 
 def test_a_stream_waits_for_the_checks_built_into_pydantic():

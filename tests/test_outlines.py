@@ -21,7 +21,7 @@ from outlines import types
 from outlines.backends import get_regex_logits_processor
 from outlines.generator import SteerableGenerator
 from outlines.processors import OutlinesLogitsProcessor
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 import outlines_mlx
 from outlines_mlx import ConstraintError
@@ -117,6 +117,32 @@ def test_every_output_type(model, output_type, text, value):
 def test_lists_and_unions_of_json_types_have_fields(model):
     assert "/0/kind" in outlines.generate.json(model, list[Pet]).complete("?", **CLOSE).fields
     assert model.complete("?", Pet | Point, rank_fields=True, **CLOSE).fields[""].value
+
+
+@pytest.mark.parametrize("rank_fields", [False, True])
+@pytest.mark.parametrize("first", ["{", "None"])
+def test_an_optional_model_has_fields_unless_it_is_none(first, rank_fields):
+    model = tiny.toy({"?": {first: 0.9}, "*": {"cat": 0.4, "true": 0.4}})
+    result = model.complete("?", Pet | None, rank_fields=rank_fields)
+    stored = outlines_mlx.from_dict(result.to_dict())
+    if first == "None":
+        assert (result.value, result.fields, stored.value) == (None, {}, None)
+    else:
+        assert result.value == Pet(kind="cat", old=True) == Pet(**stored.value)
+        assert result.fields["/kind"].value == stored.fields["/kind"].value == "cat"
+
+
+def test_typed_dicts_of_the_standard_library_may_be_nested(model):
+    class Panel(typing.TypedDict):
+        rows: typing.Annotated[list[Flags], Field(max_length=1)]
+        main: typing.NotRequired[Flags | None]
+
+    constraint = model.compile(Panel)
+    assert constraint.accepts('{"rows": [{"on": true}], "main": null}')
+    assert constraint.accepts('{"rows": []}')
+    assert not constraint.accepts('{"rows": [{"on": true}, {"on": true}]}')
+    assert not constraint.accepts('{"rows": [], "main": {"on": 1}}')
+    assert model.compile(list[Flags]).accepts('[{"on": true}]')
 
 
 def test_every_built_in_pattern_but_the_one_with_lookaheads_generates(model):

@@ -111,6 +111,7 @@ def chain(length):
         (lambda: Regex(r"\w" * 50_000), "classes written out"),
         (lambda: Regex("(" * 5000 + "a" + ")" * 5000), "50 nested groups"),
         (lambda: Regex("a{100001}"), "100,000 repetitions"),
+        (lambda: Regex("((a{1000}){1000}){1000}"), "shortest match"),
         (lambda: CFG("start: " + '"a" ' * 200_000), "characters in a grammar"),
         (lambda: {"description": "a" * 500_001}, "500,000 characters in a schema"),
         (lambda: nested(101), "100 nested"),

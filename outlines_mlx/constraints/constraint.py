@@ -85,6 +85,10 @@ class Language:
     # Text to value, when the answer is to be picked by ranking whole candidates.
     choices: Mapping[str, Any] = field(default_factory=dict)
 
+    def has_fields(self, text: str) -> bool:
+        """Outlines writes the other half of an `Optional[Model]` as Python does, not as JSON."""
+        return self.is_json and text != "None"
+
 
 class Constraint:
     """An output type compiled by `Model.compile`. It can stand wherever an output type can."""

@@ -45,6 +45,7 @@ def to_rust(pattern: str, within: Ranges = _ANY) -> str:
     """A Rust regex for the strings that `pattern` matches in full, of characters `within`."""
     tree = _parse(pattern)
     text = _Writer(within).sequence(tree, tree.state.flags, first=True, last=True)
+    limits.SHORTEST_MATCH.check(tree.getwidth()[0])  # Nested repetitions multiply.
     return text or "(?:)"
 
 

@@ -27,42 +27,20 @@ _FORMAT_PATTERNS = {f"uuid{version}": _UUID.replace("V", version) for version in
 _FORMAT_PATTERNS |= {"date": _DATE, "date-time": _DATE}
 _FORMAT_PATTERNS["uri-template"] = r"^([^{}<> ]|\{[^{}<> ]+\})*$"
 
-_PLAIN = frozenset(
-    [
-        "type",
-        "enum",
-        "const",
-        "required",
-        "minimum",
-        "maximum",
-        "exclusiveMinimum",
-        "exclusiveMaximum",
-        "multipleOf",
-        "minLength",
-        "maxLength",
-        "pattern",
-        "minItems",
-        "maxItems",
-        "minProperties",
-        "maxProperties",
-    ]
-)
+_PLAIN = {
+    *("type", "enum", "const", "required", "pattern"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+}
 _COMBINERS = ("allOf", "anyOf", "oneOf")
-_UNMASKABLE = frozenset(
-    [
-        "uniqueItems",
-        "contains",
-        "not",
-        "if",
-        "propertyNames",
-        "dependencies",
-        "dependentRequired",
-        "dependentSchemas",
-        "unevaluatedProperties",
-        "unevaluatedItems",
-    ]
-)
-_SCHEMA_VALUED = "contains not if then else propertyNames unevaluatedProperties unevaluatedItems"
+_UNMASKABLE_SCHEMAS = {
+    *("contains", "not", "if", "propertyNames"),
+    *("unevaluatedProperties", "unevaluatedItems"),
+}
+_UNMASKABLE = {
+    *_UNMASKABLE_SCHEMAS,
+    *("uniqueItems", "dependencies", "dependentRequired", "dependentSchemas"),
+}
 
 
 class Keys(Enum):
@@ -147,7 +125,7 @@ class Relaxation:
         if key in ("$dynamicRef", "$recursiveRef"):
             raise ConstraintError(f"the schema keyword {key} is not supported; use $ref")
         # These are converted only so that a bad $ref in them is refused now.
-        if key in _SCHEMA_VALUED.split():
+        if key in _UNMASKABLE_SCHEMAS or key in ("then", "else"):
             convert(value)
         elif key in ("dependencies", "dependentSchemas"):
             for each in value.values():

@@ -27,23 +27,16 @@ _SOMETIMES_MASKABLE = {
     "multipleOf": {"multipleOf"},
 }
 
-
 # llguidance counts in doubles.
 _LARGEST_EXACT = 2**53
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # The parts of Pydantic that check no more than their JSON Schema says.
-_SCHEMA_SAYS_ALL = {"any", "bool", "enum", "float", "int", "literal", "none", "str"}
-_SCHEMA_SAYS_ALL |= {"dict", "frozenset", "list", "set", "tuple", "typed-dict", "typed-dict-field"}
-_SCHEMA_SAYS_ALL |= {
-    "default",
-    "definition-ref",
-    "definitions",
-    "nullable",
-    "tagged-union",
-    "union",
+_SCHEMA_SAYS_ALL = {
+    *("any", "bool", "enum", "float", "int", "literal", "none", "str"),
+    *("dict", "frozenset", "list", "set", "tuple", "typed-dict", "typed-dict-field"),
+    *("default", "definition-ref", "definitions", "nullable", "tagged-union", "union"),
+    *("dataclass", "dataclass-args", "dataclass-field", "model", "model-field", "model-fields"),
 }
-_SCHEMA_SAYS_ALL |= {"dataclass", "dataclass-args", "dataclass-field"}
-_SCHEMA_SAYS_ALL |= {"model", "model-field", "model-fields"}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,15 @@ from outlines.types import dsl
 from .. import limits
 from ..errors import ConstraintError
 from . import regexes
+from .json_types import backported
+
+
+def term_of(output_type: Any) -> Any:
+    try:
+        return dsl.python_types_to_terms(backported(output_type))
+    except (TypeError, ValueError, RecursionError) as error:
+        reason = str(error).partition(" Please open an issue")[0]
+        raise ConstraintError(f"unsupported output type {output_type!r:.80}: {reason}") from None
 
 
 def contains_schema(term: dsl.Term) -> bool:

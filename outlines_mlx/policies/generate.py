@@ -75,7 +75,7 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
             finish_reason="stop" if stopped else "length",
             truncated=not whole,
             _value=value,
-            _is_json=language.is_json,
+            _is_json=language.has_fields(speller.text),
             _field_rankings=writer.field_rankings,
         )
         if not violation:

@@ -44,7 +44,7 @@ def rank(task: Task, language: Language, k: int | None = None) -> Policy[Ranking
             contest.tree.spell(path, contest.overlap),
             task.describe_end(contest.tree.readings[path]) if contest.end else None,
             _value=value,
-            _is_json=language.is_json,
+            _is_json=language.has_fields(text),
         )
         logprob = completion.logprob
         candidates.append(Candidate(value, text, logprob, scores[index], shares[index], completion))

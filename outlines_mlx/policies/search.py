@@ -190,7 +190,8 @@ class _Search:
             for depth, token in enumerate(path):
                 speller.add(task.describe(token, readings[path[:depth]]))
             end = task.describe_end(readings[path])
-            whole = task.completion(speller, end, _value=value, _is_json=self._language.is_json)
+            is_json = self._language.has_fields(speller.text)
+            whole = task.completion(speller, end, _value=value, _is_json=is_json)
             candidates.append(
                 Candidate(value, whole.text, whole.logprob, whole.logprob, None, whole)
             )
