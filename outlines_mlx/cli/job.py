@@ -13,7 +13,7 @@ from . import display, models, progress, sharing
 from .conflicts import flag
 from .failures import CommandError, Status, Stopped, UsageError, say
 from .formats import format_for
-from .output import Output
+from .output import Output, OutputChanged
 from .prior import Prior
 from .prior_sample import Sample
 from .ranks import Ranks
@@ -33,7 +33,7 @@ def run(task: Task, args: argparse.Namespace) -> Status:
             job.prepare(resources)
             job.work()
     except (Exception, KeyboardInterrupt) as error:
-        if job and job.has_begun and not isinstance(error, UsageError):
+        if job and job.has_begun and not isinstance(error, UsageError | OutputChanged):
             error.add_note(job.how_to_resume())
         elif ranks.size > 1:  # The launcher reports success whatever its ranks do.
             error.add_note(f"the job is unfinished (rank {ranks.rank})")

@@ -25,6 +25,10 @@ _REMEDY = "name another --output, or pass --overwrite to start again"
 _SPOKEN = {"choice": "list of choices", "command": "command"}
 
 
+class OutputChanged(CommandError):
+    """Another program has touched the output, so the job no longer knows what is in it."""
+
+
 class Output:
     """Holds a lock, so that two jobs cannot write one file. Nothing is changed before `begin`."""
 
@@ -34,7 +38,7 @@ class Output:
         self.prior_path = path.with_name(path.name + ".prior.json")
         self._layout, self._overwrite, self._makes_prior = layout, overwrite, makes_prior
         self._record: dict[str, Any] = {}
-        self._kept_bytes = 0
+        self._kept_bytes = 0  # What an earlier run left that is sound, and all written since.
         self._synced = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -137,7 +141,9 @@ class Output:
     def append(self, record: bytes) -> None:
         try:
             while record:
-                record = record[self._file.write(record) :]
+                written = self._file.write(record)
+                self._kept_bytes += written
+                record = record[written:]
             if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
                 self._sync()
         except OSError as error:
@@ -149,4 +155,10 @@ class Output:
 
     def _sync(self) -> None:
         os.fsync(self._file.fileno())
+        # An editor saves a new file under the old name, and later rows would go to the lost one.
+        if not self.path.exists() or self.path.stat().st_size != self._kept_bytes:
+            raise OutputChanged(
+                f"{self.path} was removed or changed while the job was writing it; "
+                "the same command goes on from the rows that it holds now"
+            )
         self._synced = time.monotonic()

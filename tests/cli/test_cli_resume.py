@@ -173,6 +173,28 @@ def test_two_jobs_cannot_write_one_file(cli, reviews):
         assert cli(*JOB).refused("another job is writing")
 
 
+@pytest.mark.parametrize("is_saved_again", [False, True])
+def test_output_that_is_replaced_under_a_job_is_not_called_finished(
+    cli, reviews, monkeypatch, is_saved_again
+):
+    append = Output.append
+
+    def append_after_an_editor(self, record):
+        if record.startswith(b'{"row": 5,'):
+            so_far = self.path.read_bytes()
+            self.path.unlink()
+            if is_saved_again:
+                self.path.write_bytes(so_far)
+        append(self, record)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "append", append_after_an_editor)
+        assert cli(*JOB).refused("out.jsonl was removed or changed")
+    assert json.loads(Path("out.jsonl.job.json").read_text())["finished"] is False
+    assert cli(*JOB).status == 0
+    assert [line["input"] for line in read_output()] == reviews
+
+
 def test_input_that_changes_under_a_job_stops_it(cli, reviews, monkeypatch):
     begin = Output.begin
 
