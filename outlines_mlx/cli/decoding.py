@@ -4,8 +4,9 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from .failures import CommandError, say
 
@@ -24,6 +25,21 @@ _UTF8_CHARACTER = re.compile(
 # Other code pages decode as Windows-1252 too, but to whole words of accented letters, or to
 # punctuation in the middle of a word.
 _NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[^\x00-\x7f\xa0—–…•·]{6}|[a-z][ŽŠŸˆ‡†‰ƒ‹›¹³¥¤¦¨¯¸][a-z]")
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+
+    def open(self) -> TextIO:
+        """Line ends of every kind become line feeds, within cells too."""
+        return self.path.open(encoding=self.encoding)
+
+    def lines(self) -> Iterator[str]:
+        """Without the marks left where files were joined, or the Ctrl-Z that ends a DOS file."""
+        with self.open() as file:
+            yield from (line.removeprefix("\ufeff").removesuffix("\x1a") for line in file)
 
 
 def read_text(path: Path) -> str:

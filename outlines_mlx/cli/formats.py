@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 from ..results import from_dict
 from .failures import describe
 from .source import Entry
-from .tables.rows import as_text, distinct, fold
+from .tables.rows import Typed, as_json, as_text, distinct, fold
 from .tasks import Result, Task
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
@@ -54,12 +54,12 @@ class JsonLines:
         self._task = task
 
     def encode(self, entry: Entry, outcome: Result | Exception) -> bytes:
-        line: dict[str, Any] = {"row": entry.number, "input": entry.values}
         if isinstance(outcome, Exception):
-            line["error"] = describe(outcome)
+            answer: dict[str, Any] = {"error": describe(outcome)}
         else:
-            line |= {"result": outcome.to_dict(), **self._task.remarks(outcome)}
-        text = json.dumps(line, ensure_ascii=False, allow_nan=False)
+            answer = {"result": outcome.to_dict(), **self._task.remarks(outcome)}
+        rest = json.dumps(answer, ensure_ascii=False, allow_nan=False).removeprefix("{")
+        text = f'{{"row": {entry.number}, "input": {as_json(entry.values)}, {rest}'
         # Legal in JSON, but many readers would end a line at them.
         return _bytes(re.sub("[\x85\u2028\u2029]", lambda it: f"\\u{ord(it[0]):04x}", text) + "\n")
 
@@ -67,7 +67,7 @@ class JsonLines:
         return (line for line in file if line.endswith(b"\n"))
 
     def decode(self, record: bytes) -> Stored:
-        line = json.loads(record)
+        line = json.loads(record, parse_float=Typed)  # A true label may be a number.
         if "error" in line:
             return Stored(line["row"], line["error"], {})
         return Stored(line["row"], None, self._task.cells(from_dict(line["result"]), line["input"]))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from .decoding import read_text
 from .failures import CommandError
+from .small_files import digest
 
 if TYPE_CHECKING:
     from ..model import Model
@@ -70,8 +71,3 @@ def _digest_of_folder(folder: Path, patterns: tuple[str, ...]) -> str:
     files = sorted({file for pattern in patterns for file in folder.glob(pattern)})
     digests = "".join(digest(file) for file in files if file.is_file())
     return hashlib.sha256(digests.encode()).hexdigest()
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,5 +1,6 @@
 """Files that are read or written whole: schemas, priors and a job's record."""
 
+import hashlib
 import json
 import os
 from collections import Counter
@@ -55,6 +56,11 @@ def read_schema(path: Path) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise CommandError(f"{path}: a JSON Schema is an object, not {json.dumps(schema):.40}")
     return schema
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def repeated(texts: list[str]) -> str | None:

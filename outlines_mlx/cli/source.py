@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import models
 from .failures import CommandError, UsageError
-from .tables import DEFAULT_COLUMN, open_table
-from .tables.rows import Row, fold, require_columns, text_in
+from .small_files import digest
+from .tables import open_table
+from .tables.rows import DEFAULT_COLUMN, Row, fold, require_columns, text_in
 from .tasks import Item
 
 # {name}, or {{name}} for the braces themselves. Braces around anything else, such as an example
@@ -60,12 +60,11 @@ class Source:
         )
         self._stamp = self._current_stamp()
         self.total, self.columns = self._survey()
-        for name in wanted:  # In JSON, rows may differ in how they spell a name.
-            spellings = {fold(each): each for each in self.columns}
-            require_columns(list(spellings.values()), [name], str(self.path))
+        spellings = {fold(name): name for name in self.columns}  # Rows of JSON may differ in them.
+        require_columns(list(spellings.values()), wanted, str(self.path))
         how = ("column", "template", "input_format", "encoding", "sheet")
         self.settings = {name: getattr(args, name) for name in how}
-        self.settings |= {"input": models.digest(self.path), "column": self._template.columns}
+        self.settings |= {"input": digest(self.path), "column": self._template.columns}
 
     def _survey(self) -> tuple[int, list[str]]:
         total, problem = 0, None

@@ -55,6 +55,16 @@ def test_labels_match_loosely_and_strange_ones_are_counted(cli, library):
     assert [summary[name] for name in ("labelled", "unknown_labels", "accuracy")] == [2, 1, 0.5]
 
 
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
+def test_numbers_in_json_keep_their_spelling(cli, library, output):
+    best = library.rank("hi", ["1.10", "1.20"]).best.text
+    row = f'{{"text": "hi", "gold": {best}, "ids": [12345678901234567890.5]}}'
+    Path("in.jsonl").write_text(row)
+    flags = ["--choice", "1.10", "--choice", "1.20", "--label-column", "gold", "--json"]
+    assert cli("choice", *files("in.jsonl", output), *flags).json["accuracy"] == 1
+    assert "[12345678901234567890.5]" in Path(output).read_text(encoding="utf-8")
+
+
 def test_batch_prior_is_the_librarys_and_serves_later_files(cli, library, reviews):
     assert cli("choice", *files(), *CHOICES, "--prior", "batch").status == 0
     expected = [r.to_dict() for r in library.rank_batch(texts_of(reviews), COLOURS, prior="batch")]
@@ -88,6 +98,15 @@ def test_generate_spreadsheet_has_a_column_for_each_field(cli, library, reviews)
         assert json.loads(row["customer.paid"]) == result.value["customer"]["paid"]
         confidence = result.fields["/customer/paid"].probability
         assert float(row["customer.paid_probability"]) == pytest.approx(confidence, abs=1e-4)
+
+
+def test_a_required_key_that_has_no_column_is_kept_in_the_text(cli):
+    Path("schema.json").write_text(json.dumps(SCHEMA | {"required": ["kind", "note"]}))
+    Path("in.txt").write_text("hi")
+    flags = ["--schema", "schema.json", "--max-tokens", 8, "--on-limit", "close"]
+    cli("generate", *files("in.txt", "out.csv"), *flags)
+    (row,) = read_output("out.csv")
+    assert (row["input_text"], "note" in json.loads(row["text"])) == ("hi", True)
 
 
 def test_no_cell_can_run_as_a_formula(cli):

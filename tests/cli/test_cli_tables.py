@@ -93,7 +93,10 @@ def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_l
         ("a.csv", "text\n" + "a" * 200_000, ["a" * 200_000]),
         ("a.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"open\n3\tx', ['"Hi" she said', '"open', "x"]),
         ("a.json", '["a", {"text": 1.50}, {"text": 1e3}, {"text": NaN}]', ["a", "1.50", "1e3", ""]),
-        ("a.jsonl", '{"text": ["é", true]}', ['["é", true]']),
+        ("a.jsonl", '{"text": ["é", true, {"a": 1.50}]}', ['["é", true, {"a": 1.50}]']),
+        ("a.jsonl", '["a", "b"]\n', ["a", "b"]),
+        ("a.csv", "id,text\n1,a|text|b\n2,c\n", ["a|text|b", "c"]),
+        ("a.csv", "Made by,Ann\nid,text\n1,a\n", ["a"]),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",
 )
@@ -123,6 +126,10 @@ def test_a_bad_line_spoils_only_its_own_row():
         ("a.csv", "text\nこんにちは".encode("shift_jis"), "--encoding"),
         ("a.json", '[\n"a",\n"b" "c"]', "line 3: not valid JSON"),
         ("a.json", '["a", "b', "unterminated string"),
+        ("a.json", '{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
+        ("a.json", '{"id": [1, 2], "text": ["a", "b"]}', "not a list of rows"),
+        ("a.csv", "id,body,kind\n1,a,image\n2,b,text\n", "no column 'text', only 'id', 'body'"),
+        ("a.csv", "body,kind\na,text\nb,text\n", "no column 'text', only 'body', 'kind'"),
         ("a.xlsx", b"\xd0\xcf\x11\xe0", "save it as plain .xlsx"),
         ("a.xlsx", "text", "cannot be read as a workbook"),
         ("a.parquet", "text", "cannot be read as Parquet"),
@@ -132,6 +139,34 @@ def test_a_bad_line_spoils_only_its_own_row():
 def test_what_cannot_be_read_names_its_cause(name, content, cause):
     with pytest.raises(CommandError, match=re.escape(cause)):
         read(saved(name, content))
+
+
+def test_the_cells_of_a_json_line_are_not_rows():
+    problems = read(saved("a.jsonl", '["text", "label"]\n["hi", "red"]\n'))
+    assert [problem[:26] for problem in problems] == [f"line {n}: a row is an object" for n in "12"]
+
+
+def test_a_repeated_column_does_not_take_the_name_of_another():
+    assert read(saved("a.csv", "a,a,a_2\n1,2,3\n"), ["a_2"]) == [("3",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected", "notice"),
+    [
+        ("a.csv", "body,kind\na,text\nb,image\n", ["image"], "line 2: taking this for the header"),
+        ("a.csv", "id,text,n\n1,a\nb,5\n", ["a", "5"], "line 2: only 2 of 3 cells"),
+        ("a.tsv", 'id\ttext\n1\t"a"\n2\t"b" c\n', ['"a"', '"b" c'], "line 3: a quote does not"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', ["a\n2\t5"], "line 2: quotes make one row"),
+        ("a.tsv", '\nid\ttext\t\n1\t"a\nb"\n', ["a\nb"], ""),
+    ],
+)
+def test_a_doubtful_reading_is_pointed_out_once(capsys, name, content, expected, notice):
+    table = open_table(saved(name, content), ["text"])
+    for _ in range(2):
+        assert [row.values["text"] for row in table()] == expected
+    said = capsys.readouterr().err
+    assert notice in said
+    assert said.count("\n") == bool(notice)
 
 
 def test_encoding_and_format_can_be_stated():

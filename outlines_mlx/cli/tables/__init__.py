@@ -1,18 +1,13 @@
 """Data files as streams of rows."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..decoding import detect_encoding
-from ..failures import CommandError
+from ..decoding import TextFile, detect_encoding
+from ..failures import CommandError, say
 from . import delimited, json_rows, packed
-from .rows import Row, fold
-
-DEFAULT_COLUMN = "text"
-
-# Each call reads the file again from its start.
-Table = Callable[[], Iterator[Row]]
+from .rows import DEFAULT_COLUMN, Row, Table, fold
 
 _BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
@@ -42,6 +37,11 @@ def open_table(
     if path.exists() and not path.is_file():
         raise CommandError(f"{path} is not a regular file, which a job needs in order to resume")
     kind = kind or _kind_of(path)
+
+    @functools.cache  # Once, however often the file is read.
+    def notify(remark: str) -> None:
+        say(f"{path}, {remark}")
+
     if sheet is not None and kind != "xlsx":
         raise CommandError(f"--sheet is for workbooks, and {path} is none")
     if kind in ("xlsx", "parquet"):
@@ -49,18 +49,18 @@ def open_table(
             raise CommandError(f"--encoding is for text files, and {path} is none")
         if kind == "parquet":
             return functools.partial(packed.parquet_rows, path, wanted)
-        return functools.partial(packed.workbook_rows, path, wanted, sheet)
+        return functools.partial(packed.workbook_rows, path, wanted, sheet, notify)
 
     with path.open("rb") as file:
         encoding = detect_encoding(file, str(path), "name its encoding with --encoding", encoding)
-    source = delimited.TextFile(path, encoding)
+    source = TextFile(path, encoding)
     if kind in ("json", "jsonl"):
-        return functools.partial(json_rows.read, source, kind == "jsonl", DEFAULT_COLUMN)
+        return functools.partial(json_rows.read, source, kind == "jsonl")
     if kind == "lines":
         if list(map(fold, wanted)) == [DEFAULT_COLUMN] and not _has_tabbed_header(source):
             return functools.partial(_lines, source)
         kind = "tsv"  # Spreadsheets save tab-separated tables as .txt.
-    return delimited.table(source, wanted, "\t" if kind == "tsv" else ",")
+    return delimited.table(source, wanted, "\t" if kind == "tsv" else ",", notify)
 
 
 def _kind_of(path: Path) -> str:
@@ -76,12 +76,12 @@ def _kind_of(path: Path) -> str:
     return kind
 
 
-def _has_tabbed_header(source: delimited.TextFile) -> bool:
+def _has_tabbed_header(source: TextFile) -> bool:
     cells = next(source.lines(), "").split("\t")
     return len(cells) > 1 and DEFAULT_COLUMN in map(fold, cells)
 
 
-def _lines(source: delimited.TextFile) -> Iterator[Row]:
+def _lines(source: TextFile) -> Iterator[Row]:
     for line in source.lines():
         if line.strip():
             yield Row({DEFAULT_COLUMN: line.removesuffix("\n")})

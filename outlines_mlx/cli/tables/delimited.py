@@ -3,34 +3,18 @@
 import csv
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TextIO
 
+from ..decoding import TextFile
 from ..failures import CommandError
-from .grid import HEAD_ROWS, Line, find_header, likely_names, named_rows
-from .rows import Row, require_columns
+from .grid import HEAD_ROWS, Line, Notify, find_header, likely_names, named_rows
+from .rows import Row, Table, require_columns
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 
 csv.field_size_limit(sys.maxsize)
-
-
-@dataclass(frozen=True)
-class TextFile:
-    path: Path
-    encoding: str
-
-    def open(self) -> TextIO:
-        """Line ends of every kind become line feeds, within cells too."""
-        return self.path.open(encoding=self.encoding)
-
-    def lines(self) -> Iterator[str]:
-        """Without the marks left where files were joined, or the Ctrl-Z that ends a DOS file."""
-        with self.open() as file:
-            yield from (line.removeprefix("\ufeff").removesuffix("\x1a") for line in file)
 
 
 @dataclass(frozen=True)
@@ -68,17 +52,16 @@ class _Dialect:
                 yield Line(number, latest.removesuffix("\n").split(self.separator), problem)
 
 
-def table(source: TextFile, wanted: Sequence[str], usual: str) -> Callable[[], Iterator[Row]]:
+def table(source: TextFile, wanted: Sequence[str], usual: str, notify: Notify) -> Table:
     dialect, header = _find_layout(source, wanted, usual)
     require_columns(header.names, wanted, str(source.path))
-    # Programs write TSV both with CSV's quoting and with none.
-    if dialect.separator == "\t" and not _quotes_are_sound(source, dialect):
-        dialect = replace(dialect, quoted=False)
+    if dialect.separator == "\t":
+        dialect = replace(dialect, quoted=_uses_quoting(source, dialect, notify))
 
     def rows() -> Iterator[Row]:
         try:
             lines = dialect.read(source.lines(), strict=True)
-            yield from named_rows(lines, header, open_ended=False)
+            yield from named_rows(lines, header, notify, open_ended=False)
         except csv.Error as error:
             raise CommandError(f"{source.path}, {error}") from None
 
@@ -102,10 +85,10 @@ def _find_layout(source: TextFile, wanted: Sequence[str], usual: str) -> tuple[_
         raise CommandError(f"{source.path} has no header in its first {HEAD_ROWS} lines")
 
     # Of those on the highest line the widest, since a wrong separator splits nothing.
-    highest = min(header.number for _, header in layouts)
-    dialect, header = max(
-        layouts, key=lambda each: (_is_near(each[1], highest, top), len(each[1].cells))
-    )
+    dialect, header = min(layouts, key=lambda each: (each[1].number, -len(each[1].cells)))
+    if header.filled == 1:  # It may be a title that happens to be the column's name.
+        near = [each for each in layouts if _is_near(each[1], header.number, top)]
+        dialect, header = max(near, key=lambda each: len(each[1].cells))
     if len(header.cells) == 1:  # With one column, a comma in a line is part of the text.
         dialect = replace(dialect, separator="\t" if usual == "\t" else _NO_SEPARATOR)
     return dialect, header
@@ -121,8 +104,26 @@ def _is_padded(header: str, separator: str) -> bool:
     return separator in header and header.count(separator) == header.count(separator + " ")
 
 
-def _quotes_are_sound(source: TextFile, dialect: _Dialect) -> bool:
+def _uses_quoting(source: TextFile, dialect: _Dialect, notify: Notify) -> bool:
+    """Programs write TSV both with CSV's quoting and with none."""
+    joined = None
     try:
-        return not any(line.problem for line in dialect.read(source.lines(), strict=True))
-    except csv.Error:
+        for line in dialect.read(source.lines(), strict=True):
+            if line.problem:
+                raise csv.Error(f"line {line.number}: a quote does not enclose its cell")
+            if joined is None and _joins_whole_rows(line.cells):
+                joined = line.number
+    except csv.Error as error:
+        notify(f"{error}, so all the quotes in this file are read as text")
         return False
+    if joined:
+        notify(
+            f"line {joined}: quotes make one row of lines that each look like a row; "
+            "if they are part of the text, save the table as CSV"
+        )
+    return True
+
+
+def _joins_whole_rows(cells: list[str]) -> bool:
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines)

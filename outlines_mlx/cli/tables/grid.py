@@ -1,12 +1,16 @@
 """From a grid of cells, as CSV files and worksheets hold them, to named rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .rows import Row, distinct, fold, matches, tidy
 
 # How far down the header is looked for.
 HEAD_ROWS = 100
+
+# Tells the user of a reading that may not be the one they meant.
+Notify = Callable[[str], None]
 
 
 class Line(NamedTuple):
@@ -32,7 +36,17 @@ def find_header(head: Sequence[Line], wanted: Sequence[str]) -> Line | None:
         following = next(line for line in head if line.number > found[0].number and line.filled)
         if following is found[1] and following.filled > 1:
             return following
-    return found[0] if found else None
+    return found[0] if found and not _is_data(found, head) else None
+
+
+def _is_data(found: Sequence[Line], head: Sequence[Line]) -> bool:
+    """Whether the first of `found` is a row that has a wanted name as a value, as in `7,text`."""
+    first = found[0]
+    above = (line for line in reversed(head) if line.number < first.number)
+    adjoining = itertools.takewhile(lambda line: line.filled, above)
+    return any(line.filled >= first.filled > 1 for line in adjoining) and (
+        any(map(str.isdecimal, first.names)) or any(line.names != first.names for line in found)
+    )
 
 
 def likely_names(head: Sequence[Line]) -> list[str]:
@@ -41,16 +55,28 @@ def likely_names(head: Sequence[Line]) -> list[str]:
     return [name for name in widest.names if name] if widest else []
 
 
-def named_rows(lines: Iterable[Line], header: Line, *, open_ended: bool) -> Iterator[Row]:
+def named_rows(
+    lines: Iterable[Line], header: Line, notify: Notify, *, open_ended: bool
+) -> Iterator[Row]:
     """The lines below `header`. Cells past its end are an error unless `open_ended`."""
     named, folded = header.names, list(map(fold, header.cells))
     names = distinct(name or f"column_{place}" for place, name in enumerate(named, 1))
+    width = max(place for place, name in enumerate(named, 1) if name)
+    expects_all_cells = not open_ended
     for line in lines:
         cells, problem = line.cells, line.problem
+        if line.number < header.number and line.filled:
+            notify(f"line {header.number}: taking this for the header, and skipping all above it")
         if line.number <= header.number or not line.filled:
             continue
         if header.filled > 1 and list(map(fold, cells)) == folded:  # Files joined end to end.
             continue
+        if expects_all_cells and len(cells) < width:
+            expects_all_cells = False  # Some programs leave out the empty cells of every row.
+            notify(
+                f"line {line.number}: only {len(cells)} of {width} cells; reading those missing "
+                "here and below as empty, though a line break outside quotes looks the same"
+            )
         values = {
             name: cell
             for name, given, cell in zip(names, named, cells + [""] * len(names), strict=False)

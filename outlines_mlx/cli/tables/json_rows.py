@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from ..decoding import TextFile
 from ..failures import CommandError
 from ..small_files import json_problem
-from .delimited import TextFile
-from .rows import Row, Typed, tidy
+from .rows import DEFAULT_COLUMN, Row, Typed, tidy
 
 _BLOCK = 1 << 16
 _SIGNIFICANT = re.compile(r"[^\s\ufeff\x1a]")
+_LIST_OF_CELLS = re.compile(r"\[\s*[^{\s].*\]")
 # An error this near the end of what has been read may only be a value cut in two.
 _MARGIN = 64
 
@@ -33,7 +34,6 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _number(spelling: str) -> Typed | str:
     number = Typed(spelling)
-    number.spelling = spelling
     return number if math.isfinite(number) else spelling
 
 
@@ -45,31 +45,40 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def read(source: TextFile, by_line: bool, column: str) -> Iterator[Row]:
-    """Rows from objects. A bare string is a row that has only `column`."""
+def read(source: TextFile, by_line: bool) -> Iterator[Row]:
+    """Rows from objects. A bare string is a row that has only the default column."""
     if by_line and _has_one_value_a_line(source):
         for number, line in enumerate(source.lines(), 1):
             try:
                 if line.strip():
-                    yield _row(_DECODER.decode(line.strip().removesuffix(",")), column, number)
+                    yield _row(_DECODER.decode(line.strip().removesuffix(",")), number)
             except json.JSONDecodeError as error:
                 yield Row({}, f"line {number}: {json_problem(error)}")
         return
     with source.open() as file:
         scanner = _Scanner(file, str(source.path))
         for value in scanner.items():
-            yield _row(value, column, scanner.line)
+            yield _row(value, scanner.line)
 
 
 def _has_one_value_a_line(source: TextFile) -> bool:
     """Not so for a list or for indented objects, which also get saved as .jsonl."""
-    first = next(filter(None, map(str.strip, source.lines())), "")
+    lines = filter(None, map(str.strip, source.lines()))
+    first, second = next(lines, ""), next(lines, "")
+    if second and _LIST_OF_CELLS.fullmatch(first):  # Its items must not pass for rows.
+        return True
     return first != "{" and not first.startswith("[")
 
 
-def _row(value: Any, column: str, line: int) -> Row:
+def _holds_columns(value: Any) -> bool:
+    """As pandas writes a table by default, and as a list of rows is wrapped in an object."""
+    columns = value.values() if isinstance(value, dict) else ()
+    return bool(columns) and all(isinstance(each, list | dict) for each in columns)
+
+
+def _row(value: Any, line: int) -> Row:
     if isinstance(value, str):
-        return Row({column: value})
+        return Row({DEFAULT_COLUMN: value})
     if not isinstance(value, dict):
         return Row({}, f"line {line}: a row is an object or a string, not {json.dumps(value):.40}")
     if isinstance(value, _Repeated):
@@ -88,6 +97,14 @@ class _Scanner:
 
     def items(self) -> Iterator[Any]:
         """The items of each list in the file, and the values that stand outside any list."""
+        if self._peek() == "{":
+            first = self._value()
+            if _holds_columns(first) and not self._peek():
+                raise CommandError(
+                    f"{self._name} is one object of lists or objects, not a list of rows; "
+                    'save it as [{"text": ...}, ...], in pandas with orient="records"'
+                )
+            yield first
         while self._peek():
             if not self._take("["):
                 yield self._value()

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..failures import CommandError
-from .grid import HEAD_ROWS, Line, find_header, likely_names, named_rows
+from .grid import HEAD_ROWS, Line, Notify, find_header, likely_names, named_rows
 from .rows import Row, distinct, matches, require_columns, tidy
 
 _PARQUET_BATCH = 256
@@ -34,14 +34,16 @@ def _library(name: str, path: Path, what: str) -> Iterator[Any]:
         raise CommandError(f"{path} cannot be read as {what}: {error}") from error
 
 
-def workbook_rows(path: Path, wanted: Sequence[str], sheet_name: str | None) -> Iterator[Row]:
+def workbook_rows(
+    path: Path, wanted: Sequence[str], sheet_name: str | None, notify: Notify
+) -> Iterator[Row]:
     # About styles and extensions that would be lost on saving, which never happens here.
     warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")
     with _library("openpyxl", path, "a workbook") as openpyxl, path.open("rb") as file:
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         sheet, header = _find_sheet(book.worksheets, wanted, sheet_name, path)
         require_columns(header.names, wanted, str(path))
-        yield from named_rows(_lines(sheet), header, open_ended=True)
+        yield from named_rows(_lines(sheet), header, notify, open_ended=True)
 
 
 def _find_sheet(

@@ -2,10 +2,12 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..failures import CommandError
+
+DEFAULT_COLUMN = "text"
 
 
 class Row(NamedTuple):
@@ -15,10 +17,15 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
-class Typed(float):
-    """A number that remembers its spelling: 1.50 reaches a prompt as 1.50."""
+# Each call reads the file again from its start.
+Table = Callable[[], Iterator[Row]]
 
-    spelling: str
+
+class Typed(float):
+    """A number that remembers its spelling: 1.50 reaches a prompt, and the output, as 1.50."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
 def tidy(name: str) -> str:
@@ -43,19 +50,28 @@ def text_in(values: Mapping[str, Any], column: str) -> str | None:
 
 
 def as_text(value: Any) -> str:
+    return (value or "") if value is None or isinstance(value, str) else as_json(value)
+
+
+def as_json(value: Any) -> str:
+    """`json.dumps`, which has no hook for floats, with each number spelled as it was typed."""
     if isinstance(value, Typed):
         return value.spelling
-    if value is None or isinstance(value, str):
-        return value or ""
+    if isinstance(value, dict):
+        members = (f"{as_json(key)}: {as_json(each)}" for key, each in value.items())
+        return "{" + ", ".join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_json, value)) + "]"
     return json.dumps(value, ensure_ascii=False)
 
 
 def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """`names` with a number after each one that is already in use."""
-    used, result = set(taken), []
+    names, used, result = list(names), set(taken), []
+    given = set(names)
     for name in names:
         free, number = name, 1
-        while free in used:
+        while free in used or (number > 1 and free in given):
             number += 1
             free = f"{name}_{number}"
         used.add(free)
@@ -72,7 +88,7 @@ def require_columns(names: Sequence[str], wanted: Iterable[str], source: str) ->
             )
         if not found:
             listed = ", ".join(f"{each!r:.40}" for each in names[:20]) + ", ..." * (len(names) > 20)
+            hint = "; --column or --template says which to read" * (name == DEFAULT_COLUMN)
             raise CommandError(
-                f"{source} has no column {name!r}, only {listed or 'unnamed ones'}; "
-                "--column or --template says which to read"
+                f"{source} has no column {name!r}, only {listed or 'unnamed ones'}{hint}"
             )

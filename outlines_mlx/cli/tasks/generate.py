@@ -120,4 +120,7 @@ def _resolved(schema: Any, root: Any) -> Any:
 
 def _may_have_other_keys(schema: dict[str, Any]) -> bool:
     widening = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
-    return any(schema.get(keyword, False) is not False for keyword in widening)
+    required = schema.get("required")
+    return any(schema.get(keyword, False) is not False for keyword in widening) or (
+        isinstance(required, list) and any(str(key) not in schema["properties"] for key in required)
+    )
