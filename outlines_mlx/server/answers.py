@@ -9,6 +9,7 @@ from ..engine.moves import Policy, Progress, Result
 from ..options import Options
 from ..policies.generate import generate
 from ..policies.rank import pick, rank
+from ..policies.task import Task
 from ..policies.thinking import think
 from ..results import Completion, Ranking, Token
 from ..text.prompts import Prompt
@@ -35,6 +36,11 @@ class Question:
     def is_ranked(self) -> bool:
         return bool(self.language and self.language.choices)
 
+    @property
+    def shares_ranking(self) -> bool:
+        """Whether one ranking serves every sample. Those that reason first each have their own."""
+        return self.is_ranked and not self.prompt.is_thinking
+
 
 @dataclass(frozen=True)
 class Opening:
@@ -53,12 +59,16 @@ class Answer:
     ranking: Ranking | None
 
 
+# What a choice's stream is made from, in this order.
+Event = Opening | Token | Answer
+
+
 def answer(
     backend: Backend, question: Question, samples: range, progress: Progress
 ) -> Policy[list[Answer]]:
-    """A ranked question serves all its `samples` from one ranking; any other takes one sample.
+    """`samples` holds one, unless they share a ranking.
 
-    That one streams its `Opening` and then its tokens.
+    An answer that is written token by token streams its `Opening` and then its tokens.
     """
     task = backend.task(question.prompt, question.options, progress)
     given = question.given
@@ -70,10 +80,7 @@ def answer(
         scored = yield from _reserving(scoring, int(longest))
         echo = "".join(token.text for token in scored)
 
-    task = yield from think(dataclasses.replace(task, sample=samples[0]))
-    left = max(0, task.options.max_tokens - task.reasoning_tokens)
-    task = dataclasses.replace(task, options=dataclasses.replace(task.options, max_tokens=left))
-
+    task = yield from _think(dataclasses.replace(task, sample=samples[0]))
     language, function, ranking = question.language, None, None
     if question.functions:
         task, function, ranking = yield from begin_call(task, question.functions)
@@ -88,6 +95,18 @@ def answer(
         progress.stream.append(opening)
     completion = yield from generate(dataclasses.replace(task, streams=question.streams), language)
     return [Answer(opening, completion, ranking)]
+
+
+def _think(task: Task) -> Policy[Task]:
+    """A request's token limit covers reasoning, whereas the library's is for the answer alone."""
+    options = task.options
+
+    def after(task: Task, reasoning_tokens: int) -> Task:
+        left = max(0, options.max_tokens - reasoning_tokens)
+        return dataclasses.replace(task, options=dataclasses.replace(options, max_tokens=left))
+
+    task = yield from think(after(task, options.thinking or 0))
+    return after(task, task.reasoning_tokens)
 
 
 def _reserving(policy: Policy[Result], tokens: int) -> Policy[Result]:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 
 from ..results import Token
-from .answers import Answer, Opening
+from .answers import Answer, Event, Opening
 from .bodies import ChatBody, CompletionBody
 from .logprobs import ChatEntries, Json, end_entry, legacy_logprobs, prompt_logprobs, ranking_of
 
@@ -22,11 +22,11 @@ class Choice(abc.ABC):
         self._opening = answer.opening
         return {"index": self._index} | self._whole(answer) | _outcome(answer)
 
-    def pieces(self, event: Opening | Token | Answer) -> Iterator[Json]:
+    def pieces(self, event: Event) -> Iterator[Json]:
         for piece in self._pieces(event):
             yield {"index": self._index, "logprobs": None, "finish_reason": None} | piece
 
-    def _pieces(self, event: Opening | Token | Answer) -> Iterator[Json]:
+    def _pieces(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Opening):
             self._opening = event
             yield from self._first(event)

@@ -5,9 +5,8 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 
-from ..requests import Request
-from ..results import Token
-from .answers import Answer, Opening, answer
+from ..engine.moves import Request
+from .answers import Answer, Event, answer
 from .backend import Backend
 from .bodies import ChatBody, CompletionBody
 from .choices import ChatChoice, Choice, TextChoice
@@ -37,16 +36,16 @@ class Reply:
             "created": int(time.time()),
             "model": name,
         }
-        self._prompt_tokens = sum(len(question.prompt.tokens) for question in questions)
+        self._prompt_lengths = [len(question.prompt.tokens) for question in questions]
         self._answers: dict[int, Answer] = {}
-        self._choices_per_job = size = body.n if questions[0].is_ranked else 1
+        self._choices_per_job = size = body.n if questions[0].shares_ranking else 1
         self.requests: list[Request] = [
             functools.partial(answer, backend, question, range(first, first + size))
             for question in questions
             for first in range(0, body.n, size)
         ]
 
-    async def _events(self, feed: Feed) -> AsyncIterator[tuple[int, Opening | Token | Answer]]:
+    async def _events(self, feed: Feed) -> AsyncIterator[tuple[int, Event]]:
         while len(self._answers) < len(self._choices):
             job, item = await feed.get()
             events = item.result if isinstance(item, Finished) else [item]
@@ -58,7 +57,7 @@ class Reply:
     async def chunks(self, feed: Feed) -> AsyncIterator[Json]:
         reports_usage = self._body.stream_options.include_usage
         head = self._head | ({"usage": None} if reports_usage else {})
-        async for index, event in self._events(feed):
+        async for index, event in _begun_in_order(self._events(feed)):
             for piece in self._choices[index].pieces(event):
                 yield head | {"choices": [piece]}
         if reports_usage:
@@ -80,14 +79,34 @@ class Reply:
     def _usage(self) -> Json:
         completions = [self._answers[index].completion for index in range(len(self._choices))]
         written = sum(each.usage.completion_tokens for each in completions)
-        # A prompt counts once, however many samples it has.
-        cached = sum(each.usage.cached_tokens for each in completions[:: self._body.n])
+        read = sum(self._prompt_lengths)
+        # A prompt counts once, however many samples it has. The cache may hold the start of a call
+        # too, which is no part of it.
+        firsts = zip(completions[:: self._body.n], self._prompt_lengths, strict=True)
+        cached = sum(min(first.usage.cached_tokens, length) for first, length in firsts)
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": read,
             "completion_tokens": written,
-            "total_tokens": self._prompt_tokens + written,
+            "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {
                 "reasoning_tokens": written - sum(len(each.tokens) for each in completions)
             },
         }
+
+
+async def _begun_in_order(
+    events: AsyncIterator[tuple[int, Event]],
+) -> AsyncIterator[tuple[int, Event]]:
+    """Holds a choice back until those before it have begun, as openai's stream helper requires."""
+    held: dict[int, list[Event]] = {}
+    begun = 0
+    async for index, event in events:
+        if index < begun:
+            yield index, event
+            continue
+        held.setdefault(index, []).append(event)
+        while begun in held:
+            for each in held.pop(begun):
+                yield begun, each
+            begun += 1

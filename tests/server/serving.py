@@ -10,6 +10,7 @@ import tiny
 from outlines_mlx.server import Server
 
 HELLO = [{"role": "user", "content": "hello"}]
+THINK = ("<think>", "</think>")
 # A toy's answer starts after the ">".
 TOY_TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}>"
 

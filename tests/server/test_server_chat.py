@@ -8,12 +8,22 @@ import math
 import pytest
 import tiny
 from outlines.types import Regex
-from serving import HELLO, assert_spelt, content_in, entries_in, schema_format, served, served_toy
+from serving import (
+    HELLO,
+    THINK,
+    assert_spelt,
+    content_in,
+    entries_in,
+    schema_format,
+    served,
+    served_toy,
+)
+
+from outlines_mlx.options import Options
 
 approx = functools.partial(pytest.approx, abs=1e-4)  # The network works in float32.
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-THINK = ("<think>", "</think>")
 
 
 @pytest.mark.parametrize(
@@ -134,6 +144,24 @@ def test_the_token_limit_covers_reasoning():
     message = reply["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == ("a" * 5, "a" * 4)
     assert reply["usage"]["completion_tokens"] == 10
+
+
+def test_reasoning_gets_its_budget_if_the_answer_still_fits(monkeypatch):
+    monkeypatch.setattr(Options, "max_tokens", 8)
+    with served_toy({"*": {"a": 0.9}}, control=THINK, context_length=90) as client:
+        assert client.choice(reasoning_effort="minimal")["message"]["reasoning"] == "a" * 64
+
+
+def test_each_sample_of_a_ranked_choice_reasons_for_itself():
+    table = {"*": {"a": 0.45, "b": 0.45, "</think>": 0.1}}
+    body = {"n": 4, "temperature": 1, "seed": 0, "reasoning_effort": "minimal"}
+    with served_toy(table, control=THINK) as client:
+        ranked, written = (
+            [c["message"]["reasoning"] for c in client.ask(**body, structured_outputs=s)["choices"]]
+            for s in ({"choice": ["a", "b"]}, {"regex": "[ab]"})
+        )
+    assert len(set(ranked)) == 4
+    assert ranked == written
 
 
 def test_a_schema_holds_whatever_the_prompt_asks(client):

@@ -12,7 +12,7 @@ import outlines
 import pytest
 from outlines.types import CFG, Choice, JsonSchema, Regex
 from pydantic import BaseModel
-from serving import HELLO, served_toy
+from serving import HELLO, THINK, served_toy
 
 DOCS = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
 
@@ -86,6 +86,21 @@ def test_openais_stream_helper_rebuilds_the_reply(sdk):
     for one, other in zip(whole.choices, rebuilt.choices, strict=True):
         assert one.message.parsed == other.message.parsed
         assert [e.id for e in one.logprobs.content] == [e.id for e in other.logprobs.content]
+
+
+def test_openais_stream_helper_takes_samples_that_reason_for_unequal_times():
+    ask = {"model": "any", "messages": HELLO, "seed": 0, "n": 4, "max_tokens": 40}
+    ask |= {"reasoning_effort": "low", "stop": "bb"}
+    with served_toy({"*": {"a": 0.4, "b": 0.4, "</think>": 0.2}}, control=THINK) as client:
+        completions = connect(client).chat.completions
+        whole = completions.create(**ask)
+        with completions.stream(**ask) as stream:
+            rebuilt = stream.get_final_completion()
+    lengths = [len(choice.message.reasoning) for choice in whole.choices]
+    assert lengths != sorted(lengths)
+    for one, other in zip(whole.choices, rebuilt.choices, strict=True):
+        assert one.message.reasoning == other.message.reasoning
+        assert one.message.content == other.message.content
 
 
 def test_a_streamed_call_can_be_sent_back_with_its_result(sdk):
