@@ -65,23 +65,24 @@ def plain_messages(
     """
     if messages[-1].tool_calls:
         raise ApiError("the last message has tool_calls, but no results follow it", "messages")
-    called = {call.id: call.function.name for each in messages for call in each.tool_calls}
+    called: dict[str | None, str] = {}  # Some clients number the calls of each turn anew.
     plain: list[dict[str, str]] = []
     for index, message in enumerate(messages):
+        called |= {call.id: call.function.name for call in message.tool_calls}
         if message.role != "tool":
-            plain.append(_plain_message(message))
-            continue
-        if message.tool_call_id not in called:
+            turn = _plain_message(message)
+        elif message.tool_call_id in called:
+            name = called[message.tool_call_id]
+            turn = {"role": "user", "content": f"Result of {name}: {message.content}"}
+        else:
             raise ApiError(
-                f"no tool call has the id {message.tool_call_id!r}",
+                f"no earlier tool call has the id {message.tool_call_id!r}",
                 f"messages[{index}].tool_call_id",
             )
-        result = f"Result of {called[message.tool_call_id]}: {message.content}"
-        if (
-            index and messages[index - 1].role == "tool"
-        ):  # Some templates insist that roles alternate.
-            result = f"{plain.pop()['content']}\n{result}"
-        plain.append({"role": "user", "content": result})
+        # Some templates insist that roles alternate.
+        if turn["role"] == "user" and index and messages[index - 1].role == "tool":
+            turn["content"] = f"{plain.pop()['content']}\n{turn['content']}"
+        plain.append(turn)
 
     if functions:
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []

@@ -88,6 +88,29 @@ def test_the_model_sees_tools_calls_and_results(client, model):
     assert client.refusal(messages=[*HELLO, message])["param"] == "messages"
 
 
+def test_results_keep_to_their_calls_and_roles_alternate(client, model):
+    def turn(name):
+        call = {"id": "call_0", "function": {"name": name, "arguments": "{}"}}
+        result = {"role": "tool", "tool_call_id": "call_0", "content": "done"}
+        return {"role": "assistant", "tool_calls": [call]}, result
+
+    messages = [*HELLO, *turn("sand"), *turn("paint"), *HELLO]
+    reply = client.ask(messages=messages, prompt_logprobs=0, max_tokens=1)
+    prompt = model.mlx_tokenizer.decode(reply["prompt_token_ids"])
+    assert re.findall(r"user\n([^<]*)", prompt) == [
+        "hello",
+        "Result of sand: done",
+        "Result of paint: done\nhello",
+    ]
+
+
+def test_no_more_than_the_prompt_is_reported_as_cached(client):
+    body = {"tools": TOOLS, "tool_choice": named("paint"), "max_tokens": 1}
+    client.ask(**body)
+    usage = client.ask(**body)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"]
+
+
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
