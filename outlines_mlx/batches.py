@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from .engine.engine import Engine
 from .engine.loop import Job, Loop
-from .engine.moves import Request
+from .engine.moves import Request, Result
 from .errors import PromptError, TruncationWarning
 from .results import Completion, Token
 
@@ -21,7 +21,7 @@ _BATCHES_AHEAD = 8
 _SECONDS_BEFORE_BAR = 2
 
 
-def only(outcomes: Iterable[Any]) -> Any:
+def only(outcomes: Iterable[Result | Exception]) -> Result:
     (result,) = outcomes
     if isinstance(result, Exception):
         raise result

@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from . import host
+from .calls import Calls
 from .engine.engine import Engine
 from .errors import LoadError
 from .model import Model
@@ -117,4 +118,4 @@ def from_mlxlm(
 
     vocabulary = Vocabulary.from_tokenizer(backend, width, control.values(), ends)
     prompts = PromptEncoder(tokenizer, template, vocabulary)
-    return Model(engine, Requests(vocabulary, prompts, context_length), tokenizer)
+    return Model(Calls(engine, Requests(vocabulary, prompts, context_length)), tokenizer)

@@ -67,7 +67,7 @@ class Requests:
         streams: bool = False,
     ) -> Request:
         def start(progress: Progress) -> Policy[Completion]:
-            task = self._task(prompt, options, progress, constrained=language is not None)
+            task = self.task(prompt, options, progress, constrained=language is not None)
             task = dataclasses.replace(task, sample=sample, streams=streams)
             return (yield from generate(task, language))
 
@@ -75,14 +75,14 @@ class Requests:
 
     def rank(self, prompt: Any, language: Language, options: Options) -> Request:
         def start(progress: Progress) -> Policy[Ranking]:
-            task = yield from think(self._task(prompt, options, progress))
+            task = yield from think(self.task(prompt, options, progress))
             return (yield from rank(task, language, options.k))
 
         return start
 
     def search(self, prompt: Any, language: Language, options: Options, k: int) -> Request:
         def start(progress: Progress) -> Policy[Ranking]:
-            task = yield from think(self._task(prompt, options, progress))
+            task = yield from think(self.task(prompt, options, progress))
             return (yield from search(task, language, k))
 
         return start
@@ -99,7 +99,7 @@ class Requests:
                 raise ValueError("a text without a prompt is scored raw, so it excludes chat=True")
 
             before = Prompt([]) if prompt is None else prompt
-            task = self._task(before, options, progress, constrained=False)
+            task = self.task(before, options, progress, constrained=False)
             context, overlap = task.prompt.tokens, 0
             if is_ids:
                 tokens = self.prompts.check_ids(given)
@@ -125,7 +125,7 @@ class Requests:
         added = len(spelt) - len(spelt.lstrip(b" ")) > len(wanted) - len(wanted.lstrip(b" "))
         return bos, tokens, int(added)
 
-    def _task(
+    def task(
         self, prompt: Any, options: Options, progress: Progress, constrained: bool = True
     ) -> Task:
         if not isinstance(prompt, Prompt):

@@ -36,9 +36,9 @@ def test_rows_with_different_constraints_share_passes(model, passes):
     ]
     alone = [model.complete(prompt, kind, max_tokens=9) for prompt, kind in jobs]
     passes.clear()
-    loop = Loop(model._engine)
+    loop = Loop(model._calls.engine)
     started = [
-        loop.add(model._requests.complete(p, *model._prepare(t, {"max_tokens": 9})))
+        loop.add(model._calls.requests.complete(p, *model._calls.prepare(t, {"max_tokens": 9})))
         for p, t in jobs
     ]
     while len(loop):
@@ -96,7 +96,7 @@ def test_the_batch_follows_the_memory_budget(passes):
     wide = model.batch(prompts, max_tokens=4, chat=False)
     assert max(rows for rows, _, _ in passes) == 12
     passes.clear()
-    model.batch_bytes = 3 * Engine.row_bytes(model._engine, 10)
+    model.batch_bytes = 3 * Engine.row_bytes(model._calls.engine, 10)
     assert model.batch(prompts, max_tokens=4, chat=False) == wide
     assert 1 < max(rows for rows, _, _ in passes) <= 4
 

@@ -79,7 +79,7 @@ def test_constraints_are_compiled_once_and_not_kept_for_ever(model):
 def test_a_model_that_is_dropped_frees_its_vocabulary():
     model = tiny.model()
     model("?", DIGITS)
-    vocabulary = weakref.ref(model._requests.vocabulary)
+    vocabulary = weakref.ref(model._calls.requests.vocabulary)
     del model
     gc.collect()
     assert vocabulary() is None

@@ -19,29 +19,29 @@ class Backend:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._requests = model._requests
-        self._prompts = model._requests.prompts
+        self._requests = model._calls.requests
+        self._prompts = model._calls.requests.prompts
         self.context_length = model.context_length
         self.can_think = self._prompts.think is not None
 
     def new_loop(self) -> Loop:
-        return Loop(self._model._engine)
+        return Loop(self._model._calls.engine)
 
     def language(self, output_type: Any, whitespace_pattern: str | None = None) -> Language:
         return language_of(self._model.compile(output_type, whitespace_pattern=whitespace_pattern))
 
     def options(self, given: Mapping[str, Any]) -> Options:
-        return self._model._prepare(None, given)[1]
+        return self._model._calls.prepare(None, given)[1]
 
     def raw_prompt(self, given: str | list[int], constrained: bool) -> Prompt:
         if isinstance(given, str):
-            self._check_characters(len(given))
+            self.check_characters("the prompt", len(given))
         else:
             self.check_fits(len(given))
         return self._prompts.encode(given, chat=False, constrained=constrained)
 
     def chat_prompt(self, messages: list[dict[str, str]], thinking: bool) -> Prompt:
-        self._check_characters(sum(len(message["content"]) for message in messages))
+        self.check_characters("the prompt", sum(len(each["content"]) for each in messages))
         return self._prompts.encode(messages, chat=True, thinking=thinking)
 
     def check_fits(self, length: int, is_answered: bool = False) -> None:
@@ -51,16 +51,16 @@ class Backend:
                 + ", the answer included" * is_answered
             )
 
-    def _check_characters(self, count: int) -> None:
+    def check_characters(self, what: str, count: int) -> None:
         """Megabytes take seconds to tokenise, so what cannot possibly fit is refused before."""
         if self.context_length and count > self.context_length * self._requests.vocabulary.longest:
             raise ContextLengthError(
-                f"the prompt has {count:,} characters, "
+                f"{what} has {count:,} characters, "
                 f"but the context holds {self.context_length:,} tokens"
             )
 
     def task(self, prompt: Prompt, options: Options, progress: Progress) -> Task:
-        return self._requests._task(prompt, options, progress)
+        return self._requests.task(prompt, options, progress)
 
     def score(
         self, given: str | list[int], top: int, progress: Progress
@@ -91,5 +91,5 @@ class Backend:
             "eos_token": tokenizer.eos_token or self.spell([min(self._model.end_token_ids)]),
             "bos_token": tokenizer.bos_token,
             "pad_token": tokenizer.pad_token,
-            "chat_template": self._prompts._template.source or None,
+            "chat_template": self._prompts.template.source or None,
         }

@@ -33,8 +33,7 @@ class PromptEncoder:
     def __init__(self, tokenizer: Any, template: ChatTemplate, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
-        self._template = template
-        self.has_template = template.exists
+        self.template = template
         self._vocabulary = vocabulary
         control = template.control_tokens(self._backend)
         self._openings = template.openings(control)
@@ -64,7 +63,7 @@ class PromptEncoder:
 
         if isinstance(prompt, str):
             rendered = chat is None and prompt.startswith(self._openings)
-            if chat or (chat is None and self._template.exists and not rendered):
+            if chat or (chat is None and self.template.exists and not rendered):
                 return self._chat([{"role": "user", "content": prompt}], thinking)
             tokens = self.encode_raw(prompt)
             if rendered or constrained or thinking:
@@ -114,7 +113,7 @@ class PromptEncoder:
             begun = messages.pop()["content"]
             if not messages:
                 raise PromptError("an assistant's message needs a message before it")
-        text = self._template.render(messages, thinking)
+        text = self.template.render(messages, thinking)
         if self.think:
             transition = self._think_transition(self._encode_rendered(text), thinking)
             if thinking and begun:
