@@ -1,7 +1,8 @@
 """Errors in OpenAI's shape."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pydantic
@@ -68,6 +69,15 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(str(error), code=code)
     log.error("A request failed", exc_info=error)
     return ApiError(f"{type(error).__name__}: {error}", status=500)
+
+
+@contextlib.contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Name `param` as the field at fault if the library refuses a prompt in the block."""
+    try:
+        yield
+    except (ContextLengthError, PromptError) as error:
+        raise ApiError(f"{param}: {error}", param, code=as_api_error(error).code) from None
 
 
 def invalid_body(error: pydantic.ValidationError) -> ApiError:

@@ -1,6 +1,8 @@
 """From a request body to questions. This tokenises and compiles, so it has a thread of its own."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from outlines.types import CFG, Regex
@@ -11,8 +13,8 @@ from ..text.prompts import Prompt
 from . import limits, tools
 from .answers import Question
 from .backend import Backend
-from .bodies import ChatBody, CompletionBody, Effort, Generation, StructuredOutputs
-from .errors import ApiError
+from .bodies import ChatBody, CompletionBody, Effort, Function, Generation, StructuredOutputs
+from .errors import ApiError, blaming
 from .penalties import Penalties
 
 _THINKING_BUDGETS: dict[Effort, int] = {
@@ -34,7 +36,9 @@ def chat_questions(backend: Backend, body: ChatBody) -> list[Question]:
     budget = _THINKING_BUDGETS[body.effort]
     if budget and not backend.can_think:
         raise ApiError("this model has no think tokens, so it cannot reason", "reasoning_effort")
-    prompt = backend.chat_prompt(tools.plain_messages(body.messages, functions), budget > 0)
+    with blaming("messages"):
+        prompt = backend.chat_prompt(tools.plain_messages(body.messages, functions), budget > 0)
+        backend.check_fits(len(prompt.tokens), is_answered=True)
 
     # A limit covers reasoning too. Half of it is kept for the answer.
     limit = body.max_completion_tokens or body.max_tokens
@@ -44,10 +48,7 @@ def chat_questions(backend: Backend, body: ChatBody) -> list[Question]:
         prompt,
         dataclasses.replace(options, top_logprobs=body.top_logprobs, thinking=thinking or None),
         language,
-        {
-            function.name: _compile(backend, tools.arguments_schema(function), "tools")
-            for function in functions
-        },
+        {function.name: _arguments(backend, function) for function in functions},
         given=prompt.tokens,
         prompt_top=body.prompt_logprobs,
         streams=body.stream,
@@ -61,8 +62,10 @@ def completion_questions(backend: Backend, body: CompletionBody) -> list[Questio
     tops = [body.prompt_logprobs, body.logprobs if body.echo else None]
     prompt_top = max((top for top in tops if top is not None), default=None)
 
-    def question(given: str | list[int]) -> Question:
-        prompt = backend.raw_prompt(given, constrained=language is not None)
+    def question(index: int, given: str | list[int]) -> Question:
+        with blaming(f"prompt[{index}]" if len(body.prompt) > 1 else "prompt"):
+            prompt = backend.raw_prompt(given, constrained=language is not None)
+            backend.check_fits(len(prompt.tokens), is_answered=limit > 0)
         options = _options(backend, body, prompt, limit)
         return Question(
             prompt,
@@ -74,13 +77,11 @@ def completion_questions(backend: Backend, body: CompletionBody) -> list[Questio
             streams=body.stream,
         )
 
-    return [question(given) for given in body.prompt]
+    return [question(index, given) for index, given in enumerate(body.prompt)]
 
 
 def _options(backend: Backend, body: Generation, prompt: Prompt, limit: int) -> Options:
-    length = len(prompt.tokens)
-    backend.check_fits(length, is_answered=limit > 0)
-    penalties = Penalties(body.frequency_penalty, body.presence_penalty, length)
+    penalties = Penalties(body.frequency_penalty, body.presence_penalty, len(prompt.tokens))
     settings = {
         # The smallest nucleus is the best token.
         "temperature": body.temperature if body.top_p else 0.0,
@@ -109,17 +110,26 @@ def _penalty_in(body: Generation) -> str | None:
 def _language(backend: Backend, body: Generation) -> Language | None:
     if outputs := body.structured_outputs:
         param = "structured_outputs"
-        language = _compile(backend, _output_type(outputs), param, outputs.whitespace_pattern)
+        output_type, whitespace_pattern = _output_type(outputs), outputs.whitespace_pattern
     elif body.response_format.type != "text":
         param, named = "response_format", body.response_format.json_schema
-        language = _compile(backend, named.definition if named else dict, param)
+        output_type, whitespace_pattern = named.definition if named else dict, None
     else:
         return None
+    with _compiling(param, param):
+        language = backend.language(output_type, whitespace_pattern)
     if len(language.choices) > limits.RANKED_CHOICES:
         raise ApiError(f"{param}: past the limit of {limits.RANKED_CHOICES:,} choices", param)
+    with blaming(param):  # Here, because choices are tokenised on the model's thread.
+        backend.check_characters("a choice", max(map(len, language.choices), default=0))
     if language.choices and (penalty := _penalty_in(body)):
         raise ApiError(f"{penalty} works token by token, but choices are ranked whole", penalty)
     return language
+
+
+def _arguments(backend: Backend, function: Function) -> Language:
+    with _compiling("tools", f"the parameters of {function.name!r}"):
+        return backend.language(tools.arguments_schema(function))
 
 
 def _output_type(outputs: StructuredOutputs) -> Any:
@@ -132,10 +142,9 @@ def _output_type(outputs: StructuredOutputs) -> Any:
     return dict if outputs.definition is None else outputs.definition
 
 
-def _compile(
-    backend: Backend, output_type: Any, param: str, whitespace_pattern: str | None = None
-) -> Language:
+@contextlib.contextmanager
+def _compiling(param: str, what: str) -> Iterator[None]:
     try:
-        return backend.language(output_type, whitespace_pattern)
+        yield
     except ValueError as error:  # ConstraintError is one.
-        raise ApiError(f"{param}: {error}", param, code="invalid_constraint") from None
+        raise ApiError(f"{what}: {error}", param, code="invalid_constraint") from None

@@ -86,6 +86,26 @@ def test_the_error_names_the_cause(client, fields, phrase):
     assert error["type"] == "invalid_request_error"
 
 
+@pytest.mark.parametrize(
+    ("fields", "param", "code"),
+    [
+        ({"prompt": ""}, "prompt", "invalid_prompt"),
+        ({"prompt": ["a", [99999], "b"]}, "prompt[1]", "invalid_prompt"),
+        ({"prompt": ["a", "b", "a " * 3000]}, "prompt[2]", "context_length_exceeded"),
+        (user("a " * 3000), "messages", "context_length_exceeded"),
+        (
+            {"structured_outputs": {"choice": ["a", "b" * 100_000]}},
+            "structured_outputs",
+            "context_length_exceeded",
+        ),
+    ],
+)
+def test_the_error_names_the_text_at_fault(client, fields, param, code):
+    error = client.refusal(**fields)
+    assert (error["param"], error["code"]) == (param, code)
+    assert error["message"].startswith(f"{param}: ")
+
+
 def test_every_field_of_openais_is_known_or_refused_on_purpose():
     chat = set(chat_reference.CompletionCreateParamsStreaming.__annotations__)
     refused = {"audio", "function_call", "functions", "moderation", "web_search_options"}

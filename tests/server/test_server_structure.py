@@ -22,6 +22,7 @@ TOOLS = [
     },
     {"type": "function", "function": {"name": "paint_over"}},
 ]
+BROKEN = {"type": "function", "function": {"name": "sand", "parameters": {"required": 1}}}
 
 
 def named(name):
@@ -121,6 +122,7 @@ def test_no_more_than_the_prompt_is_reported_as_cached(client):
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice must be"),
         ({"tools": TOOLS * 2, "tool_choice": "required"}, "same name"),
         ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0]"),
+        ({"tools": [*TOOLS, BROKEN], "tool_choice": "required"}, "of 'sand': bad schema"),
         (
             {"tools": TOOLS, "tool_choice": "required", "response_format": schema_format(PAINT)},
             "excludes response_format",
