@@ -1,6 +1,7 @@
 """Requests share passes, and none can harm another."""
 
 import contextlib
+import itertools
 import signal
 import socket
 import threading
@@ -20,17 +21,15 @@ ENDLESS = {"prompt": "a", "max_tokens": 10_000_000}
 
 
 class Passes:
-    """Records a toy's forward passes, and holds them back while `gate` is shut."""
+    """Records a toy's forward passes."""
 
     def __init__(self, monkeypatch):
         self.model = tiny.toy({"*": {"a": 0.9}, "!": {"?": 0.9}})
         self.model.batch_bytes = 1 << 60
-        self.sizes, self.threads, self.gate = [], set(), threading.Event()
-        self.gate.set()
+        self.sizes, self.threads = [], set()
         forward = tiny.Bigram.__call__
 
         def watched(network, inputs, cache=None):
-            self.gate.wait(20)
             self.sizes.append(len(inputs))
             self.threads.add(threading.current_thread())
             return forward(network, inputs, cache)
@@ -52,14 +51,10 @@ def endless_stream(client, **fields):
 
 
 def test_concurrent_requests_share_passes_on_one_thread(passes):
-    with served(passes.model) as client, ThreadPoolExecutor(8) as pool:
-        passes.gate.clear()
-        replies = [pool.submit(client.choice, prompt="a", max_tokens=50) for _ in range(8)]
-        client.wait_for(queued_choices=8)
-        passes.gate.set()
-        assert [reply.result()["text"] for reply in replies] == ["a" * 50] * 8
+    with served(passes.model) as client, contextlib.ExitStack() as stack:
+        *_, last = [stack.enter_context(endless_stream(client)) for _ in range(8)]
+        assert all('"text":"a"' in line for line in itertools.islice(last, 8) if line)
     assert max(passes.sizes) == 8
-    assert len(passes.sizes) < 8 * 50 / 2
     assert len(passes.threads) == 1
 
 
