@@ -1,24 +1,20 @@
 """The `outlines-mlx` command. Nothing here imports MLX until the arguments have been checked."""
 
 import argparse
-import io
 import os
 import signal
-import sys
 from collections.abc import Sequence
 
-from . import arguments, models
+from . import arguments, models, streams
 from .failures import Status, Stopped, UsageError, describe, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a character of the result.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _run(arguments.parse(argv))
-    except BrokenPipeError:  # The reader left, as `head` does. Python would complain on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        with streams.guarded():
+            return _run(arguments.parse(argv))
+    except BrokenPipeError:  # The reader left, as `head` does.
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt as stop:
         say(describe(stop))
@@ -36,9 +32,7 @@ def _run(args: argparse.Namespace) -> int:
     from . import job, single, tasks
 
     task = tasks.from_arguments(args)
-    status = job.run(task, args) if args.input else single.run(task, args)
-    sys.stdout.flush()  # Here, so that a closed pipe or a full disk is reported.
-    return status
+    return job.run(task, args) if args.input else single.run(task, args)
 
 
 def _serve(args: argparse.Namespace) -> int:

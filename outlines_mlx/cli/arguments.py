@@ -1,6 +1,7 @@
 """The commands and their flags. A flag that is left out is None, so the library's default holds."""
 
 import argparse
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,6 +13,12 @@ from .failures import UsageError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "lines", "xlsx", "parquet")
 
+_EXAMPLES = """examples:
+  outlines-mlx choice "Is the sky blue?" --choice yes --choice no
+  outlines-mlx generate "In which year did Rome fall?" --regex '[0-9]{3}'
+  outlines-mlx score --input tickets.csv --column text --output perplexities.csv
+
+outlines-mlx COMMAND --help lists a command's flags."""
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 _EITHER_WAY: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
@@ -25,7 +32,14 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # argparse would point at the help that lists only the commands.
+        hint = "" if unknown[0].startswith("-") else "; a text of several words needs quotes"
+        raise UsageError(
+            f"unrecognized arguments: {' '.join(unknown)}{hint} "
+            f"(see {parser.prog} {args.command} --help)"
+        )
     check(args)
     return args
 
@@ -34,6 +48,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="outlines-mlx",
         description="Constrained generation with log-probabilities, on one prompt or a whole file.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -55,23 +71,23 @@ def _choice(parser: argparse.ArgumentParser) -> None:
     _text_and_result(parser, "PROMPT")
     group = parser.add_argument_group("choices")
     add = group.add_mutually_exclusive_group(required=True).add_argument
-    add("--choice", action="append", metavar="TEXT", help="one choice; repeat it for each")
+    add("--choice", action="append", **_TEXT, help="one choice; repeat it for each")
     add("--choices-file", **_FILE, help="one choice a line, or a JSON list")
     add = group.add_argument
     add("--top", type=_COUNT, metavar="N", help="keep only the best N")
     add("--min-probability", type=_SHARE, metavar="P", help="abstain if the best is below P")
-    add("--prior", metavar="batch|FILE", help="correct for labels that the model always likes")
+    add("--prior", type=_filled, metavar="batch|FILE", help="correct the model's bias to a label")
     add("--by", choices=("sum", "token_mean", "byte_mean"), help="what to rank by (default: sum)")
     add("--end", **_EITHER_WAY, help="count stopping after the choice (default: in a chat)")
     _sampling(parser, "sampling, of the reasoning only")
-    _files(parser)("--label-column", metavar="NAME", help="the true labels: report the accuracy")
+    _files(parser)("--label-column", **_NAME, help="the true labels: report the accuracy")
 
 
 def _generate(parser: argparse.ArgumentParser) -> None:
     _text_and_result(parser, "PROMPT")
     group = parser.add_argument_group("constraint")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--regex", metavar="PATTERN", help="the output matches this in full")
+    add("--regex", type=_text, metavar="PATTERN", help="the output matches this in full")
     add("--schema", **_FILE, help="the output is JSON, valid under this JSON Schema")
     add("--grammar", **_FILE, help="the output follows this Lark grammar")
     add = group.add_argument
@@ -82,7 +98,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--fast-forward", **_EITHER_WAY, help="feed forced tokens together (default: yes)")
     add = parser.add_argument_group("length").add_argument
     add("--max-tokens", type=int, metavar="N", help="the most tokens to write (default: 1024)")
-    add("--stop-at", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--stop-at", action="append", **_TEXT, help="end before this text; may be repeated")
     add("--on-limit", choices=("stop", "close"), help="close: finish validly at --max-tokens")
     _sampling(parser, "sampling (default: greedy)")
     _files(parser)
@@ -91,24 +107,24 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 def _score(parser: argparse.ArgumentParser) -> None:
     _text_and_result(parser, "TEXT")
     add = parser.add_argument_group("scoring").add_argument
-    add("--prompt", help="score the text as the answer to this")
+    add("--prompt", type=_filled, metavar="TEXT", help="score the text as the answer to this")
     add("--end", **_SWITCH, help="count the end token too")
     add("--stride", type=int, metavar="N", help="step between windows of a text past the context")
-    _files(parser)("--prompt-column", metavar="NAME", help="each text is the answer to this column")
+    _files(parser)("--prompt-column", **_NAME, help="each text is the answer to this column")
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=_PORT, default=8080, help="(default: %(default)s)")
+    add("--port", type=_PORT, default=8080, help="the port to listen on (default: %(default)s)")
     add("--api-key", metavar="KEY", help="require this bearer token")
 
 
 def _text_and_result(parser: argparse.ArgumentParser, name: str) -> None:
     parser.usage = f"%(prog)s [{name} | --input FILE --output FILE] [options]"
     add = parser.add_argument
-    add("text", nargs="?", metavar=name, help="read from standard input if it is - or left out")
-    add("--system", metavar="TEXT", help="a system message before the prompt")
+    add("text", nargs="?", type=_text, metavar=name, help="if - or left out, standard input")
+    add("--system", **_TEXT, help="a system message before the prompt")
     add("--chat", **_EITHER_WAY, help="wrap the prompt in the chat template (default: if any)")
     add("--top-logprobs", type=int, metavar="N", help="report N alternatives for each token")
     add("--json", **_SWITCH, help="print the result, or a job's summary, as JSON")
@@ -125,7 +141,9 @@ def _sampling(parser: argparse.ArgumentParser, title: str) -> None:
     add("--top-p", type=float, metavar="P", help="draw among the likeliest that add up to P")
     add("--min-p", type=float, metavar="P", help="draw among those at least P times the best")
     add("--seed", type=int, metavar="N", help="make the draws repeatable")
-    add("--logit-bias", type=_bias, action="append", metavar="ID=BIAS", help="may be repeated")
+    add(
+        "--logit-bias", type=_bias, action="append", metavar="ID=BIAS", help="shift a token's logit"
+    )
 
 
 def _files(parser: argparse.ArgumentParser) -> Callable[..., Any]:
@@ -133,11 +151,11 @@ def _files(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     add = parser.add_argument_group("a whole file", about).add_argument
     add("--input", **_FILE, help="JSON Lines, JSON, CSV, TSV, plain lines, xlsx or Parquet")
     add("--output", **_FILE, help="a .jsonl or .csv file")
-    add("--column", metavar="NAME", help="the column that holds the text (default: text)")
-    add("--template", metavar="TEXT", help="build the text from columns: 'Title: {title}'")
+    add("--column", **_NAME, help="the column that holds the text (default: text)")
+    add("--template", **_TEXT, help="build the text from columns: 'Title: {title}'")
     add("--input-format", choices=INPUT_FORMATS, help="(default: by the file's name)")
     add("--encoding", metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, detected)")
-    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the one that fits)")
+    add("--sheet", **_NAME, help="the sheet of a workbook (default: the one that fits)")
     add("--overwrite", **_SWITCH, help="discard the existing output and start again")
     return add
 
@@ -148,9 +166,9 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--adapter-path", type=_path, metavar="FOLDER", help="a LoRA adapter trained with mlx-lm")
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="the precision to run in")
-    add("--chat-template", metavar="FILE|JINJA", help="replace or supply the chat template")
+    add("--chat-template", type=_filled, metavar="FILE|JINJA", help="replace the model's template")
     add("--end-token", action="append", metavar="NAME|ID", help="also stop here; may be repeated")
-    add("--context-length", type=int, metavar="N", help="replace the checkpoint's")
+    add("--context-length", type=_LENGTH, metavar="N", help="the most tokens that the model sees")
     add("--trust-remote-code", **_SWITCH, help="run the Python code that comes with the model")
 
 
@@ -166,10 +184,23 @@ def _within(kind: type, least: float, most: float, expected: str) -> Callable[[s
     return convert
 
 
+def _filled(text: str) -> str:
+    if not text:  # An unset shell variable must not pass for a flag that was left out.
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # Python keeps the bytes that it cannot decode as surrogates.
+        encoding = sys.getfilesystemencoding().upper()
+        raise argparse.ArgumentTypeError(f"it is not {encoding} text") from None
+    return text
+
+
 def _path(text: str) -> Path:
-    if not text:  # An unset shell variable; Path would make it the current folder.
-        raise argparse.ArgumentTypeError("the name is empty")
-    return Path(text).expanduser()
+    return Path(_filled(text)).expanduser()
 
 
 def _bias(text: str) -> tuple[int, float]:
@@ -181,6 +212,9 @@ def _bias(text: str) -> tuple[int, float]:
 
 
 _FILE: dict[str, Any] = {"type": _path, "metavar": "FILE"}
+_NAME: dict[str, Any] = {"type": _filled, "metavar": "NAME"}
+_TEXT: dict[str, Any] = {"type": _text, "metavar": "TEXT"}
+_LENGTH = _within(int, 2, float("inf"), "an integer of at least 2")
 _COUNT = _within(int, 1, float("inf"), "an integer of at least 1")
 _SHARE = _within(float, 0, 1, "between 0 and 1")
 _PORT = _within(int, 0, 65535, "a port number")

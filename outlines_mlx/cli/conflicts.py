@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from .failures import UsageError
+from .failures import UsageError, flag
 
 _THINKING = ("thinking", "thinking_budget")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -25,10 +25,6 @@ _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
     ],
     "score": [(("system", "chat"), ("prompt", "prompt_column"))],
 }
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def check(args: argparse.Namespace) -> None:

@@ -56,9 +56,10 @@ class Screen:
         if rows:
             self._console.out()
             self.table(["field", "value", "", "probability"], rows)
-        key = Text(f"\n{len(completion.tokens):,} tokens, log-prob {completion.logprob:.2f}  ")
+        key = Text(f"\n{len(completion.tokens):,} tokens, log-prob {completion.logprob:.2f}")
+        key.append("\ncolour by probability:")
         for least, colour in _COLOURS:
-            key.append(f" {least:.0%}+" if least else " less", colour)
+            key.append(f" {least:.0%}+" if least else " below", colour)
         if any(token.forced for token in completion.tokens):
             key.append(" forced", "dim")
         self._console.print(key)

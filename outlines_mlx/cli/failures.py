@@ -1,11 +1,14 @@
 """What can go wrong, and how it is put in one line."""
 
+import contextlib
 import enum
 import re
 import signal
 import sys
+from collections.abc import Container, Iterator
 
 from ..errors import OutlinesMLXError
+from . import streams
 
 # Control characters and direction overrides: with them, a text could redraw the terminal.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,6 +37,22 @@ class Stopped(KeyboardInterrupt):
         super().__init__(f"stopped by {self.signal.name}")
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@contextlib.contextmanager
+def blaming_flags(names: Container[str]) -> Iterator[None]:
+    """The library refuses an option with a plain `ValueError` that begins with its name."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error, OutlinesMLXError):  # These blame an input.
+            raise
+        name, _, complaint = str(error).partition(" ")
+        raise UsageError(f"{flag(name)} {complaint}" if name in names else str(error)) from None
+
+
 def describe(error: BaseException) -> str:
     """`error` with its notes on one line, without the row number that a batch call gave it."""
     if isinstance(error, KeyboardInterrupt):
@@ -42,7 +61,7 @@ def describe(error: BaseException) -> str:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     else:
         message = str(error).removeprefix(f"row {getattr(error, 'index', None)}: ")
-        if not isinstance(error, OutlinesMLXError | ValueError | ImportError):
+        if not message or not isinstance(error, OutlinesMLXError | ValueError | ImportError):
             message = f"{type(error).__name__}: {message}"
     return re.sub(r"\s*\n\s*", " ", "; ".join([message, *getattr(error, "__notes__", ())]))
 
@@ -53,4 +72,8 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def say(message: str) -> None:
-    print(f"outlines-mlx: {printable(message)}", file=sys.stderr, flush=True)
+    """A job outlives the reader of its log."""
+    try:
+        print(f"outlines-mlx: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:
+        streams.discard(sys.stderr)

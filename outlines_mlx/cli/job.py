@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from . import display, models, progress, sharing
-from .conflicts import flag
-from .failures import CommandError, Status, Stopped, UsageError, say
+from .failures import CommandError, Status, Stopped, UsageError, flag, say
 from .formats import format_for
 from .output import Output, OutputChanged
 from .prior import Prior

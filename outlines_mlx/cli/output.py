@@ -13,8 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from .conflicts import flag
-from .failures import CommandError
+from .failures import CommandError, flag
 from .formats import Format, Stored
 from .small_files import read_json, write_json
 

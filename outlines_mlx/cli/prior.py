@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .conflicts import flag
-from .failures import CommandError
+from .failures import CommandError, flag
 from .small_files import read_json
 
 VERSION = 1

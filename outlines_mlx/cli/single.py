@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 
 from ..results import Completion, Ranking
@@ -51,6 +52,8 @@ def _text(args: argparse.Namespace) -> str:
     if text in (None, "-"):
         # `echo` and editors end the last line; that is no part of the text.
         text = decode(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+    elif os.path.isfile(text):
+        say(f"the {what} is the name {text!r} itself; to read that file, use < or --input")
     if not text:
         raise CommandError(f"the {what} is empty")
     return text

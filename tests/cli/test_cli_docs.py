@@ -1,4 +1,4 @@
-"""The manual's commands run, and it names every flag."""
+"""The examples in the manual and in `--help` run, and the manual names every flag."""
 
 import json
 import re
@@ -23,7 +23,8 @@ def test_the_examples_run(cli):
     script = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)).replace("\\\n", "")
     lines = script.splitlines()
     assert len(lines) > 10
-    for line in lines:
+    shown = arguments.build_parser().format_help()
+    for line in lines + re.findall(r"^  (outlines-mlx .*)", shown, re.MULTILINE):
         _, words = re.split(r"outlines[-_]mlx ", line)  # The launcher has tests of its own.
         done = cli(*shlex.split(words))
         assert done.status == 0, (line, done.err)

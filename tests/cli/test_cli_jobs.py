@@ -171,7 +171,7 @@ def test_a_job_that_cannot_start_leaves_nothing(cli, reviews, folder):
 
 def test_an_option_that_would_fail_every_row_stops_the_job(cli, reviews):
     job = ["choice", *files(output="out.csv"), *CHOICES]
-    assert cli(*job, "--thinking").refused("error: thinking needs a model", status=2)
+    assert cli(*job, "--thinking").refused("error: --thinking needs a model", status=2)
     assert cli(*job).status == 0
 
 

@@ -25,19 +25,20 @@ def snapshot():
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
-def test_output_cut_at_any_byte_resumes_to_the_same_result(cli, reviews, output):
+@pytest.mark.parametrize("task", [["choice", *CHOICES, "--label-column", "label"], ["score"]])
+def test_output_cut_at_any_byte_resumes_to_the_same_result(cli, reviews, task, output):
     with open("reviews.csv", "a") as file:
         file.write("012,,red\n013,after a bad row,red\n")
-    command = ["choice", *files(output=output), *CHOICES, "--label-column", "label", "--json"]
+    command = [*task, *files(output=output), "--json"]
     summary, expected, whole = cli(*command).json, read_output(output), Path(output).read_bytes()
 
-    @settings(max_examples=25)
+    @settings(max_examples=15)
     @given(st.integers(0, len(whole)), st.sampled_from([b"", b"\0" * 9]))
     def resumes(size, left_by_a_power_cut):
         kept = whole[:size]
         tail = left_by_a_power_cut if whole.index(b"\n") < size < len(whole) else b""
         Path(output).write_bytes(kept + tail)
-        assert cli(*command).json == summary
+        assert_same(cli(*command).json, summary)
         assert_same(read_output(output), expected)
         assert Path(output).read_bytes().startswith(kept[: max(0, kept.rfind(b"\n"))])
 

@@ -1,6 +1,8 @@
 """Commands on one prompt give what the library gives."""
 
+import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from cli_support import CHOICES, COLOURS, SCHEMA, assert_same, files
 from outlines.types import CFG, Regex
 
 import outlines_mlx
+from outlines_mlx.cli import main
 
 
 @pytest.fixture
@@ -157,6 +160,38 @@ def test_terminal_streams_colours_and_lists_fields(terminal, library):
     assert "alternatives" in plain
 
 
+def test_a_file_name_in_place_of_the_text_is_pointed_out(cli, reviews):
+    assert "use < or --input" in cli("score", "reviews.csv").err
+    assert cli("score", "word " * 99).err == ""
+
+
+def test_json_stays_valid_where_the_locale_lacks_its_characters(cli, monkeypatch):
+    Path("schema.json").write_text(json.dumps({"const": "é€😀"}))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+        assert cli("generate", "hi", "--schema", "schema.json").status == 0
+        assert json.loads(written.getvalue()) == "é€😀"
+
+
+@pytest.mark.parametrize(("name", "status"), [("stdout", 141), ("stderr", 3)])
+def test_a_reader_that_has_left_does_not_spoil_a_job(cli, monkeypatch, name, status):
+    Path("in.csv").write_text("Title\ntext,id\nhi,1\n,2\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    # Closing flushes, as Python does on exit.
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, name, pipe)
+        assert cli("score", *files("in.csv")).status == status
+    assert json.loads(Path("out.jsonl.job.json").read_text())["finished"] is True
+
+
+def test_closed_standard_input_is_an_empty_text(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main(["score"]) == 1
+    sys.stdin.close()
+    assert capsys.readouterr().err == "outlines-mlx: error: the text is empty\n"
+
+
 def test_serve_passes_its_flags_on(cli, checkpoint, monkeypatch):
     calls = []
     server = pytest.importorskip("outlines_mlx.server")
@@ -189,6 +224,12 @@ def test_serve_passes_its_flags_on(cli, checkpoint, monkeypatch):
         (["score", "--input", "x.csv"], "--input needs --output"),
         (["score", "hi", "--chat"], "needs --prompt"),
         (["serve", "--api-key", ""], "empty"),
+        (["score", "two", "words"], "needs quotes (see outlines-mlx score --help)"),
+        (["score", "caf\udce9"], "it is not UTF-8 text"),
+        (["score", "hi", "--context-length", "1"], "--context-length: must be"),
+        (["score", "hi", "--stride", "99999"], "--stride must be at most"),
+        (["score", *files(), "--prompt-column", ""], "--prompt-column: it is empty"),
+        (["choice", *files(), *CHOICES, "--label-column", ""], "--label-column: it is empty"),
     ],
 )
 def test_wrong_usage_is_one_line(cli, words, cause):

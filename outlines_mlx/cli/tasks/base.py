@@ -7,11 +7,9 @@ import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ...errors import OutlinesMLXError
 from ...options import Options
 from ...results import Completion, Ranking
-from ..conflicts import flag
-from ..failures import CommandError, UsageError
+from ..failures import CommandError, blaming_flags
 
 if TYPE_CHECKING:
     from ...model import Model
@@ -49,10 +47,8 @@ class Task(abc.ABC):
             )
         if self.args.input and self.takes_prompts:  # A row must not pass for a rendered chat.
             self.options.setdefault("chat", model.has_chat_template)
-        try:
+        with blaming_flags(self.options):
             list(self.run([]))
-        except ValueError as error:  # The library's own kinds blame an input; this blames a flag.
-            raise error if isinstance(error, OutlinesMLXError) else UsageError(str(error)) from None
 
     @property
     def takes_prompts(self) -> bool:
@@ -98,9 +94,6 @@ def _library_options(args: argparse.Namespace, accepted: type) -> dict[str, Any]
     flags["thinking"] = flags.get("thinking_budget") or flags.get("thinking")
     flags["logit_bias"] = dict(flags.get("logit_bias") or ()) or None
     given = {name: flags[name] for name in accepted.__annotations__ if flags.get(name) is not None}
-    try:
+    with blaming_flags(given):
         Options.parse(given, accepted)
-    except ValueError as error:
-        name, _, complaint = str(error).partition(" ")
-        raise UsageError(f"{flag(name)} {complaint}" if name in given else str(error)) from None
     return given
