@@ -29,3 +29,15 @@ jobs:
           path: ~/.cache/huggingface
           key: models
       - run: bash .ci/run
+
+  lowest-dependencies:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install uv
+      - run: uv pip install --system --resolution lowest-direct -e ".[test]"
+      - run: pytest -n 2 -m "not real_model"
