@@ -9,11 +9,14 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from outlines.types import Regex
 from pydantic import BaseModel, Field
 from pytest import approx
 
 import outlines_mlx
+from outlines_mlx.engine import rows
 
 CLOSE = {"abs": 2e-3}
 PROMPTS = [
@@ -174,6 +177,35 @@ def test_ranked_equals_an_uncached_pass_for_each(any_model, end):
         assert each.logprob == approx(
             any_model.score(each.text, prompt=prompt, end=end).logprob, **CLOSE
         )
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2"])
+@given(
+    choices=st.lists(st.text("zq", min_size=1, max_size=14), min_size=2, max_size=14, unique=True),
+    k=st.sampled_from([None, 2]),
+    end=st.booleans(),
+)
+@settings(max_examples=15)
+def test_a_tree_that_grows_in_parts_equals_an_uncached_pass(name, choices, k, end):
+    model = build(name)
+    prompt = prompt_tokens(model, PROMPTS[0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rows, "_NODES_AT_ONCE", 3)
+        patch.setattr(rows, "_NODES_KEPT", 20)
+        ranking = model.rank(prompt, choices, k=k, end=end)
+    for each in ranking:
+        tokens = each.completion.tokens
+        table = tiny.reference_logprobs(model, prompt + [token.id for token in tokens])
+        expected = [row[t.id] for row, t in zip(table[len(prompt) - 1 :], tokens, strict=False)]
+        assert [token.logprob for token in tokens] == approx(expected, **CLOSE)
+
+
+@pytest.mark.parametrize("k", [None, 1])
+def test_long_choices_take_passes_in_proportion_to_their_length(model, k):
+    choices = ["z" * 200 + f"{index}" + "q" * 400 for index in range(3)]
+    best = model.rank("?", choices, k=k).best
+    assert best.logprob == approx(model.score(best.text, prompt="?", end=True).logprob, abs=0.02)
+    assert len(best.completion.tokens) == 601 and best.completion.usage.forward_passes < 50
 
 
 def test_ranked_in_a_batch_equals_ranked_alone(any_model):

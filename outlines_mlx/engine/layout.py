@@ -11,18 +11,21 @@ class Lane(NamedTuple):
     """One row of a pass.
 
     Its first `trunk` slots are a plain sequence. Each slot after them is a node of a tree that
-    grows from the trunk's end, and `lineages` lists each node's ancestors' slots, then its own.
+    grows from the trunk's end, and `parents` has the slot of each node's parent.
     """
 
     filled: int
     tokens: Sequence[int]
     trunk: int
-    lineages: Sequence[tuple[int, ...]] = ()
+    parents: Sequence[int] = ()
 
     @property
-    def nodes(self) -> Sequence[tuple[int, ...]]:
-        """The lineages of the nodes that the cache holds after the pass."""
-        return self.lineages[: max(0, self.filled + len(self.tokens) - self.trunk)]
+    def nodes(self) -> range:
+        """The slots of the nodes that the cache holds after the pass."""
+        return range(self.trunk, self.filled + len(self.tokens))
+
+    def parent(self, slot: int) -> int:
+        return self.parents[slot - self.trunk]
 
 
 class Layout:
@@ -73,11 +76,8 @@ class Layout:
         queries = self._slots[:rows]
         visible = np.arange(first, self.end) <= queries[:, :, None]
         for row, lane in enumerate(self.lanes[:rows]):
-            for slot, lineage in enumerate(lane.nodes, lane.trunk):
-                if slot >= lane.filled:
-                    seen = visible[row, slot - lane.filled]
-                    seen[lane.trunk - first :] = False
-                    seen[np.array(lineage) - first] = True
+            if lane.nodes:
+                _keep_ancestors(lane, visible[row, :, lane.trunk - first :])
         if window:
             positions = self._slot_positions()[:rows]
             asked = np.take_along_axis(positions, queries, axis=1)
@@ -87,6 +87,21 @@ class Layout:
     def _slot_positions(self) -> np.ndarray:
         positions = np.tile(np.arange(self.end, dtype=np.int32), (len(self.lanes), 1))
         for row, lane in enumerate(self.lanes):
-            depths = [lane.trunk + len(lineage) - 1 for lineage in lane.nodes]
-            positions[row, lane.trunk : lane.trunk + len(depths)] = depths
+            for slot in lane.nodes:
+                positions[row, slot] = positions[row, lane.parent(slot)] + 1
         return positions
+
+
+def _keep_ancestors(lane: Lane, seen: np.ndarray) -> None:
+    """`seen` [W, slots from the trunk's end on]: of these, a node sees itself and its ancestors."""
+    fed = range(max(lane.filled, lane.trunk), lane.nodes.stop)
+    for slot in fed:
+        own, ancestor = seen[slot - lane.filled], lane.parent(slot)
+        if ancestor in fed:
+            own[:] = seen[ancestor - lane.filled]
+        else:
+            own[:] = False
+            while ancestor >= lane.trunk:
+                own[ancestor - lane.trunk] = True
+                ancestor = lane.parent(ancestor)
+        own[slot - lane.trunk] = True

@@ -30,7 +30,7 @@ class Draw:
 
 @dataclass(slots=True)
 class Read:
-    """A question about the next token after `move.tokens[:at]`, or after `move.tokens + branch`."""
+    """A question about the token that follows `(move.tokens + branch)[:at]`."""
 
     at: int
     branch: tuple[int, ...] = ()

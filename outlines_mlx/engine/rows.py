@@ -8,6 +8,7 @@ from ..text.joining import shared_length
 from .caches import Cache
 from .layout import Lane
 from .moves import Move, Read
+from .tree import Tree
 
 # Every node of a tree attends over all the others' slots, so trees grow in parts of this size
 # and are cleared when they have grown large.
@@ -32,8 +33,7 @@ class Row:
         # Lengths at which the row goes into the prefix cache. No pass may run past a stop.
         self.checkpoints: list[int] = []
         self.stops: list[int] = []
-        self._lineages: list[tuple[int, ...]] = []
-        self._nodes: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._tree = Tree(0)
         self._is_mid_move = False
 
     @property
@@ -48,16 +48,15 @@ class Row:
 
     def plan(self, move: Move) -> None:
         """Keep what the cache has of `move`, and queue the rest."""
-        questions = list(enumerate(move.reads))
-        self.reads = deque((q[1].at - 1, q) for q in questions if not q[1].branch)
-        branched = [question for question in questions if question[1].branch]
-        self.branch_reads = deque(sorted(branched, key=lambda question: question[1].branch))
+        questions, trunk = list(enumerate(move.reads)), len(move.tokens)
+        self.reads = deque((q[1].at - 1, q) for q in questions if q[1].at <= trunk)
+        branched = [question for question in questions if question[1].at > trunk]
+        self.branch_reads = deque(sorted(branched, key=lambda q: (q[1].branch, q[1].at)))
         self._is_mid_move = False
         held = self.tokens[: min(self.filled, self.trunk)]
-        if not self.reads and held == move.tokens and len(self._lineages) <= _NODES_KEPT:
+        if not self.reads and held == move.tokens and len(self._tree) <= _NODES_KEPT:
             return
-        self.tokens, self.trunk = list(move.tokens), len(move.tokens)
-        self._lineages, self._nodes = [], {}
+        self.tokens, self.trunk, self._tree = list(move.tokens), trunk, Tree(trunk)
         self.checkpoints, self.stops = [], []
         self.filled = min(shared_length(held, move.tokens), self.reusable)
         if self.filled < self.floor:
@@ -65,44 +64,50 @@ class Row:
 
     def grow_tree(self) -> None:
         """Queue nodes for the next branch reads. Shared beginnings get one node."""
-        if self._lineages and self._is_mid_move:
-            # Reads come in sorted order, so all that the rest share with this part is one path.
-            del self.tokens[self.trunk :]
-            self.filled, self._lineages, self._nodes = self.trunk, [], {}
+        if self._is_mid_move:
+            self._prune()
         self._is_mid_move = True
-        first_new = len(self.tokens)
+        first_new, reads = len(self.tokens), []
         while self.branch_reads and len(self.tokens) - first_new < _NODES_AT_ONCE:
-            question = self.branch_reads.popleft()
-            branch = question[1].branch
-            if branch in self._nodes and self._nodes[branch][-1] < first_new:
-                del self._nodes[branch]  # Its logits are gone, so it is fed again.
-            known = next(
-                n for n in range(len(branch), -1, -1) if not n or branch[:n] in self._nodes
-            )
-            lineage = self._nodes.get(branch[:known], ())
-            for depth in range(known, len(branch)):
-                lineage = (*lineage, len(self.tokens))
-                self.tokens.append(branch[depth])
-                self._lineages.append(lineage)
-                self._nodes[branch[: depth + 1]] = lineage
-            self.reads.append((lineage[-1], question))
+            branch = self._next_branch()
+            known, slot = self._tree.follow(branch)
+            if known == len(branch) and slot < first_new:  # Its logits are gone: feed it again.
+                known, slot = self._tree.follow(branch[:-1])
+            for token in branch[known:]:
+                self.tokens.append(token)
+                slot = self._tree.add(slot, token)
+            reads.append((slot, self.branch_reads.popleft()))
+        self.reads += sorted(reads, key=lambda read: read[0])
+
+    def _prune(self) -> None:
+        """Reads come in sorted order, so all that the rest share with the tree is one path.
+
+        It is kept, unless feeding it again is less than the finished nodes among which it lies.
+        """
+        known, slot = self._tree.follow(self._next_branch())
+        self.filled = slot + 1 if slot + 1 - self.trunk <= 2 * known else self.trunk
+        del self.tokens[self.filled :]
+        self._tree.cut(self.filled)
 
     def fork_branch(self) -> Row:
         """Without trees: a row of its own for the next branch and the reads along it."""
         child = Row()
         child.cache, child.index, child.filled = self.cache, self.index, self.filled
         branch: tuple[int, ...] = ()
-        while self.branch_reads and self.branch_reads[0][1].branch[: len(branch)] == branch:
-            question = self.branch_reads.popleft()
-            branch = question[1].branch
-            child.reads.append((self.trunk + len(branch) - 1, question))
+        while self.branch_reads and (longer := self._next_branch())[: len(branch)] == branch:
+            branch = longer
+            child.reads.append((self.trunk + len(branch) - 1, self.branch_reads.popleft()))
         child.tokens = [*self.tokens, *branch]
         child.trunk = len(child.tokens)
         return child
 
+    def _next_branch(self) -> tuple[int, ...]:
+        _, read = self.branch_reads[0]
+        return read.branch[: read.at - self.trunk]
+
     def lane(self, count: int) -> Lane:
         tokens = self.tokens[self.filled : self.filled + count]
-        return Lane(self.filled, tokens, self.trunk, self._lineages)
+        return Lane(self.filled, tokens, self.trunk, self._tree.parents)
 
     def take_reads(self, count: int) -> list[tuple[int, Question]]:
         """The reads on the next `count` tokens, by their place among those."""

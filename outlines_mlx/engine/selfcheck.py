@@ -86,7 +86,7 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
         return mx.concatenate([head, run(cache, [Lane(2, [f], 3), Lane(3, [d], 4)], [0, 1], skip)])
 
     def tree() -> mx.array:
-        lane = Lane(2, [c, d, e, f, g], 2, [(2,), (2, 3), (2, 3, 4), (5,), (5, 6)])
+        lane = Lane(2, [c, d, e, f, g], 2, [1, 2, 3, 1, 5])
         return run(empty.gather([(stem, 0, 2)]), [lane], [2, 3, 4], skip)
 
     if not (slots and agrees(one_row, first[:3])):

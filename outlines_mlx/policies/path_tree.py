@@ -1,6 +1,7 @@
 """Token paths after one context, scored together: each shared beginning is read once."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ..engine.moves import Move, Read, Reading
 from ..text.speller import Speller
@@ -9,46 +10,66 @@ from .task import Task
 Path = tuple[int, ...]
 
 
+class _Node(NamedTuple):
+    """The first `depth` tokens of `path`. The legal tokens there are those that stay on a path."""
+
+    path: Path
+    depth: int
+    legal: dict[int, int | None]  # To the node that the token leads to, if any.
+
+
 class PathTree:
-    """A node is the path to it. The legal tokens at a node are those that stay on some path."""
+    """Nodes are numbered depth first, from the root's 0."""
 
     def __init__(self, task: Task, paths: Iterable[Path], may_end: bool = True) -> None:
         self._task = task
-        self.readings: dict[Path, Reading] = {}
-        self._legal: dict[Path, dict[int, None]] = {}
-        for path in paths:
-            for depth, token in enumerate(path):
-                self._legal.setdefault(path[:depth], {})[token] = None
+        self._nodes = [_Node((), 0, {})]
+        self._trails: dict[Path, list[int]] = {}
+        self._readings: dict[int, Reading] = {}
+        for path in sorted(paths):
+            trail = self._trails[path] = [0]
+            for depth, token in enumerate(path, 1):
+                legal = self._nodes[trail[-1]].legal
+                if (child := legal.get(token)) is None:
+                    child = legal[token] = len(self._nodes)
+                    self._nodes.append(_Node(path, depth, {}))
+                trail.append(child)
             if may_end:
-                self._legal.setdefault(path, {}).update(dict.fromkeys(task.vocabulary.end_tokens))
+                self._nodes[trail[-1]].legal.update(dict.fromkeys(task.vocabulary.end_tokens))
 
-    def unread(self, path: Path, end: bool) -> list[Path]:
-        nodes = (path[:depth] for depth in range(len(path) + end))
-        return [node for node in nodes if node not in self.readings]
+    def unread(self, path: Path, end: bool) -> list[int]:
+        """The nodes that `path` still needs, nearest first."""
+        nodes = self._trails[path][: len(path) + end]
+        return [node for node in nodes if node not in self._readings]
 
-    def move(self, context: list[int], nodes: Sequence[Path], stem: Path = ()) -> Move:
-        """Read `nodes`, the root first if at all, after `context + stem`."""
-        reads = [Read(len(context), stem + node, list(self._legal[node])) for node in nodes]
-        return Move(context, reads, reserve=len(stem) + max(map(len, nodes)))
+    def move(self, context: list[int], nodes: Sequence[int], stem: Path = ()) -> Move:
+        """Read `nodes`, in ascending order, after `context + stem`."""
+        wanted = [self._nodes[node] for node in nodes]
+        start = len(context) + len(stem)
+        reads = [Read(start + depth, stem + path, list(legal)) for path, depth, legal in wanted]
+        return Move(context, reads, reserve=len(stem) + max(node.depth for node in wanted))
 
-    def absorb(self, nodes: Sequence[Path], readings: Sequence[Reading]) -> None:
+    def absorb(self, nodes: Sequence[int], readings: Sequence[Reading]) -> None:
         top = self._task.options.top_logprobs
         for node, reading in zip(nodes, readings, strict=True):
-            self.readings[node] = reading.among(list(self._legal[node]), top)
+            self._readings[node] = reading.among(list(self._nodes[node].legal), top)
+
+    def reading_after(self, path: Path) -> Reading:
+        return self._readings[self._trails[path][-1]]
 
     def logprob(self, path: Path, end: bool) -> float:
         """Of as much as has been read, so an upper bound until all has."""
-        total = 0.0
-        for depth, token in enumerate(path):
-            if not (reading := self.readings.get(path[:depth])):
+        total, trail = 0.0, self._trails[path]
+        for node, token in zip(trail, path, strict=False):
+            if not (reading := self._readings.get(node)):
                 return total
             total += reading.logprob(token)
-        if end and path in self.readings:
-            total += self._task.end_logprob(self.readings[path])
+        if end and trail[-1] in self._readings:
+            total += self._task.end_logprob(self._readings[trail[-1]])
         return total
 
     def spell(self, path: Path, skip: int) -> Speller:
         speller = Speller(skip=skip)
-        for depth, token in enumerate(path):
-            speller.add(self._task.describe(token, self.readings[path[:depth]]))
+        for node, token in zip(self._trails[path], path, strict=False):
+            speller.add(self._task.describe(token, self._readings[node]))
         return speller

@@ -42,7 +42,7 @@ def rank(task: Task, language: Language, k: int | None = None) -> Policy[Ranking
         value = language.choices[text]
         completion = task.completion(
             contest.tree.spell(path, contest.overlap),
-            task.describe_end(contest.tree.readings[path]) if contest.end else None,
+            task.describe_end(contest.tree.reading_after(path)) if contest.end else None,
             _value=value,
             _is_json=language.has_fields(text),
         )
@@ -72,18 +72,20 @@ class _Contest:
         ]
         # Without an end token, a choice's likelihood includes that of the choices it begins.
         self._longer: dict[Path, list[Path]] = defaultdict(list)
-        known = set() if self.end else set(self.paths)
-        for path in sorted(known):
-            starts = (path[:size] for size in range(len(path) - 1, 0, -1))
-            if nearest := next((start for start in starts if start in known), None):
-                self._longer[nearest].append(path)
+        begun: list[Path] = []
+        for path in () if self.end else sorted(self.paths):
+            while begun and path[: len(begun[-1])] != begun[-1]:
+                begun.pop()
+            if begun:
+                self._longer[begun[-1]].append(path)
+            begun.append(path)
 
-    def unread(self, index: int) -> list[Path]:
+    def unread(self, index: int) -> list[int]:
         """The nodes that the choice's score still needs, nearest first."""
         paths = [self.paths[index], *self._longer.get(self.paths[index], ())]
         return [node for path in paths for node in self.tree.unread(path, self.end)]
 
-    def read(self, nodes: set[Path]) -> Policy[None]:
+    def read(self, nodes: set[int]) -> Policy[None]:
         ordered = sorted(nodes)
         self.tree.absorb(ordered, (yield self.tree.move(self._context, ordered)))
 
@@ -103,7 +105,7 @@ class _Contest:
 
 def _read_until_decided(contest: _Contest, k: int) -> Policy[None]:
     """Finish the likeliest few to set a bar, and advance the others while they can clear it."""
-    yield from contest.read({()})
+    yield from contest.read({0})
     finished: list[float] = []
     running = list(range(len(contest.paths)))
     stride = 1

@@ -123,7 +123,7 @@ class _Contest:
             entering.difference_update(vocabulary.starting_with(lead + b"n"))
             mask = _both(state.mask(), vocabulary.mask(list(entering)))
             named = () if token is None else (token,)
-            reads.append(Read(len(tokens) - 1, branch, named, _constant(mask)))
+            reads.append(Read(len(tokens) - 1 + len(branch), branch, named, _constant(mask)))
             if token is None or not state.advance(token):
                 break
             branch, lead = (*branch, token), lead[len(vocabulary.spellings[token]) :]

@@ -157,7 +157,8 @@ class _Search:
         return sorted(children)
 
     def _read(self, path: Path, tokens: Path, state: State | None = None, top: int = 0) -> Read:
-        return Read(len(self._trunk), self._stem + path, tokens, state.mask if state else None, top)
+        at = len(self._task.prompt.tokens) + len(path)
+        return Read(at, self._stem + path, tokens, state.mask if state else None, top)
 
     def _finish(self, path: Path, logprob: float) -> None:
         data = self._task.vocabulary.decode(path)

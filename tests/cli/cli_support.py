@@ -34,10 +34,15 @@ def read_output(path="out.jsonl"):
 
 
 def leaves(data):
-    """All the values, but for `usage`, which depends on what else was in the batch."""
+    """All the values, but for those that depend on what else was in the batch.
+
+    These are `usage` and a token's rank, which rounding moves when two tokens are nearly tied.
+    """
     if isinstance(data, dict):
         return [x for key, value in data.items() if key != "usage" for x in (key, *leaves(value))]
     if isinstance(data, list):
+        is_token = len(data) >= 8 and isinstance(data[6], bool)
+        data = data[:5] + data[6:] if is_token else data
         return [leaf for each in data for leaf in leaves(each)]
     try:
         return [float(data) if isinstance(data, str) and "." in data else data]

@@ -141,7 +141,8 @@ def test_prompt_logprobs_as_vllm_gives_them(client, model):
         assert list(map(int, listed)) == list(dict.fromkeys([token, *order[:2]]))
         for id_, entry in listed.items():
             assert entry["logprob"] == approx(row[int(id_)], abs=1e-4)
-            assert entry["rank"] == order.index(int(id_)) + 1
+            lead = row - row[int(id_)]  # Rounding may swap tokens that are nearly tied.
+            assert (lead > 1e-3).sum() < entry["rank"] <= (lead > -1e-3).sum()
     assert rest[0][str(ids[1])]["decoded_token"] == model.mlx_tokenizer.decode(ids[1:2])
 
 
