@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -59,3 +61,11 @@ class RejectedError(_OutputError, ConstraintError):
 
 class TruncationWarning(UserWarning):
     """A call that returns text returned constrained output that was cut short."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the caller's line, however deep in this package and in Outlines the call is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in (__package__, "outlines"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

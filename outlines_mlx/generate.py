@@ -216,8 +216,8 @@ def _ours(model: Any) -> Model:
         return model
     if not isinstance(model, MLXLM):
         raise TypeError(
-            f"outlines.generate works with MLX models, from outlines_mlx.load or "
-            f"outlines.from_mlxlm, not with {type(model).__name__}; use outlines.Generator for it"
+            f"the first argument must be the model, not {type(model).__name__}; outlines.generate "
+            "works with MLX models, from outlines_mlx.load or outlines.from_mlxlm"
         )
     if model not in _wrapped:
         _wrapped[model] = from_mlxlm(model.model, model.mlx_tokenizer)
@@ -240,6 +240,8 @@ def _enum_schema(members: Any) -> dict[str, Any]:
 
 def _is_batch(prompts: Any) -> bool:
     """A list of messages or of token ids is one prompt."""
+    if hasattr(prompts, "tolist"):  # An array, or a column of a table.
+        prompts = prompts.tolist()
     if not isinstance(prompts, list | tuple):
         return False
     return not prompts or not (isinstance(prompts[0], Mapping) or is_integer(prompts[0]))

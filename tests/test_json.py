@@ -12,7 +12,7 @@ import outlines
 import pydantic
 import pytest
 import tiny
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, PastDate, create_model, field_validator
 
@@ -260,11 +260,50 @@ def test_a_retry_changes_the_field_at_fault_and_not_what_follows_it(model):
         ({"enum": []}, "nothing can satisfy"),
         ({"type": "string", "pattern": "("}, "bad pattern"),
         ({"const": float("nan")}, "not JSON"),
+        ({"$ref": 3}, "ref cannot be 3"),
+        ({"$ref": "#/odd", "odd": {"maximum": []}}, r"maximum cannot be \[\]"),
     ],
 )
 def test_a_bad_schema_is_named(model, schema, message):
     with pytest.raises(ConstraintError, match=message):
         model.compile(schema)
+
+
+KEYWORDS = st.sampled_from([*jsonschema.Draft202012Validator.VALIDATORS, "id", "then", "items"])
+NONSENSE = st.recursive(
+    st.sampled_from([0, -1, 2.5, 1e308, True, None, "", "#", "(", "object"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@pytest.mark.filterwarnings("ignore:the schema has no keyword")
+@given(st.dictionaries(KEYWORDS, NONSENSE, min_size=1, max_size=2))
+@settings(max_examples=200)
+def test_any_dict_is_refused_as_a_schema_or_judged_as_jsonschema_does(model, schema):
+    try:
+        constraint = model.compile(schema)
+    except ConstraintError:
+        return
+    if jsonschema.Draft202012Validator(jsonschema.Draft202012Validator.META_SCHEMA).is_valid(
+        schema
+    ):
+        validator = jsonschema.Draft202012Validator(schema)
+        assert all(validator.is_valid(each) for each in (3, "a", [1]) if accepts(constraint, each))
+
+
+def test_what_only_looks_like_a_constraint_is_warned_of_at_the_callers_line(model):
+    with pytest.warns(UserWarning, match="allows any JSON") as caught:
+        model.compile({"name": "str", "age": "int"})
+    with pytest.warns(UserWarning, match="literal text") as also_caught:
+        assert model("?", r"\d{4}") == r"\d{4}"
+    assert caught[0].filename == also_caught[0].filename == __file__
+
+
+def test_a_decimal_is_masked_as_a_number_in_quotes_too():
+    model = tiny.toy({"*": {'"': 0.5, "9": 0.3}, '"': {"9": 0.9}, "9": {" EUR": 0.6, '"': 0.3}})
+    result = model.complete("?", create_model("Payment", amount=decimal.Decimal), max_tokens=30)
+    assert (result.value.amount, result.usage.attempts) == (9, 1)
 
 
 def test_a_schema_cannot_switch_off_its_own_enforcement(model):

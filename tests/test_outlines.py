@@ -227,7 +227,7 @@ def test_other_models_take_the_stock_path():
     assert type(generator) is SteerableGenerator
     assert type(generator.logits_processor).__name__ == "OutlinesCoreLogitsProcessor"
     assert outlines.generate.choice(stock, ["a", "b"])("?") in ("a", "b")
-    with pytest.raises(TypeError, match="MLX models"):
+    with pytest.raises(TypeError, match="must be the model"):
         outlines.generate.text(object())
 
 
@@ -289,6 +289,18 @@ def test_the_shapes_of_prompts_and_samples(model):
     assert [len(each) for each in single.rank(["?", "!"], k=2, budget=30)] == [2, 2]
 
 
+@pytest.mark.parametrize("rule", ['"a" <|im_end|>', '("x" | <|im_end|>) "a"', '<[0-5]> "a"'])
+def test_a_grammar_cannot_end_the_output_before_it_is_whole(model, rule):
+    with pytest.raises(ConstraintError, match="names an end token"):
+        model("?", types.CFG(f"start: {rule}"))
+
+
+def test_a_token_in_a_grammar_is_never_taken_for_a_byte(model):
+    assert model.search("?", types.CFG('start: "a" <[1]>'), k=1).best.text == "a<|im_start|>"
+    tags = types.CFG('start: "<" /<[0-9]>/ /[a-z]{30}/  // <[1]>')
+    assert model.compile(tags).accepts(model("?", tags, max_tokens=2, on_limit="close"))
+
+
 def test_what_cannot_be_an_output_type_is_named(model):
     with pytest.raises(ConstraintError, match="unsupported output type"):
         model("?", bytes)
@@ -296,7 +308,10 @@ def test_what_cannot_be_an_output_type_is_named(model):
         model("?", types.CFG("start: missing"))
     with pytest.raises(ValueError, match="backend"):
         model("?", int, "nothing")
-    with pytest.raises(ValueError, match="JSON output types only"):
-        model.compile(int, extra_keys=True)
+    with pytest.raises(ConstraintError, match="bad GBNF grammar: Rule 'missing'"):
+        model("?", types.CFG("root ::= missing"))
+    for not_json in (int, ["a", "b"]):
+        with pytest.raises(ValueError, match="JSON output types only"):
+            model.compile(not_json, extra_keys=True)
     with pytest.raises(ValueError, match="samples"):
         outlines_mlx.samplers.multinomial(0)

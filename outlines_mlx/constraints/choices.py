@@ -21,7 +21,7 @@ def choice_language(choices: Collection[Any]) -> Language:
     by_text: dict[str, Any] = {}
     for choice in sorted(choices, key=str) if isinstance(choices, set | frozenset) else choices:
         value = choice.value if isinstance(choice, enum.Enum) else choice
-        if not _is_plain(value):
+        if not _is_plain(value) or value != value:  # NaN is how a table marks a missing label.
             raise ConstraintError(
                 f"a choice must be text, a number or a boolean, not {value!r:.60}"
             )

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ..errors import ConstraintError
-from ..text.vocabulary import BYTES, Mask, Vocabulary
+from ..text.vocabulary import BYTES, Mask, Vocabulary, allows
 from .constraint import dead_end
 
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -27,8 +27,13 @@ class Grammar:
     """
 
     def __init__(
-        self, text: str | Callable[[], str], what: str, samples: Callable[[], list[str]] = list
+        self,
+        text: str | Callable[[], str],
+        what: str,
+        samples: Callable[[], list[str]] = list,
+        names_tokens: bool = False,
     ) -> None:
+        self._names_tokens = names_tokens
         self._samples = samples
         self._text = text
         self._what = what
@@ -36,6 +41,8 @@ class Grammar:
         self._lock = threading.Lock()
 
     def start(self, vocabulary: Vocabulary) -> _Matcher:
+        if self._names_tokens and vocabulary is BYTES:
+            raise ConstraintError("a grammar that names tokens cannot be explored or closed")
         with self._lock:
             if vocabulary not in self._fresh:
                 text = self._text if isinstance(self._text, str) else self._text()
@@ -43,7 +50,7 @@ class Grammar:
                 if matcher.is_error():
                     raise ConstraintError(f"bad {self._what}: {_one_line(matcher.get_error())}")
                 self._fresh[vocabulary] = matcher
-            return _Matcher(self, self._fresh[vocabulary].deep_copy(), (vocabulary.width + 7) // 8)
+            return _Matcher(self, self._fresh[vocabulary].deep_copy(), vocabulary)
 
     @functools.cached_property
     def shortcuts(self) -> list[bytes]:
@@ -61,10 +68,10 @@ class Grammar:
 class _Matcher:
     """llguidance never raises: after an error it offers the end token, as after a clean stop."""
 
-    def __init__(self, grammar: Grammar, matcher: LLMatcher, mask_size: int) -> None:
+    def __init__(self, grammar: Grammar, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
         self._grammar = grammar
         self._matcher = matcher
-        self._mask_size = mask_size
+        self._vocabulary = vocabulary
 
     def _checked(self) -> None:
         if self._matcher.is_error():
@@ -73,13 +80,18 @@ class _Matcher:
     def mask(self) -> Mask:
         mask = self._matcher.compute_bitmask()
         self._checked()
-        return mask[: self._mask_size]
+        if any(allows(mask, end) for end in self._vocabulary.end_tokens) and not self.accepting():
+            raise ConstraintError(
+                "the grammar names an end token; leave it out, as one follows every whole output"
+            )
+        return mask[: (self._vocabulary.width + 7) // 8]
 
     def forced_bytes(self) -> bytes:
         return self._matcher.compute_ff_bytes()
 
     def forced_token(self) -> int | None:
-        return next(iter(self._matcher.compute_ff_tokens()), None)
+        token = next(iter(self._matcher.compute_ff_tokens()), None)
+        return None if token in self._vocabulary.end_tokens else token
 
     def shortcuts(self) -> list[bytes]:
         return self._grammar.shortcuts
@@ -93,7 +105,7 @@ class _Matcher:
         return consumed
 
     def fork(self) -> _Matcher:
-        return _Matcher(self._grammar, self._matcher.deep_copy(), self._mask_size)
+        return _Matcher(self._grammar, self._matcher.deep_copy(), self._vocabulary)
 
 
 def problem_with(grammar: str) -> str:

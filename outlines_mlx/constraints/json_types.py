@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from ..errors import ConstraintError
 
 ANY_OBJECT = {"type": "object"}
+_DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _LOCAL_DATE_TIME = (
     r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])T([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,6})?$"
 )
@@ -54,9 +55,14 @@ def is_json(kind: Any, at_root: bool = True) -> bool:
 
 
 class _Satisfiable(GenerateJsonSchema):
-    """The format `date-time` demands a time zone, which `NaiveDatetime` refuses."""
+    """Mends the schemas whose masks would lead to text that Pydantic itself refuses."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        number, text = super().decimal_schema(schema)["anyOf"]
+        return {"anyOf": [number, text | {"pattern": _DECIMAL}]}
 
     def datetime_schema(self, schema: Any) -> dict[str, Any]:
+        # The format date-time demands a time zone.
         if schema.get("tz_constraint") == "naive":
             return {"type": "string", "pattern": _LOCAL_DATE_TIME}
         return super().datetime_schema(schema)

@@ -7,21 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 import interegular.fsm
-import llguidance
 from llguidance import LLMatcher
 from outlines import grammars
 from outlines.types import dsl
 
-from .. import limits
-from ..errors import ConstraintError
+from ..errors import ConstraintError, warn
 from . import core, values
 from .choices import choice_language, listed_values, ranked_language
 from .constraint import Language, Source
 from .fsm import automaton_from_fsm
+from .grammars import grammar_language
 from .guidance import Grammar
 from .json_types import ANY_OBJECT, is_json, schema_of
 from .schemas import CompiledSchema, JsonStyle, compile_schema, load_schema, whitespace_regex
 from .terms import contains_schema, samples, term_of, to_lark, to_rust
+
+_SYNTAX = frozenset("\\[{|*")
 
 
 def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Language:
@@ -30,21 +31,28 @@ def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Lang
             style = JsonStyle(style.extra_keys, output_type.whitespace_pattern)
         return _json_language(*found, style, backend)
 
-    if isinstance(output_type, list | tuple | set | frozenset):
-        return choice_language(output_type)
+    if isinstance(output_type, str) and _SYNTAX.intersection(output_type):
+        warn(
+            "a str as output type is literal text; wrap a pattern in Regex, a schema in JsonSchema"
+        )
+    is_list = isinstance(output_type, list | tuple | set | frozenset)
     is_fsm = isinstance(output_type, interegular.fsm.FSM)
-    listed = None if is_fsm else listed_values(output_type)
+    listed = None if is_list or is_fsm else listed_values(output_type)
     if isinstance(output_type, dsl.Regex) and listed and len(listed) == 1:
         listed = None  # One literal is forced text, which needs no ranking.
-    term = None if is_fsm or listed is not None else term_of(output_type)
+    term = None if is_list or is_fsm or listed is not None else term_of(output_type)
     if style != JsonStyle() and not (term and contains_schema(term)):
         raise ValueError("extra_keys and whitespace_pattern apply to JSON output types only")
+    if is_list:
+        return choice_language(output_type)
     if listed is not None:
         return ranked_language({str(value): value for value in listed})
     if term is None:
         return Language(automaton_from_fsm(output_type))
     if isinstance(term, dsl.CFG):
-        return _grammar_language(term.definition, backend)
+        if backend == "outlines_core":
+            raise ConstraintError("the outlines_core backend cannot follow a grammar")
+        return grammar_language(term.definition)
     return _term_language(output_type, term, style, backend)
 
 
@@ -63,17 +71,6 @@ def _json_language(schema: Any, adapter: Any, style: JsonStyle, backend: str | N
             LLMatcher.grammar_from_json_schema(compiled.masked), "schema", compiled.samples
         )
     return Language(source, compiled.parse, afterwards, is_json=True)
-
-
-def _grammar_language(definition: str, backend: str | None) -> Language:
-    if backend == "outlines_core":
-        raise ConstraintError("the outlines_core backend cannot follow a grammar")
-    limits.GRAMMAR_SIZE.check(len(definition))
-    try:
-        grammar = llguidance.grammar_from("grammar", definition)  # Lark or GBNF.
-    except ValueError:
-        grammar = llguidance.grammar_from("lark", definition)
-    return Language(Grammar(grammar, "grammar"))
 
 
 def _term_language(output_type: Any, term: Any, style: JsonStyle, backend: str | None) -> Language:

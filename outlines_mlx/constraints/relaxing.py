@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -27,11 +28,11 @@ _FORMAT_PATTERNS = {f"uuid{version}": _UUID.replace("V", version) for version in
 _FORMAT_PATTERNS |= {"date": _DATE, "date-time": _DATE}
 _FORMAT_PATTERNS["uri-template"] = r"^([^{}<> ]|\{[^{}<> ]+\})*$"
 
-_PLAIN = {
-    *("type", "enum", "const", "required", "pattern"),
+NUMERIC = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
 }
+_PLAIN = {"type", "enum", "const", "required", "pattern", *NUMERIC}
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _UNMASKABLE_SCHEMAS = {
     *("contains", "not", "if", "propertyNames"),
@@ -40,6 +41,14 @@ _UNMASKABLE_SCHEMAS = {
 _UNMASKABLE = {
     *_UNMASKABLE_SCHEMAS,
     *("uniqueItems", "dependencies", "dependentRequired", "dependentSchemas"),
+}
+# The meta-schema does not see the keywords of other drafts, nor all that a $ref may lead to.
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(("$ref", "pattern", "format"), str),
+    **dict.fromkeys((*_COMBINERS, "prefixItems", "enum", "required"), list),
+    **dict.fromkeys(("properties", "patternProperties", "dependencies"), dict),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas"), dict),
+    **dict.fromkeys(NUMERIC, int | float),
 }
 
 
@@ -84,7 +93,9 @@ class Relaxation:
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
-            raise ConstraintError(f"bad schema: a $ref leads to {node!r:.60}, which is no schema")
+            raise ConstraintError(
+                f"bad schema: {json.dumps(node):.60} stands where a schema should"
+            )
         self._weigh(node, resolver, entered)
         node, resolver = self._enter(node, resolver, entered)
 
@@ -162,6 +173,10 @@ class Relaxation:
         return {key: convert(value)} if key == "additionalProperties" else {}
 
     def _enter(self, node: dict[str, Any], resolver: Any, entered: bool) -> tuple[Any, Any]:
+        identifier = "id" if self._specification.name == "draft-04" else "$id"
+        for key, value in node.items():
+            if not isinstance(value, str if key == identifier else _KINDS.get(key, object)):
+                raise ConstraintError(f"bad schema: {key} cannot be {json.dumps(value):.60}")
         if not entered:
             resolver = resolver.in_subresource(self._specification.create_resource(node))
         if "$ref" in node and self._ref_hides_siblings:

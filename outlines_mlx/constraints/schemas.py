@@ -11,13 +11,13 @@ import regex
 from llguidance import LLMatcher
 
 from .. import limits
-from ..errors import ConstraintError
+from ..errors import ConstraintError, warn
 from ..results.json_spans import pointer_to
 from . import regexes
 from .constraint import Violation
 from .guidance import problem_with
-from .relaxing import Keys, Relaxation
-from .validation import Validator
+from .relaxing import NUMERIC, Keys, Relaxation
+from .validation import KEYWORDS, Validator
 
 # Keywords that llguidance takes in some uses only, by a phrase in its complaint.
 _SOMETIMES_MASKABLE = {
@@ -29,7 +29,6 @@ _SOMETIMES_MASKABLE = {
 
 # llguidance counts in doubles.
 _LARGEST_EXACT = 2**53
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # The parts of Pydantic that check no more than their JSON Schema says.
 _SCHEMA_SAYS_ALL = {
     *("any", "bool", "enum", "float", "int", "literal", "none", "str"),
@@ -103,6 +102,8 @@ def compile_schema(
     """`adapter`, if given, makes the value, and its validators join the checks."""
     schema = load_schema(schema)
     validator = Validator(schema)
+    if isinstance(schema, dict) and schema and KEYWORDS.isdisjoint(schema):
+        warn("the schema has no keyword such as type or properties, so it allows any JSON")
     masked, afterwards = _strongest_mask(schema, validator, style)
     if adapter and _has_validators(adapter.core_schema):
         afterwards.add("validators")
@@ -128,7 +129,7 @@ def _strongest_mask(schema: Any, validator: Validator, style: JsonStyle) -> tupl
     def can_mask(keyword: str, value: Any) -> bool:
         if keyword in ("const", "enum") and _is_huge(value):
             raise ConstraintError(f"an integer beyond 2**53 in {keyword} cannot be masked exactly")
-        if keyword in _BOUNDS and abs(value) > _LARGEST_EXACT:
+        if keyword in NUMERIC and abs(value) > _LARGEST_EXACT:
             return False
         return _can_mask_pattern(value) if keyword == "pattern" else keyword not in given_up
 

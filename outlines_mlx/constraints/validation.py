@@ -26,6 +26,9 @@ _DRAFTS = (
     jsonschema.Draft7Validator,
     jsonschema.Draft4Validator,
 )
+KEYWORDS = frozenset(
+    ["$schema", "title", "description", *(name for draft in _DRAFTS for name in draft.VALIDATORS)]
+)
 _PATTERN_TIMEOUT_S = 1.0
 
 

@@ -39,7 +39,7 @@ def _all_strings(task: Task, language: Language) -> dict[str, Any]:
     strings = [text.encode() for text in language.choices]
     try:
         strings = strings or walks.list_strings(language.source.start(BYTES), _SMALL_LANGUAGE) or []
-    except ConstraintError:  # The grammar names control tokens.
+    except ConstraintError:  # The grammar names tokens.
         return {}
     vocabulary, choices = task.vocabulary, {}
     for data in strings:
