@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from tqdm import tqdm
 from .engine.engine import Engine
 from .engine.loop import Job, Loop
 from .engine.moves import Request, Result
-from .errors import PromptError, TruncationWarning
+from .errors import PromptError, TruncationWarning, warn
 from .results import Completion, Token
 
 # How far later rows may run ahead of a slow one, in batches. Their results wait in memory.
@@ -126,16 +125,22 @@ def stream_text(stream: TokenStream) -> Iterator[str]:
 
 def text_of(completion: Completion, row: str = "") -> str:
     if completion.truncated:
-        warnings.warn(
+        warn(
             f"{row}the output was cut short after {len(completion.tokens)} tokens; "
             'it is not valid: raise max_tokens or pass on_limit="close"',
             TruncationWarning,
-            stacklevel=5,
         )
     return completion.text
 
 
+def is_table(rows: Any) -> bool:
+    """Iterating over a data frame gives its columns, which would pass for rows."""
+    return hasattr(type(rows), "columns")
+
+
 def rows_of(rows: Any) -> Iterable[Any]:
+    if is_table(rows):
+        raise PromptError('a batch call takes one column of a table, such as table["text"]')
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise PromptError(f"a batch call takes a list of rows, not a {type(rows).__name__}")
     return rows

@@ -10,7 +10,7 @@ from typing import Any
 
 from outlines.types import Regex
 
-from .batches import TokenStream, in_order, only, paired, rows_of
+from .batches import TokenStream, in_order, is_table, only, paired, rows_of
 from .constraints.compiler import Compiler
 from .constraints.constraint import Constraint, Language, language_of
 from .engine.engine import Engine
@@ -113,7 +113,7 @@ class Calls:
         return in_order(self.engine, itertools.starmap(request, pairs))
 
     def choices(self, choices: Any) -> Constraint:
-        if isinstance(choices, str | Mapping):
+        if isinstance(choices, str | Mapping) or is_table(choices):
             raise ConstraintError(f"choices must be a list, not a {type(choices).__name__}")
         constraint = self.compiler.compile(list(choices) if _is_collection(choices) else choices)
         if not language_of(constraint).choices:

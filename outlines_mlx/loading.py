@@ -45,6 +45,9 @@ def load(
     if dtype is not None and not (isinstance(dtype, mx.Dtype) and dtype in _DTYPES.values()):
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     name = os.path.expanduser(name_or_path)
+    looks_local = name.startswith((".", "/")) or name.count("/") > 1
+    if looks_local and not Path(name).is_dir():
+        raise LoadError(f"cannot load the model {name!r}: there is no such folder")
     if revision is not None and Path(name).exists():
         raise ValueError("revision applies to models on the Hub, not to a folder")
     try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
 
@@ -19,6 +18,7 @@ from .constraints.constraint import Constraint
 from .constraints.schemas import JsonStyle
 from .engine.prefix_cache import PrefixCache
 from .engine.selfcheck import FastPaths
+from .errors import warn
 from .options import CompleteOptions, Options, RankOptions, ScoreOptions, SearchOptions, is_integer
 from .policies.priors import mean_scores, with_prior
 from .processor import ConstraintProcessor, language_in
@@ -92,7 +92,12 @@ class Model(MLXLM):
     def complete(
         self, prompt: Any, output_type: Any = None, **options: Unpack[CompleteOptions]
     ) -> Completion:
-        """Generate text, or a value of `output_type`, with the likelihood of every token."""
+        """Generate text, or a value of `output_type`, with the likelihood of every token.
+
+        Greedy, unless `temperature`, `top_k`, `top_p` or `min_p` is given. `top_logprobs` lists
+        alternatives, `rank_fields` decides JSON values with few options whole, and
+        `on_limit="close"` ends the output validly at `max_tokens`. `docs/api.md` has every option.
+        """
         return batches.only(self._calls.complete([prompt], output_type, options))
 
     def complete_batch(
@@ -103,6 +108,11 @@ class Model(MLXLM):
         return_errors: bool = False,
         **options: Unpack[CompleteOptions],
     ) -> list[Completion]:
+        """`complete` for each prompt, in shared passes.
+
+        If a row fails, its error is raised once all have run, and holds their `results`. With
+        `return_errors` it takes the row's place instead.
+        """
         prompts = list(rows_of(prompts))
         outcomes = self._calls.complete(prompts, output_type, options)
         return batches.collect(outcomes, len(prompts), return_errors)
@@ -115,11 +125,13 @@ class Model(MLXLM):
         return_errors: bool = False,
         **options: Unpack[CompleteOptions],
     ) -> Iterator[Completion]:
+        """`complete_batch` for any iterable: lazily, in order and in bounded memory."""
         return batches.lazily(self._calls.complete(prompts, output_type, options), return_errors)
 
     def stream_tokens(
         self, prompt: Any, output_type: Any = None, **options: Unpack[CompleteOptions]
     ) -> TokenStream:
+        """`complete`, a token at a time."""
         return self._calls.stream(prompt, output_type, options)
 
     # Scoring
@@ -138,6 +150,7 @@ class Model(MLXLM):
         return_errors: bool = False,
         **options: Unpack[ScoreOptions],
     ) -> list[Completion]:
+        """`score` for each text, with errors as in `complete_batch`."""
         texts = list(rows_of(texts))
         return batches.collect(
             self._calls.score(texts, prompts, options), len(texts), return_errors
@@ -151,12 +164,17 @@ class Model(MLXLM):
         return_errors: bool = False,
         **options: Unpack[ScoreOptions],
     ) -> Iterator[Completion]:
+        """`score_batch` for any iterable: lazily, in order and in bounded memory."""
         return batches.lazily(self._calls.score(texts, prompts, options), return_errors)
 
     # Ranking
 
     def rank(self, prompt: Any, choices: Any, **options: Unpack[RankOptions]) -> Ranking:
-        """Order `choices` by the likelihood of each as the whole answer to `prompt`."""
+        """Order `choices` by the likelihood of each as the whole answer to `prompt`.
+
+        `k` keeps the best few, `prior` corrects for a favourite label (see `estimate_prior`), `by`
+        ranks by a mean instead of the sum, and `end` says whether stopping afterwards counts.
+        """
         parsed = Options.parse(options, RankOptions)
         return batches.only(self._calls.rank([prompt], self._calls.choices(choices), parsed))
 
@@ -168,7 +186,11 @@ class Model(MLXLM):
         return_errors: bool = False,
         **options: Unpack[RankOptions],
     ) -> list[Ranking]:
-        """`choices` is one list for all prompts, or a list for each."""
+        """`rank` for each prompt, with errors as in `complete_batch`.
+
+        `choices` is one list for all prompts, or a list for each. `prior="batch"` estimates the
+        prior from these prompts.
+        """
         prompts, parsed = list(rows_of(prompts)), Options.parse(options, RankOptions)
         if parsed.prior != "batch":
             outcomes = self._calls.rank(prompts, choices, parsed)
@@ -191,13 +213,17 @@ class Model(MLXLM):
         return_errors: bool = False,
         **options: Unpack[RankOptions],
     ) -> Iterator[Ranking]:
+        """`rank_batch` for any iterable: lazily, in order and in bounded memory."""
         parsed = Options.parse(options, RankOptions)
         return batches.lazily(self._calls.rank(prompts, choices, parsed), return_errors)
 
     def estimate_prior(
         self, prompts: Iterable[Any], choices: Any, **options: Unpack[RankOptions]
     ) -> dict[str, float]:
-        """Each choice's mean score over `prompts`, to store and pass as `prior`."""
+        """Each choice's mean score over `prompts`, to store and pass as `prior`.
+
+        It holds for this model and this form of prompt, with the same `by` and `end`.
+        """
         if unusable := {"k", "prior"}.intersection(options):
             raise TypeError(
                 f"estimate_prior scores every choice as it is, so it takes no {min(unusable)}"
@@ -219,7 +245,7 @@ class Model(MLXLM):
         if output_type is None:
             return None
         if backend == "xgrammar":
-            warnings.warn("xgrammar needs PyTorch; llguidance computes its masks", stacklevel=4)
+            warn("xgrammar needs PyTorch; llguidance computes its masks")
             backend = "llguidance"
         constraint = self._calls.compiler.compile(output_type, backend=backend)
         return ConstraintProcessor(constraint, self._calls.requests.vocabulary)

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -92,7 +93,7 @@ class Options:
         """Check `given` against one of the TypedDicts above. `None` means the default."""
         known = list(accepted.__annotations__)
         for name in given.keys() - known:
-            close = difflib.get_close_matches(name, known, n=1)
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
             hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
             raise TypeError(f"unknown option {name!r} for this call; {hint}")
         values = {name: value for name, value in given.items() if value is not None}
@@ -105,11 +106,12 @@ class Options:
         truncation = values.keys() & {"top_k", "top_p", "min_p"}
         if "sampler" in values and (clash := truncation | values.keys() & {"temperature", "seed"}):
             raise ValueError(f"sampler makes the pick itself, so it excludes {min(clash)}")
-        if truncation:
-            values.setdefault("temperature", 1.0)
         sampling = values.keys() & _Sampling.__annotations__.keys()
         if accepted is RankOptions and sampling and values.get("thinking") is None:
-            raise TypeError(f"a ranking draws nothing, so {min(sampling)} needs thinking=")
+            hint = "; for the best few, pass k" if "top_k" in sampling else ""
+            raise TypeError(f"a ranking draws nothing, so {min(sampling)} needs thinking{hint}")
+        if truncation:
+            values.setdefault("temperature", 1.0)
         return cls(**values)
 
 
@@ -151,6 +153,13 @@ def _is_bias(value: Any) -> bool:
     )
 
 
+def _is_prior(value: Any) -> bool:
+    """A file's name or a misspelt "batch" would pass for a prompt, and skew every score."""
+    if isinstance(value, str):
+        return value == "batch" or not re.fullmatch(r"(?i)\s*batch\s*|(\S+|[./~].*)\.json", value)
+    return isinstance(value, Mapping | list) or hasattr(value, "messages")
+
+
 _FLAG: _Rule = ("True or False", lambda v: isinstance(v, bool), bool)
 _RULES: dict[str, _Rule] = {
     "max_tokens": _at_least(1),
@@ -185,8 +194,8 @@ _RULES: dict[str, _Rule] = {
     "end": _FLAG,
     "by": _one_of("sum", "token_mean", "byte_mean"),
     "prior": (
-        'a mapping from choices to scores, a prompt or "batch"',
-        lambda v: isinstance(v, Mapping | str | list) or hasattr(v, "messages"),
+        'a mapping from choices to scores (load a stored one first), a prompt or "batch"',
+        _is_prior,
         _unchanged,
     ),
     "k": _at_least(1),

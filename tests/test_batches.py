@@ -3,6 +3,8 @@
 import io
 import itertools
 
+import outlines
+import pyarrow
 import pytest
 import tiny
 from outlines.types import Regex
@@ -88,6 +90,15 @@ def test_rows_before_a_broken_input_are_not_lost(model):
     assert [next(results).text, next(results).text] == ["ab", "cd"]
     with pytest.raises(OSError, match="disk"):
         next(results)
+
+
+def test_a_column_is_a_batch_and_a_table_is_not(model):
+    table = pyarrow.table({"text": ["Is it?", "Or not?"]})
+    with pytest.raises(PromptError, match="one column of a table"):
+        model.rank_batch(table, ["a", "b"])
+    column = table["text"].to_numpy()
+    generator = outlines.generate.choice(model, ["a", "b"])
+    assert generator(column) == [each.best.value for each in model.rank_batch(column, ["a", "b"])]
 
 
 def test_the_batch_follows_the_memory_budget(passes):

@@ -91,7 +91,10 @@ def test_rank_fields_decides_by_whole_values():
         "dog",
         "carpet",
     ]
-    assert ranking.best.probability == approx(0.3 / 0.306, rel=1e-3)
+    assert result.fields["/thing"].confidence == approx(0.3 / 0.306, rel=1e-3)
+    assert result.fields["/thing"].probability < 0.4 and "98.0%" in result.to_html()
+    with pytest.raises(KeyError, match=r"'thing' is not among .*'/thing'"):
+        result.fields["thing"]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "mamba2"])
@@ -135,6 +138,9 @@ def test_null_is_ranked_against_all_other_values_together(null, expected):
     assert result.value == {"n": expected}
     shares = {each.text: each.probability for each in result.fields["/n"].alternatives}
     assert shares == approx({"null": null / 0.9, "not null": 1 - null / 0.9}, abs=5e-3)
+    # That the field is not null says little about the number that it holds.
+    chosen = null if expected is None else digits["1"]
+    assert result.fields["/n"].confidence == approx(chosen / 0.9, abs=5e-3)
 
 
 def test_items_and_optional_fields_are_ranked_too(sentencepiece_model):

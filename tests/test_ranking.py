@@ -154,6 +154,9 @@ def test_each_form_of_prior_corrects_a_favourite_label():
         ({"yes": 0.0}, "no score for the choice 'no'"),
         ({"yes": 0, "no": "x"}, "number"),
         ("batch", "rank_batch"),
+        ("Batch", "prior must be"),
+        ("saved/prior.json", "load a stored one first"),
+        ({"version": 1, "scores": {}}, r"its keys are \['version', 'scores'\]"),
     ],
 )
 def test_a_prior_that_cannot_apply_is_refused(model, prior, message):
@@ -180,6 +183,13 @@ def test_a_choice_longer_than_max_tokens_is_truncated_or_closed():
         _ = model.complete("?", ["art", "artist"], max_tokens=1).value
     closed = model.complete("?", ["art", "artist"], max_tokens=1, on_limit="close")
     assert (closed.value, closed.finish_reason) == ("artist", "length")
+
+
+def test_a_candidate_is_found_by_its_text_or_value(model):
+    ranking = model.rank("?", model.compile({"enum": ["yes", "no"]}))
+    assert ranking["no"] is ranking['"no"'] and ranking["no"].value == "no"
+    with pytest.raises(KeyError, match="'maybe' is not among"):
+        ranking["maybe"]
 
 
 def test_choices_keep_their_values(model):
@@ -235,6 +245,7 @@ def test_thousands_of_choices_are_scored_in_parts(model):
         ([1, "1"], "duplicate"),
         ("yes", "must be a list"),
         ([{"a": 1}], "must be text"),
+        (["a", math.nan], "not nan"),
         (Regex("a+"), "use search"),
     ],
 )

@@ -157,6 +157,8 @@ def test_a_bad_option_is_named(model, options, error, message):
 def test_options_that_a_call_would_ignore_are_refused(model):
     with pytest.raises(TypeError, match="needs thinking"):
         model.rank("?", ["a", "b"], temperature=1.0)
+    with pytest.raises(TypeError, match="top_k needs thinking; for the best few, pass k"):
+        model.rank("?", ["a", "b"], top_k=1)
     with pytest.raises(TypeError, match="unknown option 'top_k'"):
         model.score("blue seven spoon", top_k=1)
 
@@ -164,6 +166,8 @@ def test_options_that_a_call_would_ignore_are_refused(model):
 def test_a_model_that_cannot_be_loaded_is_named(tmp_path, checkpoint):
     with pytest.raises(LoadError, match=r"cannot load the model .*config\.json"):
         outlines_mlx.load(tmp_path)
+    with pytest.raises(LoadError, match="no such folder"):
+        outlines_mlx.load(tmp_path / "missing")
     with pytest.raises(LoadError, match="adapter"):
         outlines_mlx.load(checkpoint, adapter_path=tmp_path / "adapter")
     with pytest.raises(ValueError, match="dtype"):

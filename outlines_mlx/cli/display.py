@@ -49,7 +49,7 @@ class Screen:
             self._console.out(f"\nreasoning: {reasoning}", style="dim")
         parents = {pointer.rpartition("/")[0] for pointer in completion.fields}
         rows = [
-            (pointer[1:], _quoted(field.value), *self._share(field.probability))
+            (pointer[1:], _quoted(field.value), *self._share(field.confidence))
             for pointer, field in completion.fields.items()
             if pointer not in parents
         ]

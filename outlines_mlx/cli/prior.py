@@ -24,6 +24,8 @@ class Prior:
     @staticmethod
     def read(path: Path, choices: Sequence[str]) -> "Prior":
         """Read `to_dict()`, or the plain mapping that `Model.estimate_prior` returns."""
+        if not path.exists():
+            raise CommandError(f"--prior takes batch or a saved prior, and there is no file {path}")
         stored = read_json(path)
         scores, made_with = stored, {}
         if isinstance(stored, dict) and isinstance(stored.get("scores"), dict):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,7 +20,8 @@ def prior_scores(prior: Mapping[Any, float] | None, choices: Mapping[str, Any]) 
         if text not in by_text and (name := str(getattr(value, "value", value))) in by_text:
             by_text[text] = by_text[name]  # In JSON, the text of a string has quotes.
         if text not in by_text:
-            raise ValueError(f"the prior has no score for the choice {text!r}")
+            keys = reprlib.repr(list(by_text))
+            raise ValueError(f"the prior has no score for the choice {text!r}; its keys are {keys}")
         try:
             scores.append(float(by_text[text]))
         except (TypeError, ValueError):

@@ -12,6 +12,7 @@ from ..constraints import walks
 from ..constraints.constraint import Source, State
 from ..engine.moves import Move, Policy, Read, Reading
 from ..results import Candidate, Ranking
+from ..results.completion import NOT_NULL
 from ..results.json_spans import is_number
 from ..results.logspace import log_sum
 from ..text.speller import Speller
@@ -21,8 +22,6 @@ from .path_tree import Path, PathTree
 from .rejections import Rejections, Step
 from .task import Task, softmax
 from .writer import Writer
-
-NOT_NULL = "not null"
 
 
 class FieldWriter(Writer):

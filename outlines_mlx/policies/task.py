@@ -116,11 +116,12 @@ class Task:
             forward_passes=self.progress.forward_passes,
             attempts=attempts,
         )
-        details = {"finish_reason": "stop", "_value": speller.text} | details
+        text = speller.text
+        details = {"finish_reason": "stop", "_value": text} | details
         return Completion(
-            speller.text,
+            text,
             tuple(speller.tokens),
-            end and dataclasses.replace(end, offset=len(speller.text)),
+            end and dataclasses.replace(end, offset=len(text)),
             usage=usage,
             reasoning=self.reasoning,
             stop_string=speller.stop_string,

@@ -19,6 +19,8 @@ from .logspace import exp_or_inf, from_json, to_json
 from .tokens import Token, Usage, pack_token, unpack_token
 
 FORMAT_VERSION = 1
+# The candidate that stands for all the other values of a field that may be null.
+NOT_NULL = "not null"
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 70
@@ -88,14 +90,14 @@ class Completion:
     def fields(self) -> dict[str, Field]:
         """Every finished value of a JSON output, by JSON Pointer. Empty for other outputs."""
         if not self._is_json:
-            return {}
+            return _Fields()
         # The space ends a number that is the whole document.
         found = spans(self.text if self.truncated else self.text + " ")
         steps = self._steps
         # A token without text is part of the character at its offset.
         starts = [token.offset for token in steps]
         ends = [token.offset + max(len(token.text), 1) for token in steps]
-        fields = {}
+        fields = _Fields()
         for pointer, start, end in found:
             if end is None:
                 continue
@@ -198,6 +200,16 @@ class Field:
         return math.exp(self.constrained_logprob)
 
     @property
+    def confidence(self) -> float:
+        """The value's share in `alternatives` if it was ranked whole, and else `probability`."""
+        written = json.dumps(self.value)  # As text, since 1 == True.
+        for each in self.alternatives or ():
+            is_it = each.text != NOT_NULL and json.dumps(json.loads(each.text)) == written
+            if is_it and each.probability is not None:
+                return each.probability
+        return self.probability
+
+    @property
     def min_probability(self) -> float:
         """The probability of the weakest token, which does not shrink as a value gets longer."""
         return min(token.probability or 0.0 for token in self.tokens)
@@ -209,6 +221,11 @@ class Field:
 
     def __repr__(self) -> str:
         return f"Field({_brief.repr(self.value)}, probability={self.probability:.3f})"
+
+
+class _Fields(dict[str, Field]):
+    def __missing__(self, pointer: str) -> Field:
+        raise _not_among(pointer, self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -255,11 +272,17 @@ class Ranking(Sequence[Candidate]):
         return self.best.completion.usage
 
     @overload
-    def __getitem__(self, index: int) -> Candidate: ...
+    def __getitem__(self, index: int | str) -> Candidate: ...
     @overload
     def __getitem__(self, index: slice) -> tuple[Candidate, ...]: ...
-    def __getitem__(self, index: int | slice) -> Candidate | tuple[Candidate, ...]:
-        return self.candidates[index]
+    def __getitem__(self, index: int | str | slice) -> Candidate | tuple[Candidate, ...]:
+        """By place, or by the text or value of a candidate."""
+        if not isinstance(index, str):
+            return self.candidates[index]
+        for name in ("text", "value"):
+            if found := next((each for each in self if getattr(each, name) == index), None):
+                return found
+        raise _not_among(index, (each.text for each in self))
 
     def __len__(self) -> int:
         return len(self.candidates)
@@ -312,7 +335,7 @@ class Ranking(Sequence[Candidate]):
     def __repr__(self) -> str:
         shown = [
             f"{_brief.repr(each.text)} "
-            + (f"{each.logprob:.2f}" if each.probability is None else f"{each.probability:.1%}")
+            + (f"{each.score:.2f}" if each.probability is None else f"{each.probability:.1%}")
             for each in self[:5]
         ]
         if len(self) > 5:
@@ -322,8 +345,19 @@ class Ranking(Sequence[Candidate]):
 
 def from_dict(stored: Mapping[str, Any]) -> Completion | Ranking:
     """Reload the `to_dict()` of either kind of result."""
-    is_ranking = isinstance(stored, Mapping) and stored.get("type") == "ranking"
-    return Ranking.from_dict(stored) if is_ranking else Completion.from_dict(stored)
+    kind = stored.get("type") if isinstance(stored, Mapping) else None
+    if kind not in ("completion", "ranking"):
+        raise ValueError(
+            f"not the to_dict() of a result: {_brief.repr(stored)}; "
+            'parse text with json.loads first, and of a job\'s row take the "result"'
+        )
+    return Ranking.from_dict(stored) if kind == "ranking" else Completion.from_dict(stored)
+
+
+def _not_among(key: str, keys: Iterable[str]) -> KeyError:
+    error = KeyError(key)
+    error.add_note(f"{key!r} is not among {_brief.repr(list(keys))}")
+    return error
 
 
 def _reload(stored: Any, kind: str, unpack: Any) -> Any:

@@ -57,7 +57,7 @@ def completion_view(completion: Completion) -> str:
         f"finish reason: {escape(completion.finish_reason)}</div>"
     )
     rows = [
-        [escape(pointer), _quoted(each.value), _bar(each.probability), f"{each.probability:.1%}"]
+        [escape(pointer), _quoted(each.value), _bar(each.confidence), f"{each.confidence:.1%}"]
         for pointer, each in completion.fields.items()
         if pointer
     ]

@@ -114,5 +114,7 @@ def create_app(service: Service, guards: Sequence[Guard]) -> FastAPI:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         detail = f"{error.detail}: {request.method} {request.url.path}"
+        if request.url.path in ("/chat/completions", "/completions", "/models"):
+            detail += "; the client's base URL must end in /v1"
         error = HTTPException(error.status_code, detail, error.headers)
     return as_api_error(error).response()

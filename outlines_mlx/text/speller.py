@@ -15,34 +15,41 @@ class Speller:
 
     def __init__(self, stop_at: Sequence[str] = (), skip: int = 0) -> None:
         self.tokens: list[Token] = []
-        self.text = ""
+        self._length = 0
+        # As much of the text's end as a stop string can reach back into.
+        self._tail, self._reach = "", max(map(len, stop_at), default=0)
         self.stop_string: str | None = None
         self._stop_at = stop_at
         self._skip = skip
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
+    @property
+    def text(self) -> str:
+        return "".join([token.text for token in self.tokens])
+
     def add(self, token: Token) -> None:
         if self.stop_string is not None:
             return
-        offset = len(self.text)
         piece = self._decoder.decode(token.bytes[self._skip :])
         self._skip = max(0, self._skip - len(token.bytes))
-        self.text += piece
-        self.tokens.append(dataclasses.replace(token, text=piece, offset=offset))
+        self.tokens.append(dataclasses.replace(token, text=piece, offset=self._length))
+        self._length += len(piece)
+        recent = self._tail + piece
+        self._tail = recent[max(0, len(recent) - self._reach) :]
 
         # The stop string that is complete first wins, however the text was cut into tokens.
         hits = [
             (start + len(stop), start, stop)
             for stop in self._stop_at
-            if (start := self.text.find(stop, max(0, offset - len(stop) + 1))) >= 0
+            if (start := recent.find(stop)) >= 0
         ]
         if hits:
-            _, cut, self.stop_string = min(hits)
-            self.text = self.text[:cut]
+            _, start, self.stop_string = min(hits)
+            cut = self._length - len(recent) + start
             self.tokens = [token for token in self.tokens if token.offset < cut]
             if self.tokens:
                 last = self.tokens[-1]
-                self.tokens[-1] = dataclasses.replace(last, text=self.text[last.offset :])
+                self.tokens[-1] = dataclasses.replace(last, text=last.text[: cut - last.offset])
 
     @property
     def settled(self) -> int:
@@ -54,9 +61,9 @@ class Speller:
             size
             for stop in self._stop_at
             for size in range(len(stop))
-            if self.text.endswith(stop[:size])
+            if self._tail.endswith(stop[:size])
         )
-        safe = len(self.text) - doubtful
+        safe = self._length - doubtful
         while count:
             token = self.tokens[count - 1]
             if token.offset + max(len(token.text), 1) <= safe:

@@ -133,6 +133,7 @@ def test_a_malformed_body(client, content):
 
 def test_other_routes_and_methods(client):
     assert "/v1/responses" in error_in(client.http.post("/v1/responses"), 404)["message"]
+    assert "end in /v1" in error_in(client.http.post("/chat/completions"), 404)["message"]
     assert error_in(client.http.get("/v1/completions"), 405)
 
 

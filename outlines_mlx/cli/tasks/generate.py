@@ -86,7 +86,7 @@ class Generate(Task):
         cells = {name: getattr(result, name) for name in self._own}
         for pointer, (value, probability) in self._field_columns.items():
             if field := result.fields.get(pointer):
-                cells |= {value: field.value, probability: field.probability}
+                cells |= {value: field.value, probability: field.confidence}
         return cells
 
     def amounts(self, cells: Mapping[str, Any]) -> dict[str, float]:
