@@ -1,6 +1,7 @@
 """Bytes, prompts, end tokens and stop strings."""
 
 import json
+import math
 
 import mlx.core as mx
 import pytest
@@ -100,6 +101,26 @@ def test_there_is_exactly_one_bos(template):
         assert tokens[0] == 1 and tokens.count(1) == 1
     assert fed(model, lambda: model.complete([7, 8], max_tokens=1)) == [7, 8]
     assert tokenizer.chat_template is None and tokenizer.pad_token is None
+
+
+def test_an_answer_gets_the_space_that_the_template_puts_before_it():
+    odds = {"[assistant]": {" yes": 0.9, " no": 0.05, "yes": 0.001, "no": 0.01}}
+    model = tiny.toy(odds | {"*": {"<end>": 0.5}}, control=["[assistant]"], chat_template=LLAMA)
+    for choices in (["yes", "no"], [" yes", " no"]):
+        best = model.rank("?", choices).best
+        assert best.completion.text == choices[0] and best.completion.tokens[0].bytes == b" yes"
+        assert best.logprob == pytest.approx(math.log(0.45), rel=1e-4)
+        assert best.logprob == pytest.approx(model.score(best.text, prompt="?", end=True).logprob)
+    begun = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Answer:"}]
+    assert "[assistant] Answer" in rendered(model, begun)
+    assert model.rank(begun, ["yes", "no"]).best.completion.tokens[0].bytes in (b"yes", b"no")
+
+
+def test_a_system_message_that_the_template_edits_stays_one():
+    template = tiny.CHATML.replace("m.content", "m.content | replace('/quiet', '')")
+    model = tiny.model(tokenizer=tiny.byte_tokenizer(template))
+    chat = [{"role": "system", "content": "Be brief./quiet"}, {"role": "user", "content": "hi"}]
+    assert rendered(model, chat).startswith("<|im_start|>system\nBe brief.<|im_end|>")
 
 
 def test_every_form_of_prompt_renders_as_documented(model):

@@ -29,6 +29,16 @@ def test_the_mask_starts_at_the_token_after_the_block(opening):
     assert result.usage.completion_tokens == 4
 
 
+@pytest.mark.parametrize("opening", ["<think>\n", "<think>\n\n</think>\n\n", ""])
+def test_a_continued_answer_keeps_its_own_think_block_alone(opening):
+    model, question = thinker(opening), {"role": "user", "content": "?"}
+    bare = thinker("").complete([question], max_tokens=1).usage.prompt_tokens
+    done = model.complete([question, {"role": "assistant", "content": "<think>ok</think>"}], int)
+    assert (done.value, done.usage.prompt_tokens) == (7, bare + 3)
+    begun = [question, {"role": "assistant", "content": "<think>hm"}]
+    assert model.complete(begun, int, thinking=True).reasoning == "ok"
+
+
 def test_the_budget_closes_the_block():
     stream = thinker("<think>\n").stream_tokens("?", int, thinking=1)
     assert [token.text for token in stream] == ["7"]

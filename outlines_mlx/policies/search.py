@@ -27,7 +27,10 @@ _FIRST_CHILDREN = 16
 
 def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
     if choices := _all_strings(task, language):
-        task = dataclasses.replace(task, options=dataclasses.replace(task.options, end=True))
+        options = dataclasses.replace(task.options, end=True)
+        # A search is over what generation can write, and that has no space before it.
+        prompt = dataclasses.replace(task.prompt, lead="")
+        task = dataclasses.replace(task, options=options, prompt=prompt)
         ranking = yield from rank(task, dataclasses.replace(language, choices=choices), k)
         candidates = (dataclasses.replace(each, probability=None) for each in ranking)
         return dataclasses.replace(ranking, candidates=tuple(candidates))

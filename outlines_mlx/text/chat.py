@@ -13,26 +13,39 @@ from ..errors import LoadError, PromptError
 
 Message = Mapping[str, Any]
 
+_QUESTION = {"role": "user", "content": "Hi"}
+_ANSWER = "A sample answer"
+
 
 class ChatTemplate:
     """The template of mlx-lm's `tokenizer`, or `override` (Jinja source) in its place."""
 
     def __init__(self, tokenizer: Any, override: str | None) -> None:
-        if override is not None and "{{" not in override and "{%" not in override:
+        is_source = isinstance(override, str) and ("{{" in override or "{%" in override)
+        if override is not None and not is_source:
             raise ValueError(f"chat_template must be Jinja source, not {override!r}")
         self._tokenizer = tokenizer
         self._override = override
         self.exists = override is not None or tokenizer.has_chat_template
         self.source = str(override or tokenizer.chat_template or "")
-        self._sample = ""
-        if self.exists:
-            turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
-            try:
-                self._sample = self._apply(turns, add_generation_prompt=False)
-            except jinja2.TemplateSyntaxError as error:
-                raise LoadError(f"the chat template is not valid Jinja: {error}") from error
-            except (jinja2.TemplateError, TypeError, ValueError):
-                pass  # Raw prompts still work, and `render` will say what is wrong.
+        self._sample = self._try([_QUESTION, {"role": "assistant", "content": _ANSWER}], False)
+        self._shows_system = _ANSWER in self._try(
+            [{"role": "system", "content": _ANSWER}, _QUESTION], True
+        )
+        # The space that some templates, such as Mistral's, put before an answer but not after
+        # the prompt. The model expects it as part of the answer's first token.
+        gap = self._sample.partition(_ANSWER)[0].removeprefix(self._try([_QUESTION], True))
+        self.lead = gap if gap.isspace() else ""
+
+    def _try(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        if not self.exists:
+            return ""
+        try:
+            return self._apply(messages, add_generation_prompt=add_generation_prompt)
+        except jinja2.TemplateSyntaxError as error:
+            raise LoadError(f"the chat template is not valid Jinja: {error}") from error
+        except (jinja2.TemplateError, TypeError, ValueError):
+            return ""  # Raw prompts still work, and `render` will say what is wrong.
 
     def render(self, messages: Sequence[Message], thinking: bool) -> str:
         """The text up to where the assistant's answer starts."""
@@ -41,18 +54,10 @@ class ChatTemplate:
                 "this model has no chat template: pass text as the prompt, "
                 "or load the model with a chat_template"
             )
-        settings = {"add_generation_prompt": True, "enable_thinking": thinking}
-        has_system = messages[0]["role"] == "system"
+        if messages[0]["role"] == "system" and not self._shows_system:
+            messages = _fold_system(messages)
         try:
-            try:
-                text = self._apply(messages, **settings)
-                if not has_system or messages[0]["content"].strip() in text:
-                    return text
-            except jinja2.TemplateError:
-                if not has_system:
-                    raise
-            # The template refused the system message, or dropped it.
-            return self._apply(_fold_system(messages), **settings)
+            return self._apply(messages, add_generation_prompt=True, enable_thinking=thinking)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise PromptError(f"the chat template refused the messages: {error}") from error
 
@@ -84,9 +89,6 @@ class ChatTemplate:
         """The control token that closes an assistant's turn."""
         _, answer, rest = self._sample.rpartition(_ANSWER)
         return control.get(_leading(rest, control)) if answer else None
-
-
-_ANSWER = "A sample answer"
 
 
 def _leading(text: str, control: Mapping[str, int]) -> str:

@@ -12,7 +12,7 @@ _TAIL = 16
 
 
 class Joined(NamedTuple):
-    """`context + path` spells the prompt and a text. Each path repeats `overlap` prompt bytes."""
+    """`context + path` spells the prompt and a text. A path's first `overlap` bytes are no text."""
 
     context: list[int]
     paths: list[tuple[int, ...]]
@@ -26,13 +26,15 @@ def join(vocabulary: Vocabulary, prompt: Prompt, texts: Sequence[str]) -> Joined
     ("note" + "book"), nothing could be conditioned on, so prompt and texts are tokenised apart.
     """
     tail = _retokenisable_tail(vocabulary, prompt.tokens) if prompt.is_text else []
+    # Texts that bring a space of their own are taken as they are.
+    gap = b"" if any(text[:1].isspace() for text in texts) else prompt.lead.encode()
     lead = vocabulary.decode(tail)
-    paths = [_spell(vocabulary, lead, text) for text in texts]
+    paths = [_spell(vocabulary, lead + gap * bool(text), text) for text in texts]
     shared = min(shared_length(tail, path) for path in paths)
     context = prompt.tokens[: len(prompt.tokens) - len(tail) + shared]
     if not context:
         return Joined(prompt.tokens, [tuple(_spell(vocabulary, b"", text)) for text in texts], 0)
-    overlap = len(vocabulary.decode(tail[shared:]))
+    overlap = len(vocabulary.decode(tail[shared:]) + gap)
     return Joined(context, [tuple(path[shared:]) for path in paths], overlap)
 
 

@@ -27,6 +27,8 @@ class Prompt:
     is_text: bool = True
     # It ends inside an open think block.
     is_thinking: bool = False
+    # What the template puts between the prompt and an answer.
+    lead: str = ""
 
 
 class PromptEncoder:
@@ -113,16 +115,22 @@ class PromptEncoder:
             begun = messages.pop()["content"]
             if not messages:
                 raise PromptError("an assistant's message needs a message before it")
-        text = self.template.render(messages, thinking)
+        text, lead = self.template.render(messages, thinking), self.template.lead
         if self.think:
-            transition = self._think_transition(self._encode_rendered(text), thinking)
-            if thinking and begun:
+            opening, closing = self._tokenizer.think_start, self._tokenizer.think_end
+            if begun.lstrip().startswith(opening):  # Its own block replaces the template's.
+                empty_block = rf"{re.escape(opening)}\s*({re.escape(closing)}\s*)?\Z"
+                text = re.sub(empty_block, "", text)
+            elif transition := self._think_transition(self._encode_rendered(text), thinking):
+                text, lead = text + self._vocabulary.decode(transition).decode(), ""
+            if thinking and begun and not (opening in begun and closing not in begun):
                 raise PromptError("thinking comes before the answer, so it cannot continue one")
-            text += self._vocabulary.decode(transition).decode()
-        tokens = self._encode_rendered(text + begun)
+        if begun:
+            text, lead = text + lead * (not begun[0].isspace()) + begun, ""
+        tokens = self._encode_rendered(text)
         if not thinking:
             tokens += self._think_transition(tokens, thinking)
-        return Prompt(tokens, is_chat=True, is_thinking=self._is_open(tokens))
+        return Prompt(tokens, is_chat=True, is_thinking=self._is_open(tokens), lead=lead)
 
     def _guard_message(self, message: Message) -> Message:
         # Templates look for the think block in an assistant's earlier answers.
