@@ -172,13 +172,19 @@ def examine(name, dtype):
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             network = build(name)
-    except (AttributeError, ImportError, SystemExit):
-        return None  # Not an architecture, or one that needs another package.
+    except AttributeError:
+        return None  # A module of parts, not an architecture.
+    except (ImportError, SystemExit):
+        network = None  # It needs another package.
     if network is None:
         return "not built", name
     if not agrees_with_itself(network):
         return "not judged: at this size, plain passes of different lengths disagree", name
     network.set_dtype(getattr(mx, dtype))
+    try:
+        mx.eval(network(mx.array([[5, 6, 7]]), cache=make_prompt_cache(network)))
+    except RuntimeError:
+        return f"not judged: MLX cannot run it in {dtype} on this backend", name
     try:
         model = outlines_mlx.from_mlxlm(network, tiny.byte_tokenizer())
         error = largest_error(model)

@@ -16,6 +16,9 @@ from .network import Network
 # The mean error allowed in a logit, in standard deviations of the logits.
 _TOLERANCES = {mx.bfloat16: 0.06, mx.float16: 0.01}
 _FLOAT32_TOLERANCE = 5e-4
+# Half precision would hide a position that is off by one, so rows and branches are set this far
+# apart. The slots between are padding, which costs nothing to compute.
+_FAR = 48
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,14 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
     def uneven_rows() -> mx.array:
         cache = empty.gather([(stem, 0, 2), (None, 0, 0)])
         head = run(cache, [Lane(2, [c], 3), Lane(0, [a, b], 2)], [0, 3], skip)
-        cache = empty.gather([(cache, 1, 2), (cache, 0, 3)])
-        return mx.concatenate([head, run(cache, [Lane(2, [f], 3), Lane(3, [d], 4)], [0, 1], skip)])
+        cache = empty.gather([(cache, 1, 2), (cache, 0, 3), (cache, 0, _FAR)])
+        lanes = [Lane(2, [f], 3), Lane(3, [d], 4), Lane(_FAR, [g], _FAR + 1)]
+        return mx.concatenate([head, run(cache, lanes, [0, 1], skip)])
 
     def tree() -> mx.array:
-        lane = Lane(2, [c, d, e, f, g], 2, [1, 2, 3, 1, 5])
-        return run(empty.gather([(stem, 0, 2)]), [lane], [2, 3, 4], skip)
+        parents = [1] * (_FAR - 2) + [1, _FAR, _FAR + 1, 1, _FAR + 3]
+        lane = Lane(_FAR, [c, d, e, f, g], 2, parents)
+        return run(empty.gather([(stem, 0, _FAR)]), [lane], [2, 3, 4], skip)
 
     if not (slots and agrees(one_row, first[:3])):
         cache = native.gather([(None, 0, 0)])
