@@ -11,10 +11,10 @@ from typing import Any
 import interegular.fsm
 from outlines.models.mlxlm import MLXLM
 from outlines.types import CFG, Regex
-from outlines.types.utils import get_schema_from_signature
 
 from . import batches
 from .constraints.constraint import Constraint, language_of
+from .constraints.json_types import json_type
 from .constraints.schemas import load_schema
 from .errors import ConstraintError, TruncatedError
 from .loading import from_mlxlm
@@ -232,8 +232,8 @@ def _enum_schema(members: Any) -> dict[str, Any]:
     options = []
     definitions: dict[str, Any] = {}
     for value in values:
-        function = getattr(value, "func", value)
-        options.append(get_schema_from_signature(function) if callable(value) else {"const": value})
+        arguments = json_type(getattr(value, "func", value)) if callable(value) else None
+        options.append(arguments.schema if arguments else {"const": value})
         definitions |= options[-1].pop("$defs", {})
     return {"anyOf": options, "$defs": definitions}
 

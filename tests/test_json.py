@@ -17,6 +17,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, PastDate, create_model, field_validator
 
 from outlines_mlx import ConstraintError, RejectedError, TruncatedError, TruncationWarning
+from outlines_mlx.constraints import walks
+from outlines_mlx.constraints.constraint import language_of
+from outlines_mlx.text.vocabulary import BYTES
 
 
 def object_of(**properties):
@@ -116,6 +119,23 @@ def test_an_integer_stays_in_its_range(model):
     ):
         generator = outlines.Generator(model, output_type)
         assert {generator("?", temperature=5.0, seed=seed) for seed in range(40)} == set("12345")
+
+
+BOUNDS = st.sampled_from([-2.55, -1, -0.5, 0, 0.15, 0.5, 0.95, 1, 1.275, 2])
+DECIMALS = [f"{n / 100:.2f}" for n in range(-300, 300, 5)] + [str(n / 10) for n in range(-30, 30)]
+
+
+@given(st.sets(BOUNDS, min_size=2, max_size=2).map(sorted), st.booleans(), st.booleans())
+@settings(max_examples=40)
+def test_the_mask_of_a_range_holds_its_numbers_and_no_others(model, bounds, above, below):
+    names = "exclusiveMinimum" if above else "minimum", "exclusiveMaximum" if below else "maximum"
+    schema = {"type": "number", **dict(zip(names, bounds, strict=True))}
+    mask, judge = language_of(model.compile(schema)).source, jsonschema.Draft7Validator(schema)
+    for text in [*DECIMALS, "-1", "0", "1", "2"]:
+        is_taken, is_valid = walks.matches(mask, text.encode()), judge.is_valid(float(text))
+        # Where a last zero is not taken, the number has ended before it: no digit is forced.
+        is_padded = text.endswith("0") and not all(map(mask.start(BYTES).advance, text.encode()))
+        assert is_taken == is_valid or (is_valid and is_padded), text
 
 
 def test_long_bounded_strings_compile(sentencepiece_model):
@@ -294,7 +314,7 @@ def test_any_dict_is_refused_as_a_schema_or_judged_as_jsonschema_does(model, sch
 
 def test_what_only_looks_like_a_constraint_is_warned_of_at_the_callers_line(model):
     with pytest.warns(UserWarning, match="allows any JSON") as caught:
-        model.compile({"name": "str", "age": "int"})
+        model.compile({"name": "book", "description": "A tool.", "parameters": {"type": "object"}})
     with pytest.warns(UserWarning, match="literal text") as also_caught:
         assert model("?", r"\d{4}") == r"\d{4}"
     assert caught[0].filename == also_caught[0].filename == __file__

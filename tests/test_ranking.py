@@ -188,6 +188,7 @@ def test_a_choice_longer_than_max_tokens_is_truncated_or_closed():
 def test_a_candidate_is_found_by_its_text_or_value(model):
     ranking = model.rank("?", model.compile({"enum": ["yes", "no"]}))
     assert ranking["no"] is ranking['"no"'] and ranking["no"].value == "no"
+    assert [model.rank("?", bool)[key].value for key in (True, False)] == [True, False]
     with pytest.raises(KeyError, match="'maybe' is not among"):
         ranking["maybe"]
 

@@ -104,6 +104,8 @@ class Constraint:
 
     def accepts(self, text: str) -> bool:
         """Whether `text` could be returned: it passes the masks and the checks after them."""
+        if not isinstance(text, str):
+            raise TypeError(f"accepts takes the text of an output, not a {type(text).__name__}")
         if self._language.choices:
             return text in self._language.choices
         data = text.encode(errors="surrogatepass")

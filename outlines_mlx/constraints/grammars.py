@@ -16,6 +16,8 @@ _QUOTED = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/')
 
 
 def grammar_language(definition: str) -> Language:
+    if not isinstance(definition, str):
+        raise ConstraintError(f"a grammar must be a str, not {type(definition).__name__}")
     limits.GRAMMAR_SIZE.check(len(definition))
     if _GBNF_RULE.search(definition):
         try:

@@ -1,9 +1,10 @@
 """The Python types that are written as JSON, and their schemas."""
 
+import inspect
 import sys
 import types
 import typing
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 import typing_extensions
@@ -13,35 +14,51 @@ from pydantic.json_schema import GenerateJsonSchema
 from ..errors import ConstraintError
 
 ANY_OBJECT = {"type": "object"}
+_TAKES_ANY_TYPED_DICT = sys.version_info >= (3, 12)
 _DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _LOCAL_DATE_TIME = (
     r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])T([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,6})?$"
 )
 
 
-def schema_of(kind: Any) -> tuple[Any, pydantic.TypeAdapter[Any] | None] | None:
-    """The schema of a type that is written as JSON, and the adapter that makes its values."""
+class JsonType(NamedTuple):
+    schema: Any
+    # Checks the finished text, and makes its value unless the type only describes arguments.
+    adapter: pydantic.TypeAdapter[Any] | None = None
+    makes_value: bool = True
+
+
+def json_type(kind: Any) -> JsonType | None:
+    """None if `kind` is not written as JSON."""
     if isinstance(kind, dict):
-        return kind, None
+        return JsonType(kind)
     if kind is dict or kind is typing.Dict:  # noqa: UP006
-        return ANY_OBJECT, None
+        return JsonType(ANY_OBJECT)
     if isinstance(kind, dsl.JsonSchema):
-        return kind.schema, None
+        return JsonType(kind.schema)
     if utils.is_genson_schema_builder(kind):
-        return kind.to_schema(), None
+        return JsonType(kind.to_schema())
+    is_class = utils.is_pydantic_model(kind) or utils.is_dataclass(kind) or _is_bounded(kind)
+    is_class = is_class or utils.is_typed_dict(kind) or typing.is_typeddict(kind)
+    is_function = utils.is_callable(kind) and not typing.get_origin(kind)
+    is_function = is_function and type(kind).__module__ != "typing"
+    if not (is_class or is_function):
+        return None
     try:
-        is_class = utils.is_pydantic_model(kind) or utils.is_dataclass(kind)
-        if is_class or utils.is_typed_dict(kind) or typing.is_typeddict(kind) or _is_bounded(kind):
-            adapter = pydantic.TypeAdapter(
-                kind if sys.version_info >= (3, 12) else backported(kind)
-            )
-            return adapter.json_schema(schema_generator=_Satisfiable), adapter
-        is_function = utils.is_callable(kind) and not typing.get_origin(kind)
-        if is_function and not hasattr(kind, "__supertype__") and type(kind).__module__ != "typing":
-            return utils.get_schema_from_signature(kind), None
-    except (pydantic.PydanticUserError, ValueError) as error:
+        checked = kind if is_class else _arguments_of(kind)
+        adapter = pydantic.TypeAdapter(checked if _TAKES_ANY_TYPED_DICT else backported(checked))
+        return JsonType(adapter.json_schema(schema_generator=_Satisfiable), adapter, is_class)
+    except (pydantic.PydanticUserError, NameError, ValueError) as error:
         raise ConstraintError(f"{kind!r:.80} has no JSON Schema: {error}") from error
-    return None
+
+
+def _arguments_of(function: Any) -> type[pydantic.BaseModel]:
+    fields: dict[str, Any] = {}
+    for name, each in inspect.signature(function, eval_str=True).parameters.items():
+        if each.annotation is each.empty:
+            raise ValueError(f"the argument {name} has no type annotation")
+        fields[name] = each.annotation, ... if each.default is each.empty else each.default
+    return pydantic.create_model("Arguments", **fields)
 
 
 def is_json(kind: Any, at_root: bool = True) -> bool:
@@ -51,11 +68,35 @@ def is_json(kind: Any, at_root: bool = True) -> bool:
         members = tuple(each for each in members if each is not type(None))
     if utils.is_typing_list(kind) or utils.is_union(kind):
         return all(is_json(each, at_root=False) for each in members)
-    return schema_of(kind) is not None
+    return json_type(kind) is not None
 
 
 class _Satisfiable(GenerateJsonSchema):
     """Mends the schemas whose masks would lead to text that Pydantic itself refuses."""
+
+    def generate_inner(self, schema: Any) -> dict[str, Any]:
+        generated = super().generate_inner(schema)
+        makers = schema.get("metadata", {}).get("pydantic_js_functions", ())
+        if any(isinstance(getattr(each, "__self__", None), dsl.Term) for each in makers):
+            # Outlines' terms must match in full, but a schema's pattern may match any part.
+            return generated | {"pattern": f"^(?:{generated['pattern']})$"}
+        alias = schema.get("validation_alias")
+        if isinstance(alias, list) and not any(_is_key(path) for path in [alias, *alias]):
+            raise ValueError(f"no single key leads to a field with the alias path {alias}")
+        return generated
+
+    def dict_schema(self, schema: Any) -> dict[str, Any]:
+        generated = super().dict_schema(schema)
+        closed = {"additionalProperties": False} if "patternProperties" in generated else {}
+        return generated | closed
+
+    def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
+        # A tag with a default is optional to its own class, but the union cannot do without it.
+        generated = super().tagged_union_schema(schema)
+        if tag := generated.get("discriminator", {}).get("propertyName"):
+            for branch in generated["oneOf"]:
+                branch["required"] = list(dict.fromkeys([*branch.get("required", ()), tag]))
+        return generated
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         number, text = super().decimal_schema(schema)["anyOf"]
@@ -66,6 +107,10 @@ class _Satisfiable(GenerateJsonSchema):
         if schema.get("tz_constraint") == "naive":
             return {"type": "string", "pattern": _LOCAL_DATE_TIME}
         return super().datetime_schema(schema)
+
+
+def _is_key(path: Any) -> bool:
+    return isinstance(path, list) and len(path) == 1 and isinstance(path[0], str)
 
 
 def _is_bounded(kind: Any) -> bool:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import interegular.fsm
 from llguidance import LLMatcher
-from outlines import grammars
 from outlines.types import dsl
 
 from ..errors import ConstraintError, warn
-from . import core, values
+from . import core, values, walks
 from .choices import choice_language, listed_values, ranked_language
-from .constraint import Language, Source
+from .constraint import Language, Source, Violation
 from .fsm import automaton_from_fsm
 from .grammars import grammar_language
 from .guidance import Grammar
-from .json_types import ANY_OBJECT, is_json, schema_of
+from .json_types import ANY_OBJECT, JsonType, is_json, json_type
 from .schemas import CompiledSchema, JsonStyle, compile_schema, load_schema, whitespace_regex
 from .terms import contains_schema, samples, term_of, to_lark, to_rust
 
@@ -26,10 +25,10 @@ _SYNTAX = frozenset("\\[{|*")
 
 
 def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Language:
-    if found := schema_of(output_type):
+    if found := json_type(output_type):
         if isinstance(output_type, dsl.JsonSchema) and style.whitespace_pattern is None:
             style = JsonStyle(style.extra_keys, output_type.whitespace_pattern)
-        return _json_language(*found, style, backend)
+        return _json_language(found, style, backend)
 
     if isinstance(output_type, str) and _SYNTAX.intersection(output_type):
         warn(
@@ -56,57 +55,36 @@ def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Lang
     return _term_language(output_type, term, style, backend)
 
 
-def _json_language(schema: Any, adapter: Any, style: JsonStyle, backend: str | None) -> Language:
-    compiled = compile_schema(schema, style, adapter)
+def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Language:
+    compiled = compile_schema(kind, style)
     afterwards = compiled.checked_afterwards
     if choices := compiled.choices():
         return ranked_language(choices, is_json=True)
     source: Source
     if backend == "outlines_core":
         whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
-        source = core.automaton_from_schema(json.dumps(load_schema(schema)), whitespace)
+        source = core.automaton_from_schema(json.dumps(load_schema(kind.schema)), whitespace)
         afterwards = (*afterwards, "all that outlines_core ignores")
     else:
-        source = Grammar(
-            LLMatcher.grammar_from_json_schema(compiled.masked), "schema", compiled.samples
-        )
+        source = compiled.grammar
     return Language(source, compiled.parse, afterwards, is_json=True)
 
 
 def _term_language(output_type: Any, term: Any, style: JsonStyle, backend: str | None) -> Language:
-    members: list[CompiledSchema] = []
-
-    def json_parser(kind: Any) -> Callable[[str], Any] | None:
-        if not (found := schema_of(kind)):
-            return None
-        members.append(compile_schema(found[0], style, found[1]))
-        return members[-1].parse
-
-    parse: Callable[[str], Any] = str
-    afterwards: set[str] = set()
-    try:
-        parse = values.Parser(output_type, json_parser)
-        afterwards = {name for member in members for name in member.checked_afterwards}
-        afterwards |= {"calendar dates"} if parse.has_dates else set()
-    except values.Unreadable:
-        pass
-
-    def embed(inner: Any) -> dict[str, Any]:
-        is_dict = inner == dsl.CFG(grammars.json)
-        whitespace = None if is_dict else inner.whitespace_pattern
-        own = style if whitespace is None else JsonStyle(style.extra_keys, whitespace)
-        compiled = compile_schema(ANY_OBJECT if is_dict else inner.schema, own)
-        if compiled.checked_afterwards and parse is str:
-            keyword = compiled.checked_afterwards[0]
-            raise ConstraintError(f"{keyword} cannot be enforced in a schema inside a regex term")
-        return compiled.masked
+    members = _Members(style)
+    parser = values.Parser(output_type, members.parser)
+    parse = parser if parser.is_readable else str
+    afterwards = {"calendar dates"} if parser.is_readable and parser.has_dates else set()
 
     if contains_schema(term):
         if backend == "outlines_core":
             raise ConstraintError("the outlines_core backend cannot mix schemas with other types")
-        grammar = LLMatcher.grammar_from_lark(to_lark(term, embed))
+        grammar = LLMatcher.grammar_from_lark(to_lark(term, members.mask_of))
+        unmasked = {name for each in members for name in each.checked_afterwards}
+        if unmasked and not parser.is_readable:
+            raise ConstraintError(f"{min(unmasked)} cannot be enforced inside a regex term")
         mixed = Grammar(grammar, "output type", lambda: [s for m in members for s in m.samples()])
-        return Language(mixed, parse, tuple(sorted(afterwards)), is_json(output_type))
+        return Language(mixed, parse, tuple(sorted(afterwards | unmasked)), is_json(output_type))
 
     pattern = to_rust(term)
     source: Source
@@ -115,3 +93,44 @@ def _term_language(output_type: Any, term: Any, style: JsonStyle, backend: str |
     else:
         source = Grammar(LLMatcher.grammar_from_regex(pattern), "regex", lambda: samples(term))
     return Language(source, parse, tuple(afterwards))
+
+
+class _Members:
+    """The JSON types within another type, each compiled once for both its mask and its parser."""
+
+    def __init__(self, style: JsonStyle) -> None:
+        self._style = style
+        self._compiled: list[tuple[Any, CompiledSchema]] = []  # By Outlines' term for the type.
+
+    def __iter__(self) -> Iterator[CompiledSchema]:
+        return (compiled for _, compiled in self._compiled)
+
+    def parser(self, kind: Any) -> Callable[[str], Any] | None:
+        if not (found := json_type(kind)):
+            return None
+        compiled = self._add(term_of(kind), found)
+
+        def parse(text: str) -> Any:
+            # Parsers overlook extra keys, so in a union the first class would claim any object.
+            if len(self._compiled) > 1 and not walks.matches(compiled.grammar, text.encode()):
+                raise Violation("the output is of another type")
+            return compiled.parse(text)
+
+        return parse
+
+    def mask_of(self, term: Any) -> dict[str, Any]:
+        known = (each for other, each in self._compiled if _spelling(other) == _spelling(term))
+        kind = JsonType(getattr(term, "schema", ANY_OBJECT))
+        return (next(known, None) or self._add(term, kind)).masked
+
+    def _add(self, term: Any, kind: JsonType) -> CompiledSchema:
+        style = self._style
+        if (whitespace := getattr(term, "whitespace_pattern", None)) is not None:
+            style = JsonStyle(style.extra_keys, whitespace)
+        self._compiled.append((term, compile_schema(kind, style)))
+        return self._compiled[-1][1]
+
+
+def _spelling(term: Any) -> tuple[Any, ...]:
+    """A `JsonSchema` equals one with other whitespace, or with its keys in another order."""
+    return getattr(term, "schema", None), getattr(term, "whitespace_pattern", None)

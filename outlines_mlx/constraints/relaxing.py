@@ -14,6 +14,7 @@ import referencing.exceptions
 
 from .. import limits
 from ..errors import ConstraintError
+from .ranges import restate_range
 
 FORMATS = frozenset(
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"]
@@ -125,7 +126,7 @@ class Relaxation:
             out.pop("additionalProperties", None)
         elif keys is Keys.CLOSED:
             _close(out, parts)
-        return out
+        return restate_range(out)
 
     def _keyword(self, node: dict[str, Any], key: str, resolver: Any, keys: Keys) -> dict[str, Any]:
         value = node[key]

@@ -1,6 +1,7 @@
 """JSON Schemas as languages: a mask for what can be masked, and a check for the rest."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from ..errors import ConstraintError, warn
 from ..results.json_spans import pointer_to
 from . import regexes
 from .constraint import Violation
-from .guidance import problem_with
+from .guidance import Grammar, problem_with
+from .json_types import JsonType
 from .relaxing import NUMERIC, Keys, Relaxation
 from .validation import KEYWORDS, Validator
 
@@ -27,6 +29,7 @@ _SOMETIMES_MASKABLE = {
     "multipleOf": {"multipleOf"},
 }
 
+_ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
 # llguidance counts in doubles.
 _LARGEST_EXACT = 2**53
 # The parts of Pydantic that check no more than their JSON Schema says.
@@ -64,6 +67,10 @@ class CompiledSchema:
                     choices[text] = self.parse(text)
         return choices
 
+    @functools.cached_property
+    def grammar(self) -> Grammar:
+        return Grammar(LLMatcher.grammar_from_json_schema(self.masked), "schema", self.samples)
+
     def _definition(self, reference: str) -> Any:
         return self.masked["$defs"][reference.rpartition("/")[2]]
 
@@ -96,14 +103,14 @@ def load_schema(schema: Any) -> Any:
     return loaded
 
 
-def compile_schema(
-    schema: Any, style: JsonStyle, adapter: pydantic.TypeAdapter[Any] | None = None
-) -> CompiledSchema:
-    """`adapter`, if given, makes the value, and its validators join the checks."""
-    schema = load_schema(schema)
+def compile_schema(kind: JsonType, style: JsonStyle) -> CompiledSchema:
+    schema, adapter = load_schema(kind.schema), kind.adapter
     validator = Validator(schema)
-    if isinstance(schema, dict) and schema and KEYWORDS.isdisjoint(schema):
-        warn("the schema has no keyword such as type or properties, so it allows any JSON")
+    if isinstance(schema, dict) and KEYWORDS.isdisjoint(schema) and schema.keys() - _ANNOTATIONS:
+        warn(
+            "the schema has no keyword such as type or properties, so it allows any JSON; "
+            'of a tool or a response format, pass the "parameters" or the "schema"'
+        )
     masked, afterwards = _strongest_mask(schema, validator, style)
     if adapter and _has_validators(adapter.core_schema):
         afterwards.add("validators")
@@ -111,12 +118,13 @@ def compile_schema(
     def parse(text: str) -> Any:
         document = validator.parse(text)
         try:
-            return adapter.validate_json(text) if adapter else document
+            value = adapter.validate_json(text) if adapter else document
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             pointer = pointer_to(list(first["loc"]))
             where = pointer or "the root"
             raise Violation(f"a validator fails at {where}: {first['msg']}", pointer) from None
+        return value if kind.makes_value else document
 
     return CompiledSchema(masked, parse, tuple(sorted(afterwards)))
 

@@ -15,10 +15,10 @@ from llguidance import LLMatcher
 
 from ..errors import ConstraintError
 from ..results.json_spans import pointer_to
-from ..text.vocabulary import BYTES
 from .constraint import Violation
 from .guidance import Grammar
 from .relaxing import FORMATS
+from .walks import matches
 
 # For a schema that names no draft: the newest under which it is well-formed.
 _DRAFTS = (
@@ -26,9 +26,7 @@ _DRAFTS = (
     jsonschema.Draft7Validator,
     jsonschema.Draft4Validator,
 )
-KEYWORDS = frozenset(
-    ["$schema", "title", "description", *(name for draft in _DRAFTS for name in draft.VALIDATORS)]
-)
+KEYWORDS = frozenset(name for draft in _DRAFTS for name in draft.VALIDATORS)
 _PATTERN_TIMEOUT_S = 1.0
 
 
@@ -112,9 +110,7 @@ def _has_format(grammar: Grammar, value: Any) -> bool:
     """Ask the mask engine, so that both sides agree on what a format means."""
     if not isinstance(value, str):
         return True
-    state = grammar.start(BYTES)
-    data = json.dumps(value, ensure_ascii=False).encode(errors="replace")
-    return all(map(state.advance, data)) and state.accepting()
+    return matches(grammar, json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
 
 def _format_checker() -> jsonschema.FormatChecker:

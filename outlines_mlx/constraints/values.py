@@ -33,15 +33,13 @@ _SCALARS: list[tuple[Callable[[Any], bool], types.Regex, Callable[[str], Any]]] 
 ]
 
 
-class Unreadable(Exception):
-    """The type holds a regex or a grammar, whose text has no other value than itself."""
-
-
 class Parser:
     """Called with a text of the type's language, returns its value or raises `Violation`."""
 
     def __init__(self, python_type: Any, json_parser: JsonParser) -> None:
         self.has_dates = False
+        # Not if the type holds a regex or a grammar, whose text has no other value than itself.
+        self.is_readable = True
         self._json_parser = json_parser
         self._read = self._reader(python_type, nested=False)
 
@@ -75,7 +73,8 @@ class Parser:
         if utils.is_typing_dict(kind):
             key, value = (self._reader(each, nested=True) for each in arguments)
             return _items([_entry(key, value)], "}", dict)
-        raise Unreadable
+        self.is_readable = False
+        return _longest([])
 
 
 def _is_member_function(kind: enum.EnumMeta, attribute: Any) -> bool:

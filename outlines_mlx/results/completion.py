@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import enum
 import functools
 import json
 import math
@@ -272,13 +273,14 @@ class Ranking(Sequence[Candidate]):
         return self.best.completion.usage
 
     @overload
-    def __getitem__(self, index: int | str) -> Candidate: ...
+    def __getitem__(self, index: int | str | enum.Enum) -> Candidate: ...
     @overload
     def __getitem__(self, index: slice) -> tuple[Candidate, ...]: ...
-    def __getitem__(self, index: int | str | slice) -> Candidate | tuple[Candidate, ...]:
-        """By place, or by the text or value of a candidate."""
-        if not isinstance(index, str):
+    def __getitem__(self, index: Any) -> Candidate | tuple[Candidate, ...]:
+        """By place; or, with a string, a boolean or an Enum, by a candidate's text or value."""
+        if not isinstance(index, str | bool | enum.Enum):
             return self.candidates[index]
+        index = getattr(index, "value", index)
         for name in ("text", "value"):
             if found := next((each for each in self if getattr(each, name) == index), None):
                 return found

@@ -39,6 +39,8 @@ class Corpus:
 def _totals(completions: Iterable[Completion]) -> Corpus:
     corpus = Corpus()
     for completion in completions:
+        if not isinstance(completion, Completion):
+            raise TypeError(f"expected what model.score returns, not {type(completion).__name__}")
         corpus.add(completion)
     return corpus
 
