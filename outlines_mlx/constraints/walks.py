@@ -1,5 +1,6 @@
 """Exploring a language byte by byte, without the model."""
 
+from collections import deque
 from collections.abc import Callable
 
 from ..errors import ConstraintError
@@ -38,19 +39,21 @@ def list_strings(
 ) -> list[bytes] | None:
     """Every continuation up to the language's end, or until `is_whole`. None if over `most`."""
     found: list[bytes] = []
-    pending = [(b"", state)]
+    # Each beginning leads to a string of its own, so breadth first sees soonest that there are too
+    # many. A state is forked only when its turn comes: forks grow dearer with the text behind them.
+    pending = deque([(b"", state)])
     while pending:
-        data, state = pending.pop()
+        data, before = pending.popleft()
         if is_whole and is_whole(data):
             found.append(data)
             continue
+        state = after(before, data[-1:])
         if state.accepting():
             found.append(data)
-        legal = next_bytes(state)
-        if len(found) + len(pending) + len(legal) > most or len(data) > _LONGEST_LISTED:
+        pending += [(data + bytes([byte]), state) for byte in next_bytes(state)]
+        if len(found) + len(pending) > most or len(data) > _LONGEST_LISTED:
             return None
-        pending += [(data + bytes([byte]), after(state, bytes([byte]))) for byte in legal[::-1]]
-    return found
+    return sorted(found)
 
 
 def spell(state: State, vocabulary: Vocabulary, data: bytes) -> list[int]:
