@@ -47,12 +47,13 @@ SIZES = {
     "query_pre_attn_scalar state_size ssm_state_size mamba_d_state mamba_head_dim index_topk",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window sliding_window_size "
     "window_size attention_window_size attention_chunk_size loop_window_size a_low_rank_dim "
+    "index_block_size "
     "v_low_rank_dim gate_low_rank_dim decay_low_rank_dim ffn_dim_divisor block_multiple_of",
     LAYERS: "num_hidden_layers num_layers n_layers n_layer num_transformer_layers",
     2: "num_key_value_heads num_kv_heads n_kv_heads swa_num_key_value_heads num_attention_groups "
     "num_experts_per_tok moe_topk sliding_window_pattern layer_group_size attn_layer_period "
     "expert_layer_period mamba_expand conv_window cla_share_factor index_n_heads "
-    "linear_num_key_heads dense_attention_every_n_layers full_attention_interval",
+    "index_topk_blocks linear_num_key_heads dense_attention_every_n_layers full_attention_interval",
     1: "n_group topk_group n_groups n_shared_experts num_shared_experts num_shared_expert "
     "first_k_dense_replace num_dense_layers decoder_sparse_step moe_layer_freq attn_layer_offset "
     "expert_layer_offset num_kv_reuse_layers zero_expert_num group_norm_size",

@@ -112,6 +112,30 @@ def test_the_batch_follows_the_memory_budget(passes):
     assert 1 < max(rows for rows, _, _ in passes) <= 4
 
 
+@pytest.mark.parametrize("k", [None, 1])
+def test_trees_count_towards_the_memory_budget(passes, k):
+    model = tiny.model()
+    model.batch_bytes = Engine.row_bytes(model._calls.engine, 800)
+    passes.clear()
+    model.rank_batch([[5, 6, 7 + n] for n in range(16)], [f"{n:03}" for n in range(200)], k=k)
+    assert 1 < max(rows for rows, _, _ in passes) <= 800 // 128
+
+
+def test_a_large_ranking_does_not_hold_up_a_generation(model):
+    calls, loop = model._calls, Loop(model._calls.engine)
+    choices = [f"{n:04}" for n in range(4000)]
+    ranking = loop.add(calls.requests.rank([5, 6], *calls.prepare(choices, {"end": True})))
+    text = loop.add(calls.requests.complete([7, 8], *calls.prepare(Regex("[zq]{4}"), {})))
+    while not text.done:
+        loop.step()
+    assert len(text.result.text) == 4 and not ranking.done
+
+
+def test_a_search_does_not_feed_a_long_path_again_at_every_step(model, passes):
+    best = model.search([5, 6], Regex("([#~]@{9}){70}"), k=1, budget=100).best
+    assert sum(rows * width for rows, width, _ in passes) < 4 * len(best.completion.tokens)
+
+
 def test_little_is_spent_on_padding(model, passes):
     texts = [
         [7 + index] * length for index, length in enumerate([400, 5, 9, 60, 33, 150, 7, 21] * 2)

@@ -5,6 +5,7 @@ import itertools
 import math
 from typing import Literal
 
+import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from pydantic import BaseModel, Field
 from pytest import approx
 
 import outlines_mlx
-from outlines_mlx.engine import rows
 
 CLOSE = {"abs": 2e-3}
 PROMPTS = [
@@ -190,8 +190,8 @@ def test_a_tree_that_grows_in_parts_equals_an_uncached_pass(name, choices, k, en
     model = build(name)
     prompt = prompt_tokens(model, PROMPTS[0])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "_NODES_AT_ONCE", 3)
-        patch.setattr(rows, "_NODES_KEPT", 20)
+        patch.setattr("outlines_mlx.engine.rows.NODES_AT_ONCE", 3)
+        patch.setattr("outlines_mlx.policies.rank._NODES_KEPT", 5)
         ranking = model.rank(prompt, choices, k=k, end=end)
     for each in ranking:
         tokens = each.completion.tokens
@@ -237,6 +237,30 @@ def test_searched_equals_enumerated(any_model):
     assert got.exact
     assert [each.text for each in got] == [each.text for each in want]
     assert [each.logprob for each in got] == approx([each.logprob for each in want], **CLOSE)
+
+
+def test_a_search_after_one_token_equals_an_uncached_pass(any_model):
+    for each in any_model.search([50], Regex("[a-c]{6}"), k=3, budget=100):
+        tokens = each.completion.tokens
+        table = tiny.reference_logprobs(any_model, [50, *(token.id for token in tokens)])
+        expected = [row[token.id] for row, token in zip(table, tokens, strict=False)]
+        assert [token.logprob for token in tokens] == approx(expected, **CLOSE)
+
+
+def test_attention_that_is_scaled_by_position_ranks_right_across_a_step_of_the_scale():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "original_max_position_embeddings": 128}
+    model = tiny.model("ministral3", rope_parameters=rope | {"llama_4_scaling_beta": 0.1})
+    prompt = list(range(30, 145))
+    for each in model.rank(prompt, LABELS):
+        assert each.logprob == approx(model.score(each.text, prompt=prompt).logprob, **CLOSE)
+
+
+def test_half_precision_does_not_hide_wrong_positions_from_the_self_check():
+    shape = {"hidden_dim": 64, "num_layers": 4, "num_kv_reuse_layers": 1, "num_heads": 4}
+    network = tiny.network("afm7", num_kv_heads=2, **shape)
+    network.set_dtype(mx.bfloat16)
+    paths = outlines_mlx.from_mlxlm(network, tiny.byte_tokenizer()).fast_paths
+    assert paths.tree and not paths.batching
 
 
 def test_scored_in_a_batch_equals_an_uncached_pass(any_model):

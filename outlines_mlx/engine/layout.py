@@ -88,7 +88,8 @@ class Layout:
         positions = np.tile(np.arange(self.end, dtype=np.int32), (len(self.lanes), 1))
         for row, lane in enumerate(self.lanes):
             for slot in lane.nodes:
-                positions[row, slot] = positions[row, lane.parent(slot)] + 1
+                parent = lane.parent(slot)  # -1 for a first token after an empty trunk.
+                positions[row, slot] = positions[row, parent] + 1 if parent >= 0 else 0
         return positions
 
 

@@ -13,11 +13,13 @@ from ..errors import OutlinesMLXError
 from .caches import Cache
 from .engine import Engine
 from .moves import Move, Progress, Reading, Request
-from .packing import pack
+from .packing import is_long, pack
 from .rows import Row
 
 # With more rows than this a pass is shared widely enough, and wrong guesses cost more than it.
 _MOST_ROWS_TO_GUESS = 2
+# After this many passes of long feeds the other rows get one, so that streams do not stall.
+_LONG_PASSES_IN_A_ROW = 4
 
 
 def _is_reading(answer: object) -> bool:
@@ -68,6 +70,7 @@ class Loop:
         self._running: list[Job] = []
         # The caches that this loop may write to, with the rows that were gathered into each.
         self._members: dict[Cache, list[Row]] = {}
+        self._long_passes = 0
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -159,10 +162,18 @@ class Loop:
                     job._forks.append(row.fork_branch())
         return job._forks or ([row] if row.pending else [])
 
+    def _whose_turn(self, rows: list[Row]) -> list[Row]:
+        short = [row for row in rows if not is_long(row)]
+        self._long_passes = self._long_passes + 1 if 0 < len(short) < len(rows) else 0
+        if self._long_passes > _LONG_PASSES_IN_A_ROW:
+            self._long_passes = 0
+            return short
+        return rows
+
     def _run(self, owners: dict[Row, Job]) -> None:
         engine = self._engine
         batch = pack(
-            list(owners),
+            self._whose_turn(list(owners)),
             engine.readout.reads_at_once,
             engine.profile.paths.skip_logits,
             engine.context_length,

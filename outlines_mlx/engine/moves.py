@@ -17,6 +17,9 @@ from ..options import Options
 from ..results.logspace import log_sum
 from ..text.vocabulary import Mask
 
+# Every node of a tree attends over all the others' slots, so trees grow in parts of this size.
+NODES_AT_ONCE = 128
+
 
 @dataclass(slots=True)
 class Draw:
@@ -79,10 +82,12 @@ class Move:
 
     tokens: list[int]
     reads: list[Read]
-    # How many more tokens later moves may add. Admission sets memory aside for them.
+    # How many more slots its branches and later moves may fill. Memory is set aside for them.
     reserve: int = 0
     # A longer move that starts with this one. Taken when spare positions are cheap.
     guess: Callable[[], Move | None] | None = None
+    # Later moves go on from these branches, so a tree of up to this many nodes is kept for them.
+    keep: int = 0
 
 
 @dataclass

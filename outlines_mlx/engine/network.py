@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from .caches import Cache
 from .layout import Layout
@@ -35,6 +36,12 @@ class Network:
     @property
     def can_place_tokens(self) -> bool:
         return bool(self._ropes)
+
+    def has_setting(self, name: str) -> bool:
+        """Whether the arguments of any part of the network set `name`, at any depth."""
+        parts = (getattr(part, "args", None) for part in self.module.modules())
+        settings: Any = tree_flatten([getattr(args, "__dict__", None) for args in parts])
+        return any(path.endswith(f".{name}") and value for path, value in settings)
 
     def forward(self, layout: Layout, cache: Cache, wanted: list[int], skip: bool) -> mx.array:
         """Lazy logits [len(wanted), V]; `wanted` indexes the flattened [B, W] inputs.

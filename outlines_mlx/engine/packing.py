@@ -10,11 +10,15 @@ _PASS_COST = 16
 _MOST_POSITIONS = 512
 
 
+def is_long(row: Row) -> bool:
+    return row.pending > _PASS_COST
+
+
 def pack(
     rows: Sequence[Row], most_reads: int, skip_logits: bool, context_length: int | None
 ) -> list[tuple[Row, int]]:
     """Rows with long feeds go first, in groups of like length. The rest all share a pass."""
-    long = sorted((row for row in rows if row.pending > _PASS_COST), key=lambda row: -row.pending)
+    long = sorted(filter(is_long, rows), key=lambda row: -row.pending)
     rows = _alike(long, most_reads) if long else rows[:most_reads]
     reads_each = max(1, most_reads // len(rows))
     counts = [_most_tokens(row, reads_each, skip_logits) for row in rows]

@@ -7,13 +7,8 @@ from collections import deque
 from ..text.joining import shared_length
 from .caches import Cache
 from .layout import Lane
-from .moves import Move, Read
+from .moves import NODES_AT_ONCE, Move, Read
 from .tree import Tree
-
-# Every node of a tree attends over all the others' slots, so trees grow in parts of this size
-# and are cleared when they have grown large.
-_NODES_AT_ONCE = 128
-_NODES_KEPT = 512
 
 # A read, and its place among the readings that the policy is waiting for.
 Question = tuple[int, Read]
@@ -34,6 +29,7 @@ class Row:
         self.checkpoints: list[int] = []
         self.stops: list[int] = []
         self._tree = Tree(0)
+        self._keep = 0
         self._is_mid_move = False
 
     @property
@@ -52,9 +48,9 @@ class Row:
         self.reads = deque((q[1].at - 1, q) for q in questions if q[1].at <= trunk)
         branched = [question for question in questions if question[1].at > trunk]
         self.branch_reads = deque(sorted(branched, key=lambda q: (q[1].branch, q[1].at)))
-        self._is_mid_move = False
+        self._is_mid_move, self._keep = False, move.keep
         held = self.tokens[: min(self.filled, self.trunk)]
-        if not self.reads and held == move.tokens and len(self._tree) <= _NODES_KEPT:
+        if not self.reads and held == move.tokens and len(self._tree) <= move.keep:
             return
         self.tokens, self.trunk, self._tree = list(move.tokens), trunk, Tree(trunk)
         self.checkpoints, self.stops = [], []
@@ -64,11 +60,11 @@ class Row:
 
     def grow_tree(self) -> None:
         """Queue nodes for the next branch reads. Shared beginnings get one node."""
-        if self._is_mid_move:
+        if self._is_mid_move and len(self._tree) > self._keep:
             self._prune()
         self._is_mid_move = True
         first_new, reads = len(self.tokens), []
-        while self.branch_reads and len(self.tokens) - first_new < _NODES_AT_ONCE:
+        while self.branch_reads and len(self.tokens) - first_new < NODES_AT_ONCE:
             branch = self._next_branch()
             known, slot = self._tree.follow(branch)
             if known == len(branch) and slot < first_new:  # Its logits are gone: feed it again.

@@ -100,11 +100,16 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
         return Profile(FastPaths(skip), native, first.shape[1], size_in_bytes(cache), 0, 0)
 
     rewinding = not slots.is_recurrent
+    # These take a token's slot for its position, but only thousands of tokens in, where no quick
+    # check reaches: MiniMax's sparse attention, and Mistral's scaling of attention by position.
+    is_sparse = network.has_setting("index_block_size")
+    is_scaled = network.has_setting("llama_4_scaling_beta")
+    may_branch = rewinding and network.can_place_tokens and not (is_sparse or is_scaled)
     paths = FastPaths(
         skip,
-        agrees(uneven_rows, first[2:3], second[1:3], first[3:4]),
+        not is_sparse and agrees(uneven_rows, first[2:3], second[1:3], first[3:4]),
         rewinding,
-        rewinding and network.can_place_tokens and agrees(tree, first[4:], second[2:]),
+        may_branch and agrees(tree, first[4:], second[2:]),
     )
     one, two = (size_in_bytes(empty.gather([(stem, 0, length)])) for length in (1, 2))
     limit = (slots.window() or mx.inf) if rewinding else 0

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..engine.moves import Move, Read, Reading
+from ..engine.moves import NODES_AT_ONCE, Move, Read, Reading
 from ..text.speller import Speller
 from .task import Task
 
@@ -36,18 +36,22 @@ class PathTree:
                 trail.append(child)
             if may_end:
                 self._nodes[trail[-1]].legal.update(dict.fromkeys(task.vocabulary.end_tokens))
+        self.depth = max(node.depth for node in self._nodes)
 
     def unread(self, path: Path, end: bool) -> list[int]:
         """The nodes that `path` still needs, nearest first."""
         nodes = self._trails[path][: len(path) + end]
         return [node for node in nodes if node not in self._readings]
 
-    def move(self, context: list[int], nodes: Sequence[int], stem: Path = ()) -> Move:
+    def move(
+        self, context: list[int], nodes: Sequence[int], stem: Path = (), keep: int = 0
+    ) -> Move:
         """Read `nodes`, in ascending order, after `context + stem`."""
         wanted = [self._nodes[node] for node in nodes]
         start = len(context) + len(stem)
         reads = [Read(start + depth, stem + path, list(legal)) for path, depth, legal in wanted]
-        return Move(context, reads, reserve=len(stem) + max(node.depth for node in wanted))
+        slots = min(len(self._nodes), max(keep, 2 * self.depth) + NODES_AT_ONCE)
+        return Move(context, reads, reserve=len(stem) + slots, keep=keep)
 
     def absorb(self, nodes: Sequence[int], readings: Sequence[Reading]) -> None:
         top = self._task.options.top_logprobs

@@ -18,6 +18,7 @@ from .task import Task, softmax
 
 # About as many nodes cost as much as one more pass, so smaller trees are read whole.
 _SMALL_TREE = 24
+_NODES_KEPT = 512
 
 
 def rank(task: Task, language: Language, k: int | None = None) -> Policy[Ranking]:
@@ -27,7 +28,7 @@ def rank(task: Task, language: Language, k: int | None = None) -> Policy[Ranking
     k = min(k or len(everyone), len(everyone))
     nodes = {node for index in everyone for node in contest.unread(index)}
     if k == len(everyone) or len(nodes) <= _SMALL_TREE:
-        yield from contest.read(nodes)
+        yield from contest.read(nodes, is_last=True)
     else:
         yield from _read_until_decided(contest, k)
 
@@ -85,9 +86,9 @@ class _Contest:
         paths = [self.paths[index], *self._longer.get(self.paths[index], ())]
         return [node for path in paths for node in self.tree.unread(path, self.end)]
 
-    def read(self, nodes: set[int]) -> Policy[None]:
-        ordered = sorted(nodes)
-        self.tree.absorb(ordered, (yield self.tree.move(self._context, ordered)))
+    def read(self, nodes: set[int], is_last: bool = False) -> Policy[None]:
+        ordered, keep = sorted(nodes), 0 if is_last else _NODES_KEPT + self.tree.depth
+        self.tree.absorb(ordered, (yield self.tree.move(self._context, ordered, keep=keep)))
 
     def own_logprob(self, index: int) -> float:
         path = self.paths[index]

@@ -95,7 +95,7 @@ class _Contest:
         self.move: Move = self._tree.move(tokens[:-1], self._nodes, stem=(tokens[-1],))
         if decision.lead_of_others is not None:
             self.move.reads += self._reads_of_others(decision.lead_of_others, tokens, state)
-        self.fits = all(self._paths.values()) and task.room(len(tokens) + self.move.reserve) >= 0
+        self.fits = all(self._paths.values()) and task.room(len(tokens) + self._tree.depth) >= 0
 
     def _paths_of(self, option: Option) -> list[Path]:
         """The value as it is tokenised in place, up to the token that closes it: `",` or `"}`."""

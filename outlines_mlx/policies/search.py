@@ -11,7 +11,7 @@ from typing import Any
 
 from ..constraints import walks
 from ..constraints.constraint import Language, State, Violation
-from ..engine.moves import Move, Policy, Read, Reading
+from ..engine.moves import NODES_AT_ONCE, Move, Policy, Read, Reading
 from ..errors import ConstraintError
 from ..results import Candidate, Ranking
 from ..text.speller import Speller
@@ -23,6 +23,7 @@ from .task import Task
 _SMALL_LANGUAGE = 256  # strings
 _NODES_PER_PASS = 12
 _FIRST_CHILDREN = 16
+_NODES_KEPT = 512
 
 
 def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
@@ -141,7 +142,7 @@ class _Search:
             reads += [self._read(path[:n], (path[n],)) for n in range(len(node.path), len(path))]
             top = max(_FIRST_CHILDREN, 4 * len(node.taken))
             reads.append(self._read(path, ends, node.state, top))
-        readings = iter((yield Move(self._trunk, reads, max(len(path) for _, path in nodes))))
+        readings = iter((yield self._move(reads)))
 
         children = []
         for node, path in nodes:
@@ -158,6 +159,12 @@ class _Search:
                 taken = node.taken.union(reading.top)
                 heapq.heappush(self._frontier, _Node(cost, path, logprob, node.state, taken))
         return sorted(children)
+
+    def _move(self, reads: list[Read]) -> Move:
+        """The tree must hold the paths of a few passes, or each pass would feed them anew."""
+        depth = max(len(read.branch) for read in reads)
+        keep = min(_NODES_KEPT + 2 * _NODES_PER_PASS * depth, 8 * _NODES_KEPT + 2 * depth)
+        return Move(self._trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)
 
     def _read(self, path: Path, tokens: Path, state: State | None = None, top: int = 0) -> Read:
         at = len(self._task.prompt.tokens) + len(path)
@@ -184,9 +191,7 @@ class _Search:
             named.setdefault(path, (state, set()))[1].update(ends)
         top = task.options.top_logprobs
         reads = [self._read(node, tuple(tokens), at, top) for node, (at, tokens) in named.items()]
-        readings: dict[Path, Reading] = dict(
-            zip(named, (yield Move(self._trunk, reads)), strict=True)
-        )
+        readings: dict[Path, Reading] = dict(zip(named, (yield self._move(reads)), strict=True))
 
         candidates = []
         for _, path, value in self._found:
