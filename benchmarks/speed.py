@@ -82,8 +82,8 @@ class Suite:
         message = [{"role": "user", "content": prompt}]
         return self.tokenizer.apply_chat_template(message, add_generation_prompt=True)
 
-    def ticket(self):
-        return self.model.complete(TICKET, Ticket, top_logprobs=5)
+    def ticket(self, **options):
+        return self.model.complete(TICKET, Ticket, top_logprobs=5, **options)
 
     def one_pass_over_the_ticket(self):
         tokens = self.tokens(TICKET) + [token.id for token in self.ticket().tokens]
@@ -148,6 +148,11 @@ class Suite:
             "the ticket",
             "one pass over prompt and answer",
             lambda: (self.ticket, self.one_pass_over_the_ticket()),
+        )
+        yield (
+            "the ticket",
+            "ours, one pass a token",
+            lambda: (self.ticket, lambda: self.ticket(fast_forward=False)),
         )
         yield (
             "16 different tickets",

@@ -156,6 +156,17 @@ def test_a_batch_computes_a_shared_prefix_once(model, passes):
     assert sum(rows * width for rows, width, _ in passes) < 2.5 * results[0].usage.prompt_tokens
 
 
+def test_short_questions_after_a_long_prefix_keep_one_copy_of_it():
+    model, prefix = tiny.model(), list(range(10, 410))
+    model.complete(prefix + [5] * 12, max_tokens=1)
+    one_copy = model.prefix_cache.nbytes
+    for token in (6, 7, 8):
+        assert model.complete(prefix + [token] * 12, max_tokens=1).usage.cached_tokens == 400
+    assert model.prefix_cache.nbytes == one_copy
+    for turn in (24, 36):  # A chat that goes on is followed, however short its turns.
+        assert model.complete(prefix + [5] * turn, max_tokens=1).usage.cached_tokens == 387 + turn
+
+
 def test_the_prefix_cache_can_be_sized_and_cleared():
     model = tiny.model()
 

@@ -22,6 +22,7 @@ _GIB = 1 << 30
 _MOST_SPARE_BYTES = _GIB // 4
 # Where a cold prompt that cannot be cut back is saved: what varies tends to be at the end.
 _CHECKPOINTS_FROM_END = (512, 128, 32, 8)
+_SHORT_ENDING = 64  # tokens
 
 
 class Engine:
@@ -50,7 +51,10 @@ class Engine:
             row.cache, row.floor = prefix.cache, prefix.floor
         if self.prefix_cache.max_bytes and reusable >= row.filled + MIN_SHARED:
             if row.trunk <= self.profile.rewind_limit:
-                self.save_at(row, reusable)
+                # A short question after a long, known prefix is not worth another copy of that.
+                is_sibling = prefix is not None and row.filled < len(prefix.tokens)
+                if not (is_sibling and reusable - row.filled < min(_SHORT_ENDING, reusable // 16)):
+                    self.save_at(row, reusable)
             elif shared >= row.filled + MIN_SHARED:
                 self.save_at(row, shared, stop=True)
             elif row.filled < reusable // 2:
