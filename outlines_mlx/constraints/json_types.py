@@ -77,7 +77,8 @@ class _Satisfiable(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> dict[str, Any]:
         generated = super().generate_inner(schema)
         makers = schema.get("metadata", {}).get("pydantic_js_functions", ())
-        if any(isinstance(getattr(each, "__self__", None), dsl.Term) for each in makers):
+        is_term = any(isinstance(getattr(each, "__self__", None), dsl.Term) for each in makers)
+        if is_term and "pattern" in generated:
             # Outlines' terms must match in full, but a schema's pattern may match any part.
             return generated | {"pattern": f"^(?:{generated['pattern']})$"}
         alias = schema.get("validation_alias")
