@@ -5,8 +5,12 @@ python benchmarks/speed.py [--model NAME] [--dtype bfloat16] [--labels FILE] [--
 
 import argparse
 import copy
+import functools
 import importlib.util
 import itertools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Literal
 
@@ -185,13 +189,25 @@ class Suite:
         yield "scoring 32 texts", "one full pass each", self.scoring
 
 
-def pytorch_ticket(name):
+@functools.cache
+def pytorch_generator(name):
     import transformers
 
     network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    generator = outlines.Generator(outlines.from_transformers(network, tokenizer), Ticket)
-    return lambda: generator(TICKET, max_new_tokens=256, do_sample=False)
+    return outlines.Generator(outlines.from_transformers(network, tokenizer), Ticket)
+
+
+def write_with_pytorch(name):
+    return pytorch_generator(name)(TICKET, max_new_tokens=256, do_sample=False)
+
+
+def pytorch_ticket(name):
+    """In a process without our OpenBLAS, which would displace PyTorch's faster BLAS."""
+    os.environ["OUTLINES_MLX_NO_OPENBLAS"] = "1"
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    process.submit(write_with_pytorch, name).result()
+    return lambda: process.submit(write_with_pytorch, name).result()
 
 
 def main():

@@ -1,4 +1,4 @@
-"""What the process needs before MLX and mlx-lm are imported."""
+"""The process and its machine: what they need before MLX is imported, and their memory."""
 
 import contextlib
 import ctypes
@@ -60,6 +60,12 @@ def import_mlx_lm() -> ModuleType:
         return importlib.import_module("mlx_lm")
     finally:
         resource.setrlimit = set_limit
+
+
+def release_free_memory() -> None:
+    """glibc keeps what each thread has freed, so a server's footprint would creep up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def physical_memory() -> int:

@@ -41,7 +41,9 @@ class Network:
         """Whether the arguments of any part of the network set `name`, at any depth."""
         parts = (getattr(part, "args", None) for part in self.module.modules())
         settings: Any = tree_flatten([getattr(args, "__dict__", None) for args in parts])
-        return any(path.endswith(f".{name}") and value for path, value in settings)
+        # A wrapper's raw `text_config` also holds what the network inside it ignores.
+        used = (path for path, value in settings if ".text_config." not in path and value)
+        return any(path.endswith(f".{name}") for path in used)
 
     def forward(self, layout: Layout, cache: Cache, wanted: list[int], skip: bool) -> mx.array:
         """Lazy logits [len(wanted), V]; `wanted` indexes the flattened [B, W] inputs.

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .. import host
 from ..engine.loop import Job, Loop
 from ..engine.moves import Request
 from .errors import shutting_down
@@ -90,6 +91,8 @@ class Worker:
 
     def _do_errands(self, wait: bool) -> None:
         if wait:
+            if self._errands.empty():
+                host.release_free_memory()
             self._errands.get()()
         while not self._errands.empty():
             self._errands.get()()
