@@ -93,7 +93,10 @@ VARIANTS = [
     {"rope_scaling": ROPE, "num_key_value_heads": 4, "topk_method": "greedy"},
     {"rope_parameters": ROPE | {"llama_4_scaling_beta": 0.1}, "layer_types": MIXED},
     {"rope_parameters": dict.fromkeys(MIXED, ROPE), "layer_types": MIXED},
-    {"linear_attn_config": {"kda_layers": [1, 3], "num_heads": 2, "head_dim": 32}},
+    {"linear_attn_config": {"kda_layers": [1, 3], "num_heads": 2, "head_dim": 32,
+                            "short_conv_kernel_size": 4}, "num_experts_per_token": 2},
+    {"num_shared_experts": 0, "moe_hidden_size": 32, "rope_parameters": ROPE,
+     "layer_rope_theta": [1e4, 0] * 2},
     {"num_experts_per_tok": 1, "moe_top_k": 2, "first_k_dense_replace": 0, "n_shared_head": 2},
     {"block_configs": [{"attention": {"n_heads_in_group": 2}, "ffn": {"ffn_mult": 1.0}}] * LAYERS},
     {"ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
@@ -133,6 +136,8 @@ def build(name):
             network = module.Model(module.ModelArgs.from_dict(copy.deepcopy(config)))
             if sum(array.size for _, array in tiny.tree_flatten(network.parameters())) > 2e7:
                 continue
+            if name == "talkie":  # Its output layer starts as zeros.
+                network.lm_head = mx.random.normal(network.lm_head.shape) / 8
             network.eval()
             cache = make_prompt_cache(network)
             network(mx.array([[5, 6, 7]]), cache=cache)
