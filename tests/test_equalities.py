@@ -263,6 +263,13 @@ def test_half_precision_does_not_hide_wrong_positions_from_the_self_check():
     assert paths.tree and not paths.batching
 
 
+def test_a_state_that_takes_in_padding_is_not_batched_however_little_the_logits_show():
+    network = tiny.network("mamba")
+    for layer in network.layers:
+        layer.mixer.out_proj.weight *= 1e-6
+    assert not outlines_mlx.from_mlxlm(network, tiny.byte_tokenizer()).fast_paths.batching
+
+
 def test_scored_in_a_batch_equals_an_uncached_pass(any_model):
     # The longest is fed in several passes, and outgrows the first buffers of the cache.
     texts = [PREAMBLE * 4, *PROMPTS[1:], PREAMBLE]

@@ -89,6 +89,20 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
         lanes = [Lane(2, [f], 3), Lane(3, [d], 4), Lane(_FAR, [g], _FAR + 1)]
         return mx.concatenate([head, run(cache, lanes, [0, 1], skip)])
 
+    def ignores_padding() -> bool:
+        """A state that padding has run through may differ by less than the logits can show."""
+        rows = [Lane(2, [c], 3), Lane(2, [d, e, f, g] * 4, 18)]
+        alone, padded = empty.gather([(stem, 0, 2)]), empty.gather([(stem, 0, 2)] * 2)
+        with contextlib.suppress(Exception):
+            run(alone, rows[:1], [0], skip)
+            run(padded, rows, [0], skip)
+            states = (each.gather([(each, 0, 3)]).arrays() for each in (alone, padded))
+            return all(
+                mx.abs(got - want).mean() <= tolerance * mx.abs(want).mean()
+                for want, got in zip(*states, strict=True)
+            )
+        return False
+
     def tree() -> mx.array:
         parents = [1] * (_FAR - 2) + [1, _FAR, _FAR + 1, 1, _FAR + 3]
         lane = Lane(_FAR, [c, d, e, f, g], 2, parents)
@@ -105,9 +119,10 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
     is_sparse = network.has_setting("index_block_size")
     is_scaled = network.has_setting("llama_4_scaling_beta")
     may_branch = rewinding and network.can_place_tokens and not (is_sparse or is_scaled)
+    batching = not is_sparse and agrees(uneven_rows, first[2:3], second[1:3], first[3:4])
     paths = FastPaths(
         skip,
-        not is_sparse and agrees(uneven_rows, first[2:3], second[1:3], first[3:4]),
+        batching and (not slots.is_recurrent or ignores_padding()),
         rewinding,
         may_branch and agrees(tree, first[4:], second[2:]),
     )
