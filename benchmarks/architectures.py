@@ -117,6 +117,13 @@ def required_value(field):
     return next((value for part, value in by_kind.items() if part in kind), None)
 
 
+def enliven(weight):
+    """Many weights start at zero or near it, which would hide what is wrong behind them."""
+    if not mx.issubdtype(weight.dtype, mx.floating):
+        return weight
+    return weight + (0.1 * mx.random.normal(weight.shape)).astype(weight.dtype)
+
+
 def build(name):
     module = importlib.import_module(f"mlx_lm.models.{name}")
     if name == "phi3small":
@@ -136,8 +143,7 @@ def build(name):
             network = module.Model(module.ModelArgs.from_dict(copy.deepcopy(config)))
             if sum(array.size for _, array in tiny.tree_flatten(network.parameters())) > 2e7:
                 continue
-            if name == "talkie":  # Its output layer starts as zeros.
-                network.lm_head = mx.random.normal(network.lm_head.shape) / 8
+            network.apply(enliven)
             network.eval()
             cache = make_prompt_cache(network)
             network(mx.array([[5, 6, 7]]), cache=cache)
