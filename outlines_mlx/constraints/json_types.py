@@ -14,7 +14,6 @@ from pydantic.json_schema import GenerateJsonSchema
 from ..errors import ConstraintError
 
 ANY_OBJECT = {"type": "object"}
-_TAKES_ANY_TYPED_DICT = sys.version_info >= (3, 12)
 _DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _LOCAL_DATE_TIME = (
     r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])T([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,6})?$"
@@ -45,8 +44,7 @@ def json_type(kind: Any) -> JsonType | None:
     if not (is_class or is_function):
         return None
     try:
-        checked = kind if is_class else _arguments_of(kind)
-        adapter = pydantic.TypeAdapter(checked if _TAKES_ANY_TYPED_DICT else backported(checked))
+        adapter = pydantic.TypeAdapter(backported(kind) if is_class else _arguments_of(kind))
         return JsonType(adapter.json_schema(schema_generator=_Satisfiable), adapter, is_class)
     except (pydantic.PydanticUserError, NameError, ValueError) as error:
         raise ConstraintError(f"{kind!r:.80} has no JSON Schema: {error}") from error
@@ -57,7 +55,8 @@ def _arguments_of(function: Any) -> type[pydantic.BaseModel]:
     for name, each in inspect.signature(function, eval_str=True).parameters.items():
         if each.annotation is each.empty:
             raise ValueError(f"the argument {name} has no type annotation")
-        fields[name] = each.annotation, ... if each.default is each.empty else each.default
+        default = ... if each.default is each.empty else each.default
+        fields[name] = backported(each.annotation), default
     return pydantic.create_model("Arguments", **fields)
 
 
@@ -124,9 +123,11 @@ def _is_bounded(kind: Any) -> bool:
 def backported(kind: Any, enclosing: tuple[Any, ...] = ()) -> Any:
     """`kind` with the `TypedDict` of typing_extensions in place of that of `typing`.
 
-    Outlines knows no other, nor does Pydantic before Python 3.12. One that holds itself is left as
-    it is, and Pydantic's error then says what to import.
+    Before Python 3.12, Outlines and Pydantic know no other. One that holds itself is left as it is,
+    and Pydantic's error then says what to import.
     """
+    if sys.version_info >= (3, 12):
+        return kind
     if typing.is_typeddict(kind) and kind not in enclosing:
         fields = {}
         for name, hint in typing.get_type_hints(kind, include_extras=True).items():

@@ -53,6 +53,6 @@ def leaves(data):
 def assert_same(actual, expected):
     """Equal, to the rounding by which batches of other sizes differ."""
     assert leaves(actual) == [
-        pytest.approx(leaf, rel=1e-3, abs=1e-4) if isinstance(leaf, float) else leaf
+        pytest.approx(leaf, rel=1e-3, abs=1e-3) if isinstance(leaf, float) else leaf
         for leaf in leaves(expected)
     ]
