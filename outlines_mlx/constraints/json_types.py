@@ -133,7 +133,8 @@ def backported(kind: Any, enclosing: tuple[Any, ...] = ()) -> Any:
         for name, hint in typing.get_type_hints(kind, include_extras=True).items():
             hint = backported(hint, (*enclosing, kind))
             fields[name] = hint if name in kind.__required_keys__ else typing.NotRequired[hint]
-        return typing_extensions.TypedDict(kind.__name__, fields)  # type: ignore[operator]
+        define: Any = typing_extensions.TypedDict  # Type checkers want its fields spelled out.
+        return define(kind.__name__, fields)
     members = typing.get_args(kind)
     converted = tuple(backported(each, enclosing) for each in members)
     if converted == members:
