@@ -191,7 +191,7 @@ def test_a_tree_that_grows_in_parts_equals_an_uncached_pass(name, choices, k, en
     prompt = prompt_tokens(model, PROMPTS[0])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("outlines_mlx.engine.rows.NODES_AT_ONCE", 3)
-        patch.setattr("outlines_mlx.policies.rank._NODES_KEPT", 5)
+        patch.setattr("outlines_mlx.policies.rank.NODES_KEPT", 5)
         ranking = model.rank(prompt, choices, k=k, end=end)
     for each in ranking:
         tokens = each.completion.tokens

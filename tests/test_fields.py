@@ -91,6 +91,7 @@ def test_rank_fields_decides_by_whole_values():
         "dog",
         "carpet",
     ]
+    assert ranking.best.probability == approx(0.3 / 0.306, rel=1e-3)
     assert result.fields["/thing"].confidence == approx(0.3 / 0.306, rel=1e-3)
     assert result.fields["/thing"].probability < 0.4 and "98.0%" in result.to_html()
     with pytest.raises(KeyError, match=r"'thing' is not among .*'/thing'"):

@@ -17,8 +17,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, PastDate, create_model, field_validator
 
 from outlines_mlx import ConstraintError, RejectedError, TruncatedError, TruncationWarning
-from outlines_mlx.constraints import walks
-from outlines_mlx.constraints.constraint import language_of
+from outlines_mlx.constraints.constraint import language_of, matches
 from outlines_mlx.text.vocabulary import BYTES
 
 
@@ -132,7 +131,7 @@ def test_the_mask_of_a_range_holds_its_numbers_and_no_others(model, bounds, abov
     schema = {"type": "number", **dict(zip(names, bounds, strict=True))}
     mask, judge = language_of(model.compile(schema)).source, jsonschema.Draft7Validator(schema)
     for text in [*DECIMALS, "-1", "0", "1", "2"]:
-        is_taken, is_valid = walks.matches(mask, text.encode()), judge.is_valid(float(text))
+        is_taken, is_valid = matches(mask, text.encode()), judge.is_valid(float(text))
         # Where a last zero is not taken, the number has ended before it: no digit is forced.
         is_padded = text.endswith("0") and not all(map(mask.start(BYTES).advance, text.encode()))
         assert is_taken == is_valid or (is_valid and is_padded), text

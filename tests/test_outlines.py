@@ -227,7 +227,7 @@ def test_other_models_take_the_stock_path():
     assert type(generator) is SteerableGenerator
     assert type(generator.logits_processor).__name__ == "OutlinesCoreLogitsProcessor"
     assert outlines.generate.choice(stock, ["a", "b"])("?") in ("a", "b")
-    with pytest.raises(TypeError, match="must be the model"):
+    with pytest.raises(TypeError, match=r"must be the model.*MLX models"):
         outlines.generate.text(object())
 
 

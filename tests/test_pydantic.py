@@ -16,8 +16,7 @@ from pydantic import (
 )
 
 from outlines_mlx import ConstraintError
-from outlines_mlx.constraints import walks
-from outlines_mlx.constraints.constraint import language_of
+from outlines_mlx.constraints.constraint import language_of, matches
 
 
 class Person(BaseModel):
@@ -48,7 +47,7 @@ class Dog(BaseModel):
 
 
 def masks_admit(model, kind, text):
-    return walks.matches(language_of(model.compile(kind)).source, text.encode())
+    return matches(language_of(model.compile(kind)).source, text.encode())
 
 
 def value_of(model, kind, text):

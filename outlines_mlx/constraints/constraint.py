@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..errors import ConstraintError
-from ..text.vocabulary import Mask, Vocabulary
+from ..text.vocabulary import BYTES, Mask, Vocabulary
 
 
 class State(Protocol):
@@ -65,6 +65,12 @@ class Source(Protocol):
     def start(self, vocabulary: Vocabulary) -> State: ...
 
 
+def matches(source: Source, tokens: Iterable[int], vocabulary: Vocabulary = BYTES) -> bool:
+    """Whether `tokens`, which are bytes by default, are a whole text of the language."""
+    state = source.start(vocabulary)
+    return all(map(state.advance, tokens)) and state.accepting()
+
+
 class Violation(Exception):
     """A finished text fails a check. `pointer` is the JSON value at fault, as far as is known."""
 
@@ -110,10 +116,9 @@ class Constraint:
             return text in self._language.choices
         data = text.encode(errors="surrogatepass")
         tokens = self._vocabulary.encode(data)
-        state = self._language.source.start(self._vocabulary)
-        if self._vocabulary.decode(tokens) != data or not all(map(state.advance, tokens)):
+        if self._vocabulary.decode(tokens) != data:
             return False
-        if not state.accepting():
+        if not matches(self._language.source, tokens, self._vocabulary):
             return False
         try:
             self._language.parse(text)

@@ -11,9 +11,9 @@ from llguidance import LLMatcher
 from outlines.types import dsl
 
 from ..errors import ConstraintError, warn
-from . import core, values, walks
+from . import core, values
 from .choices import choice_language, listed_values, ranked_language
-from .constraint import Language, Source, Violation
+from .constraint import Language, Source, Violation, matches
 from .fsm import automaton_from_fsm
 from .grammars import grammar_language
 from .guidance import Grammar
@@ -112,7 +112,7 @@ class _Members:
 
         def parse(text: str) -> Any:
             # Parsers overlook extra keys, so in a union the first class would claim any object.
-            if len(self._compiled) > 1 and not walks.matches(compiled.grammar, text.encode()):
+            if len(self._compiled) > 1 and not matches(compiled.grammar, text.encode()):
                 raise Violation("the output is of another type")
             return compiled.parse(text)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from decimal import ROUND_DOWN, Decimal
 from typing import Any, NamedTuple
 
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _STEP = Decimal("1e-9")
 
 
@@ -41,7 +41,7 @@ def restate_range(schema: dict[str, Any]) -> dict[str, Any]:
     options = [{"type": "number", **_keywords(*each)} for each in ranges]
     if others := [kind for kind in kinds if kind not in ("number", "integer")]:
         options.append({"type": others})
-    return {key: value for key, value in schema.items() if key not in _BOUNDS} | {"anyOf": options}
+    return {key: value for key, value in schema.items() if key not in BOUNDS} | {"anyOf": options}
 
 
 def _tightest(schema: dict[str, Any], closed: str, sign: int) -> _Bound:

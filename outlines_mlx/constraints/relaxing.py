@@ -14,7 +14,7 @@ import referencing.exceptions
 
 from .. import limits
 from ..errors import ConstraintError
-from .ranges import restate_range
+from .ranges import BOUNDS, restate_range
 
 FORMATS = frozenset(
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"]
@@ -30,7 +30,8 @@ _FORMAT_PATTERNS |= {"date": _DATE, "date-time": _DATE}
 _FORMAT_PATTERNS["uri-template"] = r"^([^{}<> ]|\{[^{}<> ]+\})*$"
 
 NUMERIC = {
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *BOUNDS,
+    "multipleOf",
     *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
 }
 _PLAIN = {"type", "enum", "const", "required", "pattern", *NUMERIC}

@@ -15,10 +15,9 @@ from llguidance import LLMatcher
 
 from ..errors import ConstraintError
 from ..results.json_spans import pointer_to
-from .constraint import Violation
+from .constraint import Violation, matches
 from .guidance import Grammar
 from .relaxing import FORMATS
-from .walks import matches
 
 # For a schema that names no draft: the newest under which it is well-formed.
 _DRAFTS = (

@@ -18,11 +18,6 @@ def state_after(source: Source, data: bytes) -> State:
     return state
 
 
-def matches(source: Source, data: bytes) -> bool:
-    state = source.start(BYTES)
-    return all(map(state.advance, data)) and state.accepting()
-
-
 def next_bytes(state: State) -> list[int]:
     return [byte for byte in tokens_in(state.mask()) if byte < 256]
 

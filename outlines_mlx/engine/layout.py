@@ -1,5 +1,6 @@
 """Where the tokens of one pass go in the cache, and what each of them may attend to."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ class Layout:
 
     def positions(self) -> mx.array:
         """[B, W]: each token's place in its own sequence."""
-        return mx.array(np.take_along_axis(self._slot_positions(), self._slots, axis=1))
+        return mx.array(np.take_along_axis(self._slot_positions, self._slots, axis=1))
 
     def slots(self, first: int) -> mx.array:
         return mx.array(self._slots - first)
@@ -79,11 +80,12 @@ class Layout:
             if lane.nodes:
                 _keep_ancestors(lane, visible[row, :, lane.trunk - first :])
         if window:
-            positions = self._slot_positions()[:rows]
+            positions = self._slot_positions[:rows]
             asked = np.take_along_axis(positions, queries, axis=1)
             visible &= asked[:, :, None] - positions[:, None, first:] < window
         return visible
 
+    @functools.cached_property
     def _slot_positions(self) -> np.ndarray:
         positions = np.tile(np.arange(self.end, dtype=np.int32), (len(self.lanes), 1))
         for row, lane in enumerate(self.lanes):

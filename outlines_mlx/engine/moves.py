@@ -19,6 +19,8 @@ from ..text.vocabulary import Mask
 
 # Every node of a tree attends over all the others' slots, so trees grow in parts of this size.
 NODES_AT_ONCE = 128
+# What a policy that reads a tree in several moves keeps of it, besides room for long paths.
+NODES_KEPT = 512
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..constraints.constraint import FreeText, Language, Violation
+from ..constraints.constraint import FreeText, Language, Violation, matches
 from ..engine.moves import Policy
 from ..errors import RejectedError
 from ..results import Completion
@@ -56,18 +56,20 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
         stopped = whole = writer.end is not None
         drawn = len(writer.output)
         if speller.stop_string is not None:
-            stopped = whole = _is_whole(task, language, speller.text)
+            tokens = task.vocabulary.encode(speller.text.encode())
+            stopped = whole = matches(language.source, tokens, task.vocabulary)
         elif not whole and options.on_limit == "close":
             closed = yield from writer.close(language.source, rejected)
             whole = closed and speller.stop_string is None
         writer.flush()
 
-        value, violation = None, rejected.get(speller.text)
+        text = speller.text
+        value, violation = None, rejected.get(text)
         if whole and not violation:
             try:
-                value = language.parse(speller.text)
+                value = language.parse(text)
             except Violation as failure:
-                violation = rejected[speller.text] = failure
+                violation = rejected[text] = failure
         completion = task.completion(
             speller,
             writer.end,
@@ -75,7 +77,7 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
             finish_reason="stop" if stopped else "length",
             truncated=not whole,
             _value=value,
-            _is_json=language.has_fields(speller.text),
+            _is_json=language.has_fields(text),
             _field_rankings=writer.field_rankings,
         )
         if not violation:
@@ -102,11 +104,6 @@ def _writer(task: Task, language: Language, rejections: Rejections, attempt: int
     if options.fast_forward and not (options.sampler or options.logits_processors or attempt):
         return GuessingWriter(task, state, limit)
     return Writer(task, state, limit, rejections, attempt)
-
-
-def _is_whole(task: Task, language: Language, text: str) -> bool:
-    state = language.source.start(task.vocabulary)
-    return all(map(state.advance, task.vocabulary.encode(text.encode()))) and state.accepting()
 
 
 def _end_of_fault(completion: Completion, violation: Violation) -> int:

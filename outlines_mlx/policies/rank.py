@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..constraints.constraint import Language
-from ..engine.moves import Policy
+from ..engine.moves import NODES_KEPT, Policy
 from ..results import Candidate, Completion, Ranking
 from ..results.logspace import log_sum
 from ..text.joining import join
@@ -18,7 +18,6 @@ from .task import Task, softmax
 
 # About as many nodes cost as much as one more pass, so smaller trees are read whole.
 _SMALL_TREE = 24
-_NODES_KEPT = 512
 
 
 def rank(task: Task, language: Language, k: int | None = None) -> Policy[Ranking]:
@@ -87,7 +86,7 @@ class _Contest:
         return [node for path in paths for node in self.tree.unread(path, self.end)]
 
     def read(self, nodes: set[int], is_last: bool = False) -> Policy[None]:
-        ordered, keep = sorted(nodes), 0 if is_last else _NODES_KEPT + self.tree.depth
+        ordered, keep = sorted(nodes), 0 if is_last else NODES_KEPT + self.tree.depth
         self.tree.absorb(ordered, (yield self.tree.move(self._context, ordered, keep=keep)))
 
     def own_logprob(self, index: int) -> float:

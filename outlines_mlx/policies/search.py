@@ -11,7 +11,7 @@ from typing import Any
 
 from ..constraints import walks
 from ..constraints.constraint import Language, State, Violation
-from ..engine.moves import NODES_AT_ONCE, Move, Policy, Read, Reading
+from ..engine.moves import NODES_AT_ONCE, NODES_KEPT, Move, Policy, Read, Reading
 from ..errors import ConstraintError
 from ..results import Candidate, Ranking
 from ..text.speller import Speller
@@ -23,7 +23,6 @@ from .task import Task
 _SMALL_LANGUAGE = 256  # strings
 _NODES_PER_PASS = 12
 _FIRST_CHILDREN = 16
-_NODES_KEPT = 512
 
 
 def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
@@ -163,7 +162,7 @@ class _Search:
     def _move(self, reads: list[Read]) -> Move:
         """The tree must hold the paths of a few passes, or each pass would feed them anew."""
         depth = max(len(read.branch) for read in reads)
-        keep = min(_NODES_KEPT + 2 * _NODES_PER_PASS * depth, 8 * _NODES_KEPT + 2 * depth)
+        keep = min(NODES_KEPT + 2 * _NODES_PER_PASS * depth, 8 * NODES_KEPT + 2 * depth)
         return Move(self._trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)
 
     def _read(self, path: Path, tokens: Path, state: State | None = None, top: int = 0) -> Read:

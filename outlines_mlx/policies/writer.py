@@ -153,7 +153,7 @@ class Writer:
     def _record(self, readings: list[Reading]) -> list[Reading]:
         """Give the unscored tokens their readings, which come first. Returns the rest."""
         scored, self._unscored = self._unscored, []
-        for read, reading in zip(scored, readings, strict=False):
+        for read, reading in zip(scored, readings[: len(scored)], strict=True):
             if not read.mask:
                 reading = reading.among(read.tokens, self._task.options.top_logprobs)
             self.speller.add(self._task.describe(read.tokens[0], reading))

@@ -203,8 +203,10 @@ class Field:
     @property
     def confidence(self) -> float:
         """The value's share in `alternatives` if it was ranked whole, and else `probability`."""
+        if self.alternatives is None:
+            return self.probability
         written = json.dumps(self.value)  # As text, since 1 == True.
-        for each in self.alternatives or ():
+        for each in self.alternatives:
             is_it = each.text != NOT_NULL and json.dumps(json.loads(each.text)) == written
             if is_it and each.probability is not None:
                 return each.probability
