@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Compiling kernels for each tiny shape would take far longer than running them.
 os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
@@ -20,6 +21,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# A shell starts its background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
