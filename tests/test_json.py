@@ -4,7 +4,9 @@ import calendar
 import datetime
 import decimal
 import json
+import math
 import pathlib
+from fractions import Fraction
 from typing import Annotated, Literal
 
 import jsonschema
@@ -120,7 +122,7 @@ def test_an_integer_stays_in_its_range(model):
         assert {generator("?", temperature=5.0, seed=seed) for seed in range(40)} == set("12345")
 
 
-BOUNDS = st.sampled_from([-2.55, -1, -0.5, 0, 0.15, 0.5, 0.95, 1, 1.275, 2])
+BOUNDS = st.sampled_from([-2.55, -1.05, -1, -0.5, 0, 0.05, 0.15, 0.5, 0.95, 1, 1.05, 1.275, 2])
 DECIMALS = [f"{n / 100:.2f}" for n in range(-300, 300, 5)] + [str(n / 10) for n in range(-30, 30)]
 
 
@@ -135,6 +137,15 @@ def test_the_mask_of_a_range_holds_its_numbers_and_no_others(model, bounds, abov
         # Where a last zero is not taken, the number has ended before it: no digit is forced.
         is_padded = text.endswith("0") and not all(map(mask.start(BYTES).advance, text.encode()))
         assert is_taken == is_valid or (is_valid and is_padded), text
+
+
+@pytest.mark.parametrize("step", [{}, {"multipleOf": 0.01}, {"multipleOf": 0.25}])
+@pytest.mark.parametrize(
+    ("low", "high", "text"), [(0, 0.05, "0.0"), (0, 1.05, "1.0"), (-2.001, -2, "-2.00")]
+)
+def test_no_digit_is_forced_after_a_zero_near_a_bound(model, low, high, text, step):
+    constraint = model.compile({"type": "number", "minimum": low, "maximum": high, **step})
+    assert constraint.accepts(text) and not constraint.accepts(text[:-1] + "1")
 
 
 def test_long_bounded_strings_compile(sentencepiece_model):
@@ -429,6 +440,62 @@ def test_bounds_beyond_what_a_double_holds_are_checked_afterwards(model):
     assert [accepts(constraint, n) for n in (-1, 2**64, 2**64 + 1)] == [False, True, False]
     with pytest.raises(ConstraintError, match="beyond 2"):
         model.compile({"const": 2**64 + 1})
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_masked"),
+    [
+        *(([step], True) for step in (0.01, 3600, 5_000_000)),
+        ([0.25, 15, 1000], True),
+        *(([step], False) for step in (131_072, 500_000_000, 0.131072)),
+        ([317, 331], False),
+    ],
+)
+def test_a_step_too_costly_to_mask_is_checked_afterwards(model, steps, is_masked):
+    constraint = model.compile({"type": "number", "allOf": [{"multipleOf": n} for n in steps]})
+    assert constraint.checked_afterwards == (() if is_masked else ("multipleOf",))
+    multiple = math.prod(Fraction(str(step)).numerator for step in steps)
+    assert accepts(constraint, multiple) and not accepts(constraint, multiple + steps[0] / 2)
+
+
+def test_a_round_step_is_not_masked_under_a_far_bound(model):
+    schema = {"type": "integer", "multipleOf": 5_000_000}
+    assert model.compile(schema | {"minimum": 10**7}).checked_afterwards == ()
+    for far in ({"maximum": 10**12}, {"allOf": [{"exclusiveMinimum": -(10**9)}]}):
+        assert model.compile(schema | far).checked_afterwards == ("multipleOf",)
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize("step", [86_400, 1e6, 86_400_000])
+def test_the_few_multiples_of_a_large_step_in_a_range_are_masked(model, kind, step):
+    bounds = {"minimum": -2.5 * step, "exclusiveMaximum": 900 * step}
+    constraint = model.compile({"type": kind, "multipleOf": step, **bounds})
+    assert constraint.checked_afterwards == ()
+    taken = [n for n in (-3, -2, 0, 0.5, 1, 899, 900) if accepts(constraint, int(n * step))]
+    assert taken == [-2, 0, 1, 899]
+    assert json.loads(model.complete("?", constraint).text) % step == 0
+
+
+def test_a_multiple_that_doubles_would_miss_is_found(model):
+    schema = {"type": "number", "minimum": 0.07, "maximum": 0.07, "multipleOf": 0.01}
+    assert model.complete("?", schema).value == 0.07
+
+
+def test_a_bound_of_very_many_digits_is_checked_afterwards(model):
+    tiny = model.compile({"type": "number", "minimum": 5e-324})
+    assert tiny.checked_afterwards == ("minimum",) and accepts(tiny, 0.5) and not accepts(tiny, 0)
+    draft_4 = {"$schema": "http://json-schema.org/draft-04/schema#", "exclusiveMaximum": True}
+    huge = model.compile(draft_4 | {"type": "number", "maximum": 1e300})
+    assert huge.checked_afterwards == ("maximum",) and accepts(huge, 1) and not accepts(huge, 1e300)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("multipleOf", "0"), ("multipleOf", "Infinity"), ("minimum", "NaN")]
+)
+def test_an_unusable_number_that_the_meta_schema_misses_is_refused(model, key, value):
+    schema = outlines.json_schema(f'{{"$ref": "#/odd", "odd": {{"{key}": {value}}}}}')
+    with pytest.raises(ConstraintError, match=f"{key} cannot be {value}"):
+        model.compile(schema)
 
 
 def test_a_stop_string_inside_constrained_output_truncates_it(model):

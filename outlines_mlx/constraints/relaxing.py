@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import referencing.exceptions
 
 from .. import limits
 from ..errors import ConstraintError
+from .multiples import list_multiples
 from .ranges import BOUNDS, restate_range
 
 FORMATS = frozenset(
@@ -100,6 +102,7 @@ class Relaxation:
             )
         self._weigh(node, resolver, entered)
         node, resolver = self._enter(node, resolver, entered)
+        node = list_multiples(node)
 
         sources = [key for key in ("$ref", *_COMBINERS) if key in node]
         delegates = len(sources) == 1 and len(node.get("allOf", ())) <= 1
@@ -157,7 +160,8 @@ class Relaxation:
             return {}
         if key in ("exclusiveMinimum", "exclusiveMaximum") and isinstance(value, bool):
             bound = key.removeprefix("exclusive").lower()
-            return {key: node[bound]} if value and bound in node else {}
+            is_masked = value and bound in node and self._can_mask(bound, node[bound])
+            return {key: node[bound]} if is_masked else {}
         if key.endswith(("Length", "Items", "Properties")) and isinstance(value, float):
             value = int(value)  # To the specification, 24.0 is an integer.
         if key in _PLAIN:
@@ -177,7 +181,8 @@ class Relaxation:
     def _enter(self, node: dict[str, Any], resolver: Any, entered: bool) -> tuple[Any, Any]:
         identifier = "id" if self._specification.name == "draft-04" else "$id"
         for key, value in node.items():
-            if not isinstance(value, str if key == identifier else _KINDS.get(key, object)):
+            kind = str if key == identifier else _KINDS.get(key, object)
+            if not isinstance(value, kind) or _is_unusable_number(key, value):
                 raise ConstraintError(f"bad schema: {key} cannot be {json.dumps(value):.60}")
         if not entered:
             resolver = resolver.in_subresource(self._specification.create_resource(node))
@@ -227,6 +232,13 @@ class Relaxation:
             elif key in ("dependencies", "dependentSchemas"):
                 children = list(value.values())
             yield from ((key, child, scope) for child in children if isinstance(child, dict))
+
+
+def _is_unusable_number(key: str, value: Any) -> bool:
+    """Python reads NaN and Infinity in a schema's text."""
+    if key == "multipleOf":
+        return isinstance(value, bool) or not 0 < value < math.inf
+    return key in NUMERIC and isinstance(value, float) and math.isnan(value)
 
 
 def _close(out: dict[str, Any], parts: list[dict[str, Any]]) -> None:

@@ -18,6 +18,8 @@ from . import regexes
 from .constraint import Violation
 from .guidance import Grammar, problem_with
 from .json_types import JsonType
+from .multiples import Multiples
+from .ranges import BOUNDS, LARGEST_EXACT, SMALLEST_BOUND
 from .relaxing import NUMERIC, Keys, Relaxation
 from .validation import KEYWORDS, Validator
 
@@ -27,11 +29,10 @@ _SOMETIMES_MASKABLE = {
     "min/maxProperties": {"minProperties", "maxProperties"},
     "patternPropert": {"patternProperties"},
     "multipleOf": {"multipleOf"},
+    "multiple of": {"multipleOf"},
 }
 
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
-# llguidance counts in doubles.
-_LARGEST_EXACT = 2**53
 # The parts of Pydantic that check no more than their JSON Schema says.
 _SCHEMA_SAYS_ALL = {
     *("any", "bool", "enum", "float", "int", "literal", "none", "str"),
@@ -132,12 +133,17 @@ def compile_schema(kind: JsonType, style: JsonStyle) -> CompiledSchema:
 def _strongest_mask(schema: Any, validator: Validator, style: JsonStyle) -> tuple[Any, set[str]]:
     """Give up one keyword after another until llguidance takes the schema."""
     given_up: set[str] = set()
+    multiples = Multiples(_objects_in(schema))
     keys = Keys.OPEN if style.extra_keys else Keys.CLOSED
 
     def can_mask(keyword: str, value: Any) -> bool:
         if keyword in ("const", "enum") and _is_huge(value):
             raise ConstraintError(f"an integer beyond 2**53 in {keyword} cannot be masked exactly")
-        if keyword in NUMERIC and abs(value) > _LARGEST_EXACT:
+        if keyword in NUMERIC and abs(value) > LARGEST_EXACT:
+            return False
+        if keyword in BOUNDS and 0 < abs(value) < SMALLEST_BOUND:
+            return False
+        if keyword == "multipleOf" and not multiples.admit(value):
             return False
         return _can_mask_pattern(value) if keyword == "pattern" else keyword not in given_up
 
@@ -188,7 +194,7 @@ def whitespace_regex(pattern: str) -> str:
 def _is_huge(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_is_huge, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > _LARGEST_EXACT
+    return isinstance(value, int) and abs(value) > LARGEST_EXACT
 
 
 def _has_validators(core_schema: Any) -> bool:
