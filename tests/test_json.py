@@ -489,6 +489,13 @@ def test_a_bound_of_very_many_digits_is_checked_afterwards(model):
     assert huge.checked_afterwards == ("maximum",) and accepts(huge, 1) and not accepts(huge, 1e300)
 
 
+def test_a_text_too_complex_to_follow_is_not_called_invalid(model):
+    constraint = model.compile({"type": "integer", "minimum": -1_000_000, "multipleOf": 86_400})
+    with pytest.raises(ConstraintError, match="too complex to follow"):
+        constraint.accepts("-172800")
+    assert constraint.accepts("86400")
+
+
 @pytest.mark.parametrize(
     ("key", "value"), [("multipleOf", "0"), ("multipleOf", "Infinity"), ("minimum", "NaN")]
 )

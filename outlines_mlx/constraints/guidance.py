@@ -100,8 +100,16 @@ class _Matcher:
         return self._matcher.is_accepting()
 
     def advance(self, token: int) -> bool:
-        consumed = not self._matcher.is_stopped() and self._matcher.try_consume_tokens([token]) == 1
+        if self._matcher.is_stopped():
+            self._checked()
+            return False
+        consumed = self._matcher.try_consume_tokens([token]) == 1
         self._checked()
+        if not consumed:
+            # A lexer past its limits refuses every token, and says why only to one who insists.
+            insisting = self._matcher.deep_copy()
+            if not insisting.consume_token(token) and insisting.get_error().startswith("lexer"):
+                raise self._grammar.failure(insisting.get_error())
         return consumed
 
     def fork(self) -> _Matcher:
