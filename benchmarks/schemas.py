@@ -26,15 +26,15 @@ def judge(model, case):
     start = time.perf_counter()
     try:
         constraint = model.compile(case["schema"], extra_keys=True)
+        seconds = time.perf_counter() - start
+        wrong = {
+            test["valid"]
+            for test in case["tests"]
+            if constraint.accepts(json.dumps(test["data"], ensure_ascii=False)) != test["valid"]
+        }
     except outlines_mlx.ConstraintError as error:
         print(f"refused {case['name']}: {error}")
         return "refused", None
-    seconds = time.perf_counter() - start
-    wrong = {
-        test["valid"]
-        for test in case["tests"]
-        if constraint.accepts(json.dumps(test["data"], ensure_ascii=False)) != test["valid"]
-    }
     if not wrong:
         return "right", seconds
     verdict = "accepts an invalid instance" if False in wrong else "rejects a valid instance"

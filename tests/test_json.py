@@ -148,6 +148,19 @@ def test_no_digit_is_forced_after_a_zero_near_a_bound(model, low, high, text, st
     assert constraint.accepts(text) and not constraint.accepts(text[:-1] + "1")
 
 
+@pytest.mark.parametrize(("most", "afterwards"), [(40, ()), (3000, ("maxLength",))])
+def test_a_length_too_costly_beside_its_pattern_is_checked_afterwards(model, most, afterwards):
+    words = {"type": "string", "maxLength": most, "pattern": r"^(\S+\s+){0,9}\S+$"}
+    constraint = model.compile(words)
+    assert constraint.checked_afterwards == afterwards
+    assert accepts(constraint, "a few words") and accepts(constraint, "a" * most)
+    assert not accepts(constraint, "a" * (most + 1)) and not accepts(constraint, "a " * 10 + "a")
+
+
+def test_a_long_valid_text_is_accepted(model):
+    assert accepts(model.compile({"type": "string", "maxLength": 50_000}), "word " * 8000)
+
+
 def test_long_bounded_strings_compile(sentencepiece_model):
     schema = {"type": "array", "maxItems": 12, "items": {"type": "string", "maxLength": 300.0}}
     constraint = sentencepiece_model.compile(schema)

@@ -16,8 +16,13 @@ from .constraint import dead_end
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MOST_SHORTCUTS = 512
+_TOKENS_PER_BUDGET = 64
 _tokenizers: weakref.WeakKeyDictionary[Vocabulary, LLTokenizer] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
+
+
+class TooComplexError(ConstraintError):
+    """llguidance has exhausted one of its budgets."""
 
 
 class Grammar:
@@ -39,6 +44,7 @@ class Grammar:
         self._what = what
         self._fresh: weakref.WeakKeyDictionary[Vocabulary, LLMatcher] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
+        self.tokens_since_mask = 0
 
     def start(self, vocabulary: Vocabulary) -> _Matcher:
         if self._names_tokens and vocabulary is BYTES:
@@ -62,7 +68,7 @@ class Grammar:
         self._fresh.clear()
         if message.startswith("NoExtension"):
             return dead_end()
-        return ConstraintError(f"the {self._what} is too complex to follow: {_one_line(message)}")
+        return TooComplexError(f"the {self._what} is too complex to follow: {_one_line(message)}")
 
 
 class _Matcher:
@@ -78,6 +84,7 @@ class _Matcher:
             raise self._grammar.failure(self._matcher.get_error())
 
     def mask(self) -> Mask:
+        self._grammar.tokens_since_mask = 0
         mask = self._matcher.compute_bitmask()
         self._checked()
         if any(allows(mask, end) for end in self._vocabulary.end_tokens) and not self.accepting():
@@ -103,6 +110,7 @@ class _Matcher:
         if self._matcher.is_stopped():
             self._checked()
             return False
+        self._keep_budget()
         consumed = self._matcher.try_consume_tokens([token]) == 1
         self._checked()
         if not consumed:
@@ -111,6 +119,13 @@ class _Matcher:
             if not insisting.consume_token(token) and insisting.get_error().startswith("lexer"):
                 raise self._grammar.failure(insisting.get_error())
         return consumed
+
+    def _keep_budget(self) -> None:
+        """The lexer's budget is for one step, and only computing a mask renews it."""
+        self._grammar.tokens_since_mask += 1
+        if self._grammar.tokens_since_mask > _TOKENS_PER_BUDGET:
+            self._grammar.tokens_since_mask = 0
+            self._matcher.deep_copy().compute_bitmask()
 
     def fork(self) -> _Matcher:
         return _Matcher(self._grammar, self._matcher.deep_copy(), self._vocabulary)

@@ -75,7 +75,7 @@ class Relaxation:
         root: Any,
         specification: referencing.Specification[Any],
         keys: Keys,
-        can_mask: Callable[[str, Any], bool],
+        can_mask: Callable[[dict[str, Any], str], bool],
     ) -> None:
         self.dropped: set[str] = set()
         self._specification = specification
@@ -154,13 +154,13 @@ class Relaxation:
                 except re.error as error:
                     raise ConstraintError(f"bad patternProperties {pattern!r}: {error}") from None
 
-        if key in _UNMASKABLE or not self._can_mask(key, value):
+        if key in _UNMASKABLE or not self._can_mask(node, key):
             if (key, value) != ("uniqueItems", False):
                 self.dropped.add(key)
             return {}
         if key in ("exclusiveMinimum", "exclusiveMaximum") and isinstance(value, bool):
             bound = key.removeprefix("exclusive").lower()
-            is_masked = value and bound in node and self._can_mask(bound, node[bound])
+            is_masked = value and bound in node and self._can_mask(node, bound)
             return {key: node[bound]} if is_masked else {}
         if key.endswith(("Length", "Items", "Properties")) and isinstance(value, float):
             value = int(value)  # To the specification, 24.0 is an integer.

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import pydantic
-import regex
 from llguidance import LLMatcher
 
 from .. import limits
@@ -18,9 +17,8 @@ from . import regexes
 from .constraint import Violation
 from .guidance import Grammar, problem_with
 from .json_types import JsonType
-from .multiples import Multiples
-from .ranges import BOUNDS, LARGEST_EXACT, SMALLEST_BOUND
-from .relaxing import NUMERIC, Keys, Relaxation
+from .maskable import Maskable
+from .relaxing import Keys, Relaxation
 from .validation import KEYWORDS, Validator
 
 # Keywords that llguidance takes in some uses only, by a phrase in its complaint.
@@ -132,20 +130,9 @@ def compile_schema(kind: JsonType, style: JsonStyle) -> CompiledSchema:
 
 def _strongest_mask(schema: Any, validator: Validator, style: JsonStyle) -> tuple[Any, set[str]]:
     """Give up one keyword after another until llguidance takes the schema."""
-    given_up: set[str] = set()
-    multiples = Multiples(_objects_in(schema))
+    can_mask = Maskable(_objects_in(schema))
+    given_up = can_mask.given_up
     keys = Keys.OPEN if style.extra_keys else Keys.CLOSED
-
-    def can_mask(keyword: str, value: Any) -> bool:
-        if keyword in ("const", "enum") and _is_huge(value):
-            raise ConstraintError(f"an integer beyond 2**53 in {keyword} cannot be masked exactly")
-        if keyword in NUMERIC and abs(value) > LARGEST_EXACT:
-            return False
-        if keyword in BOUNDS and 0 < abs(value) < SMALLEST_BOUND:
-            return False
-        if keyword == "multipleOf" and not multiples.admit(value):
-            return False
-        return _can_mask_pattern(value) if keyword == "pattern" else keyword not in given_up
 
     while True:
         try:
@@ -164,16 +151,7 @@ def _strongest_mask(schema: Any, validator: Validator, style: JsonStyle) -> tupl
             if "Unsatisfiable" in problem:
                 raise ConstraintError(f"nothing can satisfy the schema: {problem}")
             raise ConstraintError(f"the schema cannot be compiled: {problem}")
-        given_up |= blamed
-
-
-def _can_mask_pattern(pattern: str) -> bool:
-    try:
-        regex.compile(pattern, cache_pattern=False)
-    except (regex.error, RecursionError) as error:
-        raise ConstraintError(f"bad pattern {pattern[:80]!r} in the schema: {error}") from None
-    problem = problem_with(LLMatcher.grammar_from_json_schema({"pattern": pattern}))
-    return not problem
+        given_up.update(blamed)
 
 
 def _layout(whitespace_pattern: str | None) -> dict[str, Any]:
@@ -189,12 +167,6 @@ def whitespace_regex(pattern: str) -> str:
     if regexes.NOTHING in rust:
         raise ConstraintError(f"whitespace_pattern {pattern!r} matches more than JSON whitespace")
     return rust
-
-
-def _is_huge(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_is_huge, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > LARGEST_EXACT
 
 
 def _has_validators(core_schema: Any) -> bool:
