@@ -4,6 +4,7 @@ llguidance visits every remainder of a step, outside all its budgets: 86400000 t
 and gigabytes. Past 2**32 / 10 its masks are wrong, too.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from decimal import Decimal
@@ -24,13 +25,7 @@ class Multiples:
 
     def __init__(self, nodes: Iterable[dict[str, Any]]) -> None:
         self._common: Fraction | None = None
-        has_far_bound = any(
-            sign * bound > _MOST_REMAINDERS
-            for node in nodes
-            for sign, side in ((-1, "minimum"), (1, "maximum"))
-            for bound in _bounds(node, side)
-        )
-        self._largest_round = _MOST_REMAINDERS if has_far_bound else _LARGEST_ROUND
+        self._nodes = nodes
 
     def admit(self, value: float) -> bool:
         step = Fraction(str(value))
@@ -45,18 +40,30 @@ class Multiples:
 
     def _is_cheap(self, step: Fraction) -> bool:
         digits = format(Decimal(step.numerator) / step.denominator, "f").replace(".", "")
+        if int(digits) <= _MOST_REMAINDERS:
+            return True
         is_round = len(digits.strip("0")) == 1
-        return int(digits) <= (self._largest_round if is_round else _MOST_REMAINDERS)
+        return is_round and int(digits) <= _LARGEST_ROUND and not self._has_far_bound
+
+    @functools.cached_property
+    def _has_far_bound(self) -> bool:
+        return any(
+            sign * bound > _MOST_REMAINDERS
+            for node in self._nodes
+            for sign, side in ((-1, "minimum"), (1, "maximum"))
+            for bound in _bounds(node, side)
+        )
 
 
 def list_multiples(schema: dict[str, Any]) -> dict[str, Any]:
     """`schema` with a large step replaced by its multiples, if its bounds leave few of them."""
     step = schema.get("multipleOf", 0)
-    lows, highs = _bounds(schema, "minimum"), _bounds(schema, "maximum")
     is_number = schema.get("type") in ("integer", "number") and "anyOf" not in schema
-    if not (is_number and lows and highs and step >= _SMALLEST_LISTED and step % 1 == 0):
+    if not (is_number and step >= _SMALLEST_LISTED and step % 1 == 0):
         return schema
-    step, low, high = int(step), max(lows), min(highs)
+    step = int(step)
+    low = max(_bounds(schema, "minimum"), default=-math.inf)
+    high = min(_bounds(schema, "maximum"), default=math.inf)
     if max(-low, high) > LARGEST_EXACT or high - low > _MOST_LISTED * step:
         return schema
     # The bounds stay, and rule out an end that is exclusive.
