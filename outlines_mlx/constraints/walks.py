@@ -36,16 +36,21 @@ def list_strings(
     found: list[bytes] = []
     # Each beginning leads to a string of its own, so breadth first sees soonest that there are too
     # many. A state is forked only when its turn comes: forks grow dearer with the text behind them.
-    pending = deque([(b"", state)])
+    # The last of the beginnings that go on from a state needs no fork at all.
+    pending = deque([(b"", state, False)])
     while pending:
-        data, before = pending.popleft()
+        data, state, is_last = pending.popleft()
         if is_whole and is_whole(data):
             found.append(data)
             continue
-        state = after(before, data[-1:])
+        if is_last:
+            state.advance(data[-1])
+        else:
+            state = after(state, data[-1:])
         if state.accepting():
             found.append(data)
-        pending += [(data + bytes([byte]), state) for byte in next_bytes(state)]
+        legal = next_bytes(state)
+        pending += [(data + bytes([byte]), state, byte == legal[-1]) for byte in legal]
         if len(found) + len(pending) > most or len(data) > _LONGEST_LISTED:
             return None
     return sorted(found)

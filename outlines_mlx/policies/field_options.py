@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..constraints import walks
 from ..constraints.constraint import Source, State
-from ..results.json_spans import is_number, spans
+from ..results.json_spans import Scanner, is_number
 from ..text.vocabulary import BYTES
 
 MOST_OPTIONS = 512
@@ -35,20 +35,22 @@ class FieldFinder:
     def __init__(self, source: Source) -> None:
         self._state = source.start(BYTES)
         self._consumed = 0
+        self._scanner = Scanner()
         self._seen: set[str] = set()
 
     def find(self, written: bytes) -> Decision | None:
         """The decision that comes next after `written`, if it is one to rank. Once a value."""
-        self._state = walks.after(self._state, written[self._consumed :])
+        for byte in written[self._consumed :]:
+            self._state.advance(byte)
         self._consumed = len(written)
         lead = self._state.forced_bytes()
-        state = walks.after(self._state, lead)
         text = (written + lead).decode(errors="ignore")
-        pointer, start, end = spans(text)[-1]
-        begun = (written + lead)[len(text[:start].encode()) :]
-        legal = walks.next_bytes(state)
-        if end is not None or begun[:1] in (b"{", b"[") or pointer in self._seen:
+        if not (value_span := self._scanner.scan(text)) or value_span.pointer in self._seen:
             return None
+        pointer, start, _ = value_span
+        begun = (written + lead)[len(text[:start].encode()) :]
+        state = walks.after(self._state, lead)
+        legal = walks.next_bytes(state)
         if not begun:
             if ord("]") in legal:  # Whether there is a value at all has to be decided first.
                 return None

@@ -28,48 +28,60 @@ def pointer_to(path: Iterator[str | int] | list[str | int]) -> str:
     return "".join("/" + str(part).replace("~", "~0").replace("/", "~1") for part in path)
 
 
+class Scanner:
+    """Follows a text that grows, and reads each part of it once."""
+
+    def __init__(self) -> None:
+        self.ended: list[Span] = []
+        self.stack: list[_Container] = []
+        self._value_is_due = True
+        self._position = 0
+
+    def scan(self, text: str) -> Span | None:
+        """Read on in `text`. Returns the value that is due next, or the scalar that has begun."""
+        stack = self.stack
+        for match in _LEXEME.finditer(text, self._position):
+            lexeme = match[0]
+            if lexeme in ("{", "["):
+                stack.append(_Container(self._here(), match.start(), 0 if lexeme == "[" else None))
+            elif lexeme in ("}", "]"):
+                closed = stack.pop()
+                self.ended.append(Span(closed.pointer, closed.start, match.end()))
+            elif lexeme == ",":
+                stack[-1].key = stack[-1].key + 1 if isinstance(stack[-1].key, int) else None
+            elif lexeme == ":":
+                pass
+            elif stack and stack[-1].key is None:
+                if not match["closed"]:
+                    return None
+                stack[-1].key = json.loads(lexeme, strict=False)
+            elif _has_ended(match):
+                self.ended.append(Span(self._here(), match.start(), match.end()))
+            else:
+                return Span(self._here(), match.start(), None)
+            self._value_is_due = lexeme in (":", "[", ",") and stack[-1].key is not None
+            self._position = match.end()
+        return Span(self._here(), len(text), None) if self._value_is_due else None
+
+    def _here(self) -> str:
+        if not self.stack:
+            return ""
+        assert self.stack[-1].key is not None
+        return self.stack[-1].pointer + pointer_to([self.stack[-1].key])
+
+
+def _has_ended(scalar: re.Match[str]) -> bool:
+    if scalar[0][0] == '"':
+        return bool(scalar["closed"])
+    return scalar[0] in ("true", "false", "null") or scalar.end() < len(scalar.string)
+
+
 def spans(text: str) -> list[Span]:
     """Every value that has begun or is due next, in document order."""
-    found = []
-    stack: list[_Container] = []
-    value_is_due = True
-
-    def here() -> str:
-        if not stack:
-            return ""
-        assert stack[-1].key is not None
-        return stack[-1].pointer + pointer_to([stack[-1].key])
-
-    for match in _LEXEME.finditer(text):
-        lexeme = match[0]
-        if lexeme in ("{", "["):
-            stack.append(_Container(here(), match.start(), 0 if lexeme == "[" else None))
-        elif lexeme in ("}", "]"):
-            closed = stack.pop()
-            found.append(Span(closed.pointer, closed.start, match.end()))
-        elif lexeme == ",":
-            stack[-1].key = stack[-1].key + 1 if isinstance(stack[-1].key, int) else None
-        elif lexeme == ":":
-            pass
-        elif stack and stack[-1].key is None:
-            if not match["closed"]:
-                value_is_due = False
-                break
-            stack[-1].key = json.loads(lexeme, strict=False)
-        elif lexeme[0] == '"' and not match["closed"]:
-            found.append(Span(here(), match.start(), None))
-            value_is_due = False
-            break
-        else:
-            ended = lexeme[0] == '"' or lexeme in ("true", "false", "null")
-            ended = ended or match.end() < len(text)
-            found.append(Span(here(), match.start(), match.end() if ended else None))
-        value_is_due = lexeme in (":", "[", ",") and stack[-1].key is not None
-
-    if value_is_due:
-        found.append(Span(here(), len(text), None))
-    found += [Span(each.pointer, each.start, None) for each in stack]
-    return sorted(found, key=lambda span: span.start)
+    scanner = Scanner()
+    last = scanner.scan(text)
+    unclosed = [Span(each.pointer, each.start, None) for each in scanner.stack]
+    return sorted([*scanner.ended, *filter(None, [last]), *unclosed], key=lambda span: span.start)
 
 
 def is_number(value_text: str) -> bool:

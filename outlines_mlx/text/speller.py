@@ -1,7 +1,7 @@
 """Giving tokens their text, and finding stop strings in it."""
 
+import bisect
 import codecs
-import dataclasses
 from collections.abc import Sequence
 
 from ..results import Token
@@ -16,10 +16,9 @@ class Speller:
     def __init__(self, stop_at: Sequence[str] = (), skip: int = 0) -> None:
         self.tokens: list[Token] = []
         self._length = 0
-        # As much of the text's end as a stop string can reach back into.
-        self._tail, self._reach = "", max(map(len, stop_at), default=0)
+        self._tail = ""  # The longest end of the text with which a stop string begins.
         self.stop_string: str | None = None
-        self._stop_at = stop_at
+        self._stop_at = sorted(stop_at)
         self._skip = skip
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -32,10 +31,14 @@ class Speller:
             return
         piece = self._decoder.decode(token.bytes[self._skip :])
         self._skip = max(0, self._skip - len(token.bytes))
-        self.tokens.append(dataclasses.replace(token, text=piece, offset=self._length))
+        self.tokens.append(_placed(token, piece, self._length))
         self._length += len(piece)
-        recent = self._tail + piece
-        self._tail = recent[max(0, len(recent) - self._reach) :]
+        if self._stop_at:
+            self._find_stop(self._tail + piece)
+
+    def _find_stop(self, recent: str) -> None:
+        ends = (recent[start:] for start in range(len(recent)))
+        self._tail = next(filter(self._begins_a_stop, ends), "")
 
         # The stop string that is complete first wins, however the text was cut into tokens.
         hits = [
@@ -49,7 +52,11 @@ class Speller:
             self.tokens = [token for token in self.tokens if token.offset < cut]
             if self.tokens:
                 last = self.tokens[-1]
-                self.tokens[-1] = dataclasses.replace(last, text=last.text[: cut - last.offset])
+                self.tokens[-1] = _placed(last, last.text[: cut - last.offset], last.offset)
+
+    def _begins_a_stop(self, text: str) -> bool:
+        after = bisect.bisect_left(self._stop_at, text)
+        return after < len(self._stop_at) and self._stop_at[after].startswith(text)
 
     @property
     def settled(self) -> int:
@@ -57,16 +64,16 @@ class Speller:
         count = len(self.tokens)
         if not self._stop_at or self.stop_string is not None:
             return count
-        doubtful = max(
-            size
-            for stop in self._stop_at
-            for size in range(len(stop))
-            if self._tail.endswith(stop[:size])
-        )
-        safe = self._length - doubtful
+        safe = self._length - len(self._tail)
         while count:
             token = self.tokens[count - 1]
             if token.offset + max(len(token.text), 1) <= safe:
                 break
             count -= 1
         return count
+
+
+def _placed(token: Token, text: str, offset: int) -> Token:
+    """Several times as fast as `dataclasses.replace`, and called for every token."""
+    scores = token.logprob, token.constrained_logprob, token.allowed_mass, token.rank
+    return Token(token.id, token.bytes, text, offset, *scores, token.forced, token.alternatives)
