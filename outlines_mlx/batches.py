@@ -1,4 +1,4 @@
-"""Driving the loop for a caller: one result, a stream of tokens, or many results in order."""
+"""Driving the scheduler for a caller: one result, a stream of tokens, or many results in order."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 from tqdm import tqdm
 
 from .engine.engine import Engine
-from .engine.loop import Job, Loop
-from .engine.moves import Request, Result
+from .engine.jobs import Job
+from .engine.protocol import Request, Result
+from .engine.scheduler import Scheduler
 from .errors import PromptError, TruncationWarning, warn
 from .results import Completion, Token
 
@@ -31,22 +32,27 @@ def in_order(
     engine: Engine, requests: Iterable[Request], one_at_a_time: bool = False
 ) -> Iterator[Any]:
     """Each request's result or error, in bounded memory."""
-    loop, upcoming = Loop(engine), iter(requests)
+    scheduler, upcoming = Scheduler(engine), iter(requests)
     jobs: deque[Job] = deque()
     broken: Exception | None = None
     while True:
-        wanted = min(2 * loop.capacity - len(loop), _BATCHES_AHEAD * loop.capacity - len(jobs))
+        # Enough are kept waiting to fill a wave.
+        capacity = scheduler.capacity
+        wanted = min(
+            capacity + capacity // 4 + 1 - len(scheduler), _BATCHES_AHEAD * capacity - len(jobs)
+        )
         try:
             for request in itertools.islice(
                 upcoming, max(0, 1 - len(jobs) if one_at_a_time else wanted)
             ):
-                jobs.append(loop.add(request))
+                jobs.append(scheduler.add(request))
         except Exception as error:  # The caller's iterable failed: finish what it did give.
             broken, upcoming = error, iter(())
         if not jobs:
             break
+        scheduler.is_batch |= len(jobs) > 1
         if not jobs[0].done:
-            loop.step()
+            scheduler.step()
         while jobs and jobs[0].done:
             job = jobs.popleft()
             yield job.error or job.result
@@ -93,14 +99,14 @@ class TokenStream(Iterator[Token]):
 
     def __init__(self, engine: Engine, request: Request) -> None:
         self.completion: Completion | None = None
-        self._loop = Loop(engine)
-        self._job = self._loop.add(request)
+        self._scheduler = Scheduler(engine)
+        self._job = self._scheduler.add(request)
 
     def __next__(self) -> Token:
         job = self._job
         try:
             while not job.progress.stream and not job.done:
-                self._loop.step()
+                self._scheduler.step()
         except BaseException:
             self.close()  # A step that was interrupted has left its rows half way.
             raise
@@ -113,7 +119,7 @@ class TokenStream(Iterator[Token]):
 
     def close(self) -> None:
         """Stop early and free the stream's memory."""
-        self._loop.cancel(self._job)
+        self._scheduler.cancel(self._job)
         self._job.progress.stream.clear()
 
 

@@ -14,7 +14,7 @@ from .batches import TokenStream, in_order, is_table, only, paired, rows_of
 from .constraints.compiler import Compiler
 from .constraints.constraint import Constraint, Language, language_of
 from .engine.engine import Engine
-from .engine.moves import Policy, Progress, Request
+from .engine.protocol import Policy, Progress, Request
 from .errors import ConstraintError
 from .options import CompleteOptions, Options, ScoreOptions, SearchOptions, is_integer
 from .policies.priors import mean_scores

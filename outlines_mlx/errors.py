@@ -42,6 +42,10 @@ class NumericalError(OutlinesMLXError, ArithmeticError):
     """The logits are no distribution: they hold NaN, or no legal token has any probability."""
 
 
+class OutOfMemoryError(OutlinesMLXError, MemoryError):
+    """A row does not fit in the device's memory, even alone."""
+
+
 class _OutputError(OutlinesMLXError):
     def __init__(self, message: str, completion: Completion) -> None:
         super().__init__(message)

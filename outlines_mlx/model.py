@@ -16,7 +16,7 @@ from .batches import TokenStream, rows_of, stream_text, text_of
 from .calls import Calls
 from .constraints.constraint import Constraint
 from .constraints.schemas import JsonStyle
-from .engine.prefix_cache import PrefixCache
+from .engine.kv.prefix_cache import PrefixCache
 from .engine.selfcheck import FastPaths
 from .errors import warn
 from .options import CompleteOptions, Options, RankOptions, ScoreOptions, SearchOptions, is_integer
@@ -68,7 +68,7 @@ class Model(MLXLM):
 
     @property
     def batch_bytes(self) -> int:
-        """The memory that one batch's caches may take. It decides how many rows run at once."""
+        """The memory that one batch's caches may take. Long rows run fewer at once."""
         return self._calls.engine.batch_bytes
 
     @batch_bytes.setter
@@ -76,6 +76,17 @@ class Model(MLXLM):
         if not is_integer(size) or size < 1:
             raise ValueError(f"batch_bytes must be a positive integer, not {size!r}")
         self._calls.engine.batch_bytes = size
+
+    @property
+    def max_batch_size(self) -> int:
+        """How many rows may share a pass. Until it is set, it follows the device and its memory."""
+        return self._calls.engine.max_batch_size
+
+    @max_batch_size.setter
+    def max_batch_size(self, size: int | None) -> None:
+        if size is not None and not (is_integer(size) and size > 0):
+            raise ValueError(f"max_batch_size must be a positive integer or None, not {size!r}")
+        self._calls.engine.chosen_batch_size = size and int(size)
 
     def __repr__(self) -> str:
         name = self.mlx_tokenizer.name_or_path or type(self.model).__module__

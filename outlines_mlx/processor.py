@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import mlx.core as mx
 from outlines.backends.llguidance import LLGuidanceLogitsProcessor
 from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
 from outlines.processors import OutlinesLogitsProcessor
@@ -37,9 +36,8 @@ class ConstraintProcessor(OutlinesLogitsProcessor):
                 raise ConstraintError(f"token {token} was generated, but is not legal here")
         source = language_of(self.constraint).source
         self._states = self._states or [source.start(vocabulary) for _ in range(len(logits))]
-        table = numerics.bias_table()
-        biases = [numerics.mask_to_bias(s.mask(), table, vocabulary.width) for s in self._states]
-        return logits + mx.stack(biases)
+        masks = [state.mask() for state in self._states]
+        return logits + numerics.masks_to_bias(masks, vocabulary.width)
 
 
 def language_in(processor: Any) -> Language | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .constraints.constraint import Language
-from .engine.moves import Policy, Progress, Request
+from .engine.protocol import Policy, Progress, Request
 from .errors import PromptError
 from .options import Options, is_integer
 from .policies.generate import generate

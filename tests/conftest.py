@@ -47,3 +47,11 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm():
     return outlines_mlx.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+
+
+@pytest.fixture(autouse=True)
+def no_failed_passes(request, caplog):
+    """The scheduler gets past a failed pass with smaller ones, which could hide a fault in it."""
+    yield
+    if not request.node.get_closest_marker("fails_passes"):
+        assert not [m for r in caplog.get_records("call") if "pass failed" in (m := r.getMessage())]

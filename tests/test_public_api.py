@@ -6,7 +6,7 @@ from pathlib import Path
 
 import outlines_mlx
 from outlines_mlx import generate, options, samplers
-from outlines_mlx.engine.prefix_cache import PrefixCache
+from outlines_mlx.engine.kv.prefix_cache import PrefixCache
 from outlines_mlx.engine.selfcheck import FastPaths
 
 PINNED = Path(__file__).parent / "fixtures" / "public_api.txt"

@@ -1,5 +1,6 @@
 """Small models for tests: random networks of real architectures, and toys with known odds."""
 
+import dataclasses
 import functools
 import importlib
 import importlib.resources
@@ -66,6 +67,25 @@ ARCHITECTURES = {
         "use_conv_bias": True,
         "time_step_limit": (0.0, 100.0),
         "time_step_rank": 4,
+    },
+    # Hybrids: attention beside a gated delta rule, and beside convolutions.
+    "qwen3_5": {
+        "full_attention_interval": 2,
+        "linear_num_value_heads": 2,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
+    "lfm2": {
+        "layer_types": ["conv", "full_attention"],
+        "norm_eps": 1e-5,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "block_dim": 32,
+        "block_ff_dim": 64,
+        "block_multiple_of": 8,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": False,
     },
     # These two batch wrongly in mlx-lm, without an error.
     "mamba": {
@@ -138,6 +158,13 @@ def model(architecture="llama", tokenizer=None, *, padding=0, context_length=Non
     tokenizer = tokenizer or byte_tokenizer()
     built = network(architecture, len(tokenizer) + padding, **overrides)
     return outlines_mlx.from_mlxlm(built, tokenizer, context_length=context_length)
+
+
+def set_limits(model, **limits):
+    """Size the passes as on another device."""
+    engine = model._calls.engine
+    engine.limits = dataclasses.replace(engine.limits, **limits)
+    return model
 
 
 def save_checkpoint(folder, tokenizer=None, architecture="llama", **overrides):

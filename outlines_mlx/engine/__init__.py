@@ -1,4 +1,4 @@
-"""The forward pass, its caches and the one loop that drives it. Knows tokens, but no text."""
+"""The scheduler, the forward pass and the KV cache. They know tokens, but no text."""
 
 from .. import host
 

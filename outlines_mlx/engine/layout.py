@@ -1,4 +1,4 @@
-"""Where the tokens of one pass go in the cache, and what each of them may attend to."""
+"""Where the tokens of one pass go in the KV cache, and what each of them may attend to."""
 
 import functools
 from collections.abc import Sequence
@@ -8,11 +8,12 @@ import mlx.core as mx
 import numpy as np
 
 
-class Lane(NamedTuple):
-    """One row of a pass.
+class Feed(NamedTuple):
+    """What one lane of a pass is fed, after the `filled` slots that it has.
 
     Its first `trunk` slots are a plain sequence. Each slot after them is a node of a tree that
     grows from the trunk's end, and `parents` has the slot of each node's parent.
+    A negative token `~i` stands for the `i`th of the tokens drawn in the pass before.
     """
 
     filled: int
@@ -30,81 +31,146 @@ class Lane(NamedTuple):
 
 
 class Layout:
-    """Rows are padded on the right to one width. Padding is written, then overwritten later."""
+    """B lanes, padded on the right to W tokens, attend to S slots.
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
-        self.lanes = lanes
-        self.lengths = [len(lane.tokens) for lane in lanes]
-        self.width = max(self.lengths)
-        self.starts = [lane.filled for lane in lanes]
-        self.end = max(self.starts) + self.width
+    Padding is written to the cache, and overwritten later. Whatever is as long as the context is
+    computed on the device.
+    """
+
+    def __init__(
+        self,
+        feeds: Sequence[Feed],
+        width: int = 0,
+        slot_step: int = 1,
+        drawn: mx.array | None = None,
+    ) -> None:
+        self.feeds = feeds
+        self.lengths = [len(feed.tokens) for feed in feeds]
+        self.width = max(width, *self.lengths)
+        self.starts = [feed.filled for feed in feeds]
         self.is_aligned = len(set(self.starts)) == 1
-        self.is_tree = any(lane.nodes for lane in lanes)
+        self.is_tree = any(feed.nodes for feed in feeds)
+        self._is_plain = self.is_aligned and not self.is_tree
+        # A pass that needs a mask anyway attends to a round number of slots, for fewer shapes.
+        self.slot_step = 1 if self._is_plain else slot_step
+        self.end = round_up(max(self.starts) + self.width, self.slot_step)
         # No later pass needs a query before this position, so windows are counted back from it.
-        self.settled = min(min(lane.filled, lane.trunk) for lane in lanes)
+        self.settled = min(min(feed.filled, feed.trunk) for feed in feeds)
         self.offset = self.starts[0] if self.is_aligned else mx.array(self.starts)
+        self.offset_after = self.offset + self.width
         # Some networks mask a wider window than they size their caches for. The mask is right.
         self.windows: dict[int | None, int] = {}
-        self._slots = np.array(self.starts)[:, None] + np.arange(self.width)  # [B, W]
+        self._drawn = drawn
         self._masks: dict[tuple[int, int | None], mx.array] = {}
+        self._indices: dict[tuple[int, ...], tuple[mx.array, ...]] = {}
 
     def inputs(self) -> mx.array:
-        rows = [list(lane.tokens) for lane in self.lanes]
-        return mx.array([row + row[-1:] * (self.width - len(row)) for row in rows])
+        """[B, W]."""
+        rows = [list(feed.tokens) for feed in self.feeds]
+        rows = [row + row[-1:] * (self.width - len(row)) for row in rows]
+        if self._drawn is None or all(row[0] >= 0 for row in rows):
+            return mx.array(rows)
+        if rows == [[~index] for index in range(len(self._drawn))]:
+            return self._drawn[:, None]
+        tokens = mx.array(rows)
+        return mx.where(tokens < 0, self._drawn[mx.maximum(~tokens, 0)].astype(mx.int32), tokens)
 
+    @functools.cached_property
     def positions(self) -> mx.array:
         """[B, W]: each token's place in its own sequence."""
-        return mx.array(np.take_along_axis(self._slot_positions, self._slots, axis=1))
+        return self._positions_of(self._slots)
 
-    def slots(self, first: int) -> mx.array:
-        return mx.array(self._slots - first)
+    def indices(self, first: int, shape: tuple[int, ...]) -> tuple[mx.array, ...]:
+        """The lane, head and slot (from `first`) of each element of `shape`: [B, heads, W, ...]."""
+        if (first, *shape) not in self._indices:
+            axes = mx.arange(shape[0])[:, None, None], mx.arange(shape[1])[:, None]
+            rest = tuple(range(3, len(shape)))
+            self._indices[first, *shape] = tuple(
+                mx.broadcast_to(mx.expand_dims(axis, tuple(i - len(shape) for i in rest)), shape)
+                for axis in (*axes, self._slots[:, None] - first)
+            )
+        return self._indices[first, *shape]
 
     def mask(self, first: int, window: int | None, as_array: bool) -> mx.array | str | None:
-        """Over the slots from `first` on: [B, 1, W, S], or less when the rows are alike."""
+        """Over the slots from `first` on: [B, 1, W, S], or less when the lanes are alike."""
         if window and self.end - first <= window:
             window = None
-        plain = self.is_aligned and not self.is_tree
-        if plain and not window and (self.width == 1 or not as_array):
+        if self._is_plain and not window and (self.width == 1 or not as_array):
             return None if self.width == 1 else "causal"
         if (first, window) not in self._masks:
-            visible = self._visible(first, window, rows=1 if plain else len(self.lanes))
-            self._masks[first, window] = mx.array(
-                visible[0] if len(visible) == 1 else visible[:, None]
-            )
+            visible = self._visible(mx.arange(first, self.end)[None], window)
+            self._masks[first, window] = visible[0] if len(visible) == 1 else visible[:, None]
         return self._masks[first, window]
 
-    def _visible(self, first: int, window: int | None, rows: int) -> np.ndarray:
-        queries = self._slots[:rows]
-        visible = np.arange(first, self.end) <= queries[:, :, None]
-        for row, lane in enumerate(self.lanes[:rows]):
-            if lane.nodes:
-                _keep_ancestors(lane, visible[row, :, lane.trunk - first :])
+    def _visible(self, keys: mx.array, window: int | None) -> mx.array:
+        """[1, S] slots -> [B or 1, W, S]."""
+        queries = self._slots[:1] if self._is_plain else self._slots
+        visible = keys[:, None] <= queries[:, :, None]
+        if self.is_tree:
+            ancestors = mx.array(self._ancestors())
+            visible &= mx.take_along_axis(ancestors, self._columns(keys)[:, None], axis=2)
         if window:
-            positions = self._slot_positions[:rows]
-            asked = np.take_along_axis(positions, queries, axis=1)
-            visible &= asked[:, :, None] - positions[:, None, first:] < window
+            distances = self._positions_of(queries)[:, :, None] - self._positions_of(keys)[:, None]
+            visible &= distances < window
         return visible
 
     @functools.cached_property
-    def _slot_positions(self) -> np.ndarray:
-        positions = np.tile(np.arange(self.end, dtype=np.int32), (len(self.lanes), 1))
-        for row, lane in enumerate(self.lanes):
-            for slot in lane.nodes:
-                parent = lane.parent(slot)  # -1 for a first token after an empty trunk.
-                positions[row, slot] = positions[row, parent] + 1 if parent >= 0 else 0
-        return positions
+    def _slots(self) -> mx.array:
+        """[B, W]: where each token is written."""
+        return mx.array(np.add.outer(self.starts, np.arange(self.width)).astype(np.int32))
+
+    # The tables of a tree have a column for all of the trunk, then one for each slot after it.
+
+    @functools.cached_property
+    def _column_count(self) -> int:
+        return 1 + max(feed.filled + self.width - feed.trunk for feed in self.feeds)
+
+    def _columns(self, slots: mx.array) -> mx.array:
+        last_of_trunk = mx.array([[feed.trunk - 1] for feed in self.feeds])
+        return mx.clip(slots - last_of_trunk, 0, self._column_count - 1)
+
+    def _positions_of(self, slots: mx.array) -> mx.array:
+        if not self.is_tree:
+            return slots
+        return slots - mx.take_along_axis(self._lags, self._columns(slots), axis=1)
+
+    @functools.cached_property
+    def _lags(self) -> mx.array:
+        """[B, columns]: by how much a slot's number exceeds the position of its token."""
+        lags = np.zeros((len(self.feeds), self._column_count), np.int32)
+        for lane, feed in enumerate(self.feeds):
+            own = [0]
+            for slot in feed.nodes:
+                parent = feed.parent(slot)
+                own.append(own[parent - feed.trunk + 1] + slot - parent - 1)
+            lags[lane, : len(own)] = own
+        return mx.array(lags)
+
+    def _ancestors(self) -> np.ndarray:
+        """[B, W, columns]: a node sees the trunk, itself and its ancestors. The rest see all."""
+        table = np.ones((len(self.feeds), self.width, self._column_count), bool)
+        for seen, feed in zip(table[:, :, 1:], self.feeds, strict=True):
+            fed = range(max(feed.filled, feed.trunk), feed.nodes.stop)
+            for slot in fed:
+                own, ancestor = seen[slot - feed.filled], feed.parent(slot)
+                if ancestor in fed:
+                    own[:] = seen[ancestor - feed.filled]
+                else:
+                    own[:] = False
+                    while ancestor >= feed.trunk:
+                        own[ancestor - feed.trunk] = True
+                        ancestor = feed.parent(ancestor)
+                own[slot - feed.trunk] = True
+        return table
 
 
-def _keep_ancestors(lane: Lane, seen: np.ndarray) -> None:
-    """`seen` [W, slots from the trunk's end on]: of these, a node sees itself and its ancestors."""
-    fed = range(max(lane.filled, lane.trunk), lane.nodes.stop)
-    for slot in fed:
-        own, ancestor = seen[slot - lane.filled], lane.parent(slot)
-        if ancestor in fed:
-            own[:] = seen[ancestor - lane.filled]
-        else:
-            own[:] = False
-            while ancestor >= lane.trunk:
-                own[ancestor - lane.trunk] = True
-                ancestor = lane.parent(ancestor)
-        own[slot - lane.trunk] = True
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def roundest(size: int, slack: int) -> int:
+    """The multiple of the largest power of two that lies from `size` to `size + slack`."""
+    step = 1 << (size - 1).bit_length()
+    while round_up(size, step) > size + slack:
+        step //= 2
+    return round_up(size, step)

@@ -1,18 +1,18 @@
 """The only forward pass.
 
-mlx-lm's networks take neither positions nor a choice of outputs. Both are supplied by calling a
-shallow copy of the network with a few modules wrapped; the caller's network is never changed.
+mlx-lm's networks take no positions, no choice of outputs and no precision. These are supplied by
+calling a shallow copy of the network with a few modules wrapped. The network is never changed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from .caches import Cache
-from .layout import Layout
+from .kv.caches import Cache
+from .layout import Layout, roundest
 
 _Path = tuple[str | int, ...]
 _TRUNKS: tuple[_Path, ...] = (
@@ -21,13 +21,27 @@ _TRUNKS: tuple[_Path, ...] = (
     ("backbone",),
     ("transformer",),
 )
+# The layers whose arrays all have a row for each token, if they serve as the output layer.
+_HEADS = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
 
 
 class Network:
     def __init__(self, module: Any) -> None:
         self.module = module
         self._trunk = next((path for path in _TRUNKS if _find(module, path) is not None), None)
-        self._ropes = _rope_paths(module, ())
+        self._ropes = [path for path, node in _walk(module) if _is_rope(path, node)]
+        self._heads: list[_Path] = []
+
+    def find_heads(self, logit_width: int) -> bool:
+        """Whether any layer could be the output layer, and has less precision than float32."""
+        self._heads = [
+            path
+            for path, node in _walk(self.module)
+            if type(node) in _HEADS
+            and len(node.weight) == logit_width
+            and node.get("scales", node.weight).dtype != mx.float32
+        ]
+        return bool(self._heads)
 
     @property
     def can_skip_logits(self) -> bool:
@@ -45,26 +59,39 @@ class Network:
         used = (path for path, value in settings if ".text_config." not in path and value)
         return any(path.endswith(f".{name}") for path in used)
 
-    def forward(self, layout: Layout, cache: Cache, wanted: list[int], skip: bool) -> mx.array:
+    def forward(
+        self,
+        layout: Layout,
+        cache: Cache,
+        wanted: list[int],
+        skip: bool,
+        precise: Sequence[int] = (),
+    ) -> mx.array:
         """Lazy logits [len(wanted), V]; `wanted` indexes the flattened [B, W] inputs.
 
-        With `skip`, the output layer only sees those positions.
+        With `skip`, the output layer only sees those positions. It computes the logits of the
+        tokens in `precise` in float32.
         """
-        everything = wanted == list(range(len(layout.lanes) * layout.width))
-        rows = mx.array(wanted, mx.int32)
         swaps: dict[_Path, Callable[[Any], Any]] = {}
         if layout.is_tree:
-            positions = layout.positions().reshape(-1)
+            positions = layout.positions.reshape(-1)
             swaps = dict.fromkeys(self._ropes, lambda rope: _PlacedRope(rope, positions))
-        skips = bool(skip and wanted and not everything)
-        if skips and self._trunk:
-            swaps[self._trunk] = lambda trunk: _SelectingTrunk(trunk, rows)
+        if precise:
+            extra = roundest(len(precise), len(precise)) - len(precise)  # For fewer shapes.
+            tokens = mx.array([*precise, *[precise[-1]] * extra])
+            swaps |= dict.fromkeys(self._heads, lambda head: _Float32Head(head, tokens))
+        rows = None
+        if wanted != list(range(len(layout.feeds) * layout.width)):
+            rows = mx.array(wanted, mx.int32)
+        if skip and wanted and rows is not None and self._trunk:
+            selected, rows = rows, None
+            swaps[self._trunk] = lambda trunk: _SelectingTrunk(trunk, selected)
 
-        cache.begin(layout)
         module = _swapped(self.module, swaps) if swaps else self.module
-        logits = module(layout.inputs(), cache=cache.layers)
+        logits = module(layout.inputs(), cache=cache.begin(layout))
+        cache.finish()
         logits = logits.reshape(-1, logits.shape[-1])
-        return logits if everything or skips else logits[rows]
+        return logits if rows is None else logits[rows]
 
 
 class _Wrapper:
@@ -94,18 +121,44 @@ class _PlacedRope(_Wrapper):
         return turned.reshape(batch, width, heads, size).transpose(0, 2, 1, 3)
 
 
+class _Float32Head(_Wrapper):
+    """In bfloat16, logits near 20 are an eighth apart, so that candidates often tie exactly.
+
+    Casting the whole layer would copy gigabytes, so only some tokens' rows of it are cast. The
+    network still applies its own scaling to the result.
+    """
+
+    def __call__(self, x: mx.array) -> mx.array:
+        is_linear = isinstance(self._inner, nn.Linear | nn.QuantizedLinear)
+        return self._logits("__call__", x) if is_linear else self._inner(x)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return self._logits("as_linear", x)
+
+    def _logits(self, method: str, x: mx.array) -> mx.array:
+        tokens = self._argument
+        arrays = [(name,) for name, array in self._inner.items() if isinstance(array, mx.array)]
+        few = _swapped(self._inner, dict.fromkeys(arrays, lambda array: array[tokens]))
+        logits = getattr(self._inner, method)(x).astype(mx.float32)
+        logits[..., tokens] = getattr(few, method)(x.astype(mx.float32))
+        return logits
+
+
 def _find(node: Any, path: _Path) -> Any:
     for key in path:
         node = node.get(key) if isinstance(node, dict) else None
     return node if isinstance(node, nn.Module) else None
 
 
-def _rope_paths(node: Any, path: _Path) -> list[_Path]:
-    if path[-1:] in (("rope",), ("rotary_emb",)) and callable(node):
-        return [path]
-    children: Any = node.items() if isinstance(node, dict) else ()
-    children = enumerate(node) if isinstance(node, list) else children
-    return [found for key, child in children for found in _rope_paths(child, (*path, key))]
+def _is_rope(path: _Path, node: Any) -> bool:
+    return path[-1:] in (("rope",), ("rotary_emb",)) and callable(node)
+
+
+def _walk(node: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    yield path, node
+    if isinstance(node, dict | list) and not _is_rope(path, node):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _walk(child, (*path, key))
 
 
 def _swapped(node: Any, swaps: dict[_Path, Callable[[Any], Any]]) -> Any:

@@ -1,65 +1,88 @@
-"""The arithmetic of one step, as pure functions on float32 arrays."""
+"""The arithmetic of sampling, as pure functions on float32 logits [R, V].
+
+Each takes the same number of operations for any number of rows R.
+"""
+
+import math
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
 from ..options import Options
+from ..text.vocabulary import Mask
 
-_BLOCK = 128
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+# [256, 8]: for each byte of a mask, the bias of its eight tokens.
+_BIAS_OF_BYTE = np.where(_BITS, 0.0, -np.inf).astype(np.float32)
+# Up to this many logits in all, sorting them is quicker than launching anything cleverer.
+_FEW_LOGITS = 4096
 
 
-def bias_table() -> mx.array:
-    """[256, 8]: for each byte of a mask, the bias of its eight tokens."""
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return mx.array(np.where(bits, 0.0, -np.inf).astype(np.float32))
-
-
-def mask_to_bias(mask: bytes, table: mx.array, width: int) -> mx.array:
-    """[V] of 0 and -inf. Only the packed bits cross to the device."""
-    return mx.take(table, mx.array(np.frombuffer(mask, np.uint8)), axis=0).reshape(-1)[:width]
+def masks_to_bias(masks: Sequence[Mask], width: int) -> mx.array:
+    """[len(masks), V] of 0 and -inf. Only the packed bits cross to the device."""
+    packed = mx.array(np.frombuffer(b"".join(masks), np.uint8))
+    return mx.take(mx.array(_BIAS_OF_BYTE), packed, axis=0).reshape(len(masks), -1)[:, :width]
 
 
 def top_tokens(logits: mx.array, count: int) -> mx.array:
-    """[R, V] -> [R, count]: the largest, best first, without sorting the vocabulary.
+    """[R, count]: the largest, best first, without sorting the vocabulary.
 
     The best `count` tokens lie in the `count` blocks with the largest maxima.
     """
     rows, width = logits.shape
-    if count * _BLOCK * 4 > width:
+    block = 1 << int(math.log2(max(width / count, 1)) / 2)
+    if block < 4 or logits.size <= _FEW_LOGITS:
         return mx.argsort(-logits, axis=-1)[:, :count]
-    if width % _BLOCK:
-        logits = mx.pad(logits, [(0, 0), (0, -width % _BLOCK)], constant_values=-mx.inf)
-    peaks = logits.reshape(rows, -1, _BLOCK).max(axis=-1)
+    if width % block:
+        logits = mx.pad(logits, [(0, 0), (0, -width % block)], constant_values=-mx.inf)
+    peaks = logits.reshape(rows, -1, block).max(axis=-1)
     blocks = mx.sort(mx.argsort(-peaks, axis=-1)[:, :count], axis=-1)  # Ties go to the lower id.
-    ids = (blocks[:, :, None] * _BLOCK + mx.arange(_BLOCK, dtype=mx.uint32)).reshape(rows, -1)
+    ids = (blocks[:, :, None] * block + mx.arange(block, dtype=mx.uint32)).reshape(rows, -1)
     order = mx.argsort(-mx.take_along_axis(logits, ids, axis=-1), axis=-1)[:, :count]
-    return mx.take_along_axis(ids, order, axis=-1)
+    return mx.minimum(mx.take_along_axis(ids, order, axis=-1), width - 1)
 
 
-def ranks(logits: mx.array, values: mx.array) -> mx.array:
-    """[R, V] and [R] -> [R]. Tied tokens share the better rank."""
-    return (logits > values[:, None]).sum(axis=-1) + 1
-
-
-def sample(logits: mx.array, options: Options, key: int) -> mx.array:
-    """[V] -> []: temperature, then top-k, top-p and min-p, then a Gumbel draw.
+def sample(logits: mx.array, options: Sequence[Options], keys: Sequence[int]) -> mx.array:
+    """[R]: temperature, then top-k, top-p and min-p, then a Gumbel draw, each row by its own.
 
     Unlike a draw from the cumulative distribution, this one is not upset by rounding elsewhere in
     the vocabulary, so a seed gives the same text in any batch.
     """
-    if options.temperature == 0:
-        return mx.argmax(logits)
-    logits = (logits - logits.max()) / max(options.temperature, 1e-30)
-    if 0 < options.top_k < logits.size:
-        kept = top_tokens(logits[None], options.top_k)[0]
-        is_kept = mx.zeros(logits.shape, mx.bool_)
-        is_kept[kept] = True
-        logits = mx.where(is_kept, logits, -mx.inf)
-    if options.top_p < 1:
-        ordered = -mx.sort(-logits)
-        before = mx.cumsum(mx.softmax(ordered), inclusive=False)
-        weakest = mx.where(before < max(options.top_p, 1e-30), ordered, mx.inf).min()
+    if not any(each.temperature for each in options):
+        return mx.argmax(logits, axis=-1)
+    width = logits.shape[-1]
+    temperatures = _column([max(each.temperature or 1.0, 1e-30) for each in options])
+    logits = (logits - logits.max(axis=-1, keepdims=True)) / temperatures
+
+    top_ks = [each.top_k if each.top_k < width else 0 for each in options]
+    if most := max(top_ks):
+        counts = _column(top_ks)
+        is_kept = mx.put_along_axis(
+            mx.zeros(logits.shape, mx.bool_), top_tokens(logits, most), mx.arange(most) < counts, -1
+        )
+        logits = mx.where(is_kept | (counts == 0), logits, -mx.inf)
+    if any(each.top_p < 1 for each in options):
+        # Rounding can take the sum past 1, so a top-p of 1 is no bound at all.
+        top_ps = _column([max(each.top_p, 1e-30) if each.top_p < 1 else 2.0 for each in options])
+        ordered = -mx.sort(-logits, axis=-1)
+        before = mx.cumsum(mx.softmax(ordered, axis=-1), axis=-1, inclusive=False)
+        weakest = mx.where(before < top_ps, ordered, mx.inf).min(axis=-1, keepdims=True)
         logits = mx.where(logits >= weakest, logits, -mx.inf)
-    if options.min_p > 0:
-        logits = mx.where(logits >= float(np.log(options.min_p)), logits, -mx.inf)
-    return mx.random.categorical(logits, key=mx.random.key(key))
+    if any(each.min_p for each in options):
+        least = _column([math.log(each.min_p) if each.min_p else -math.inf for each in options])
+        logits = mx.where(logits >= least, logits, -mx.inf)
+
+    # Rows with one seed are often at the same step, and then share their noise.
+    distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+    words = mx.array([divmod(key, 1 << 32) for key in distinct], mx.uint32)
+    noise = mx.vmap(lambda key: mx.random.gumbel((width,), key=key))(words)
+    if 1 < len(distinct) < len(keys):
+        noise = noise[mx.array([distinct[key] for key in keys])]
+    if not all(each.temperature for each in options):
+        noise = mx.where(_column([each.temperature > 0 for each in options]), noise, 0)
+    return mx.argmax(logits + noise, axis=-1)
+
+
+def _column(values: Sequence[float]) -> mx.array:
+    return mx.array([[value] for value in values])

@@ -1,64 +1,110 @@
-"""Which rows share the next pass, and how many tokens each of them feeds."""
+"""Which rows share a pass, and how many tokens each of them feeds.
+
+Every choice here weighs padding against the fixed cost of one more pass.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from .device import Limits
+from .kv.caches import Cache
 from .rows import Row
 
-# What a pass costs before its first token, in tokens. About this on a CPU, and more on a GPU.
-_PASS_COST = 16
-_MOST_POSITIONS = 512
+_Item = TypeVar("_Item")
+# Prefill attends to each slot from many positions, so there a slot of padding costs more.
+_PREFILL_ATTENTION = 8
 
 
-def is_long(row: Row) -> bool:
-    return row.pending > _PASS_COST
+def is_prefill(row: Row, limits: Limits) -> bool:
+    """Whether the row has a prompt to feed, or too much else to ride along with decoding."""
+    return not row.is_prefilled or row.pending > max(16, limits.pass_cost // 8)
 
 
-def pack(
-    rows: Sequence[Row], most_reads: int, skip_logits: bool, context_length: int | None
-) -> list[tuple[Row, int]]:
-    """Rows with long feeds go first, in groups of like length. The rest all share a pass."""
-    long = sorted(filter(is_long, rows), key=lambda row: -row.pending)
-    rows = _alike(long, most_reads) if long else rows[:most_reads]
-    reads_each = max(1, most_reads // len(rows))
-    counts = [_most_tokens(row, reads_each, skip_logits) for row in rows]
+def groups(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
+    """The passes that `rows` need. Prefill comes first, so that a batch decodes together."""
+    alone: list[list[Row]] = []
+    prefill: list[Row] = []
+    decode: list[Row] = []
+    for row in rows:
+        if row.pending > limits.tokens:
+            alone.append([row])
+        else:
+            (prefill if is_prefill(row, limits) else decode).append(row)
 
-    widest = max(1, _MOST_POSITIONS // len(rows))
-    if context_length:
-        # Padding past the context would look up positions that the network does not have.
-        for row, count in zip(rows, counts, strict=True):
+    together = []
+    slots = limits.pass_cost_in_slots
+    for alike in split(prefill, lambda row: len(row.tokens), slots / _PREFILL_ATTENTION):
+        for group in split(alike, lambda row: row.pending, limits.pass_cost):
+            together += _within_limits(group, limits)
+
+    # Rows that decode in one cache stay together: parting them would mean copying.
+    longest: dict[Cache | None, int] = {}
+    for row in decode:
+        longest[row.cache] = max(longest.get(row.cache, 0), len(row.tokens))
+    return alone + together + split(decode, lambda row: longest[row.cache], slots)[::-1]
+
+
+def split(items: Sequence[_Item], size: Callable[[_Item], int], cost: float) -> list[list[_Item]]:
+    """Groups of like size, largest first. A cut is made where it saves over `cost` in padding."""
+    done, uncut = [], [sorted(items, key=size, reverse=True)] if items else []
+    while uncut:
+        group = uncut.pop()
+        largest = size(group[0])
+        savings = [(len(group) - at) * (largest - size(item)) for at, item in enumerate(group)]
+        if (best := max(savings)) > cost:
+            uncut += group[savings.index(best) :], group[: savings.index(best)]
+        else:
+            done.append(group)
+    return done
+
+
+def _within_limits(longest_first: list[Row], limits: Limits) -> list[list[Row]]:
+    """In as few passes as can feed each row whole."""
+    passes: list[list[Row]] = []
+    room = reads = 0
+    for row in longest_first:
+        reads += len(row.reads)
+        if not room or reads > limits.reads:
+            passes.append([])
+            room, reads = limits.positions // row.pending, len(row.reads)
+        passes[-1].append(row)
+        room -= 1
+    return passes
+
+
+def counts(
+    rows: Sequence[Row], limits: Limits, skip_logits: bool, context_length: int | None
+) -> list[int]:
+    """How many tokens each of a group feeds."""
+    if all(row.pending == 1 for row in rows):
+        return [1] * len(rows)
+    most_reads = limits.reads
+    if sum(len(row.reads) for row in rows) > most_reads or not skip_logits:
+        most_reads = max(1, most_reads // len(rows))
+    wanted = [_most_tokens(row, most_reads, skip_logits, limits.pass_cost) for row in rows]
+
+    widest = min(limits.tokens, max(1, limits.positions // len(rows)))
+    for row, count in zip(rows, wanted, strict=True):
+        if context_length:  # Padding past it would look up positions that the network lacks.
             widest = min(widest, max(count, context_length - row.filled))
-    if not skip_logits and any(_reads_within(r, c) for r, c in zip(rows, counts, strict=True)):
-        widest = min(widest, reads_each)
+        if not skip_logits and row.reads and row.reads[0][0] < row.filled + count:
+            widest = min(widest, most_reads)
 
-    widths = {min(count, widest) for count in counts}
-    width = max(widths) if long else max(widths, key=lambda width: _useful_share(counts, width))
-    return [(row, min(count, width)) for row, count in zip(rows, counts, strict=True)]
+    def useful_share(width: int) -> float:
+        return sum(min(count, width) for count in wanted) / (limits.pass_cost + len(rows) * width)
 
-
-def _useful_share(counts: Sequence[int], width: int) -> float:
-    return sum(min(count, width) for count in counts) / (_PASS_COST + len(counts) * width)
-
-
-def _alike(longest_first: list[Row], most_reads: int) -> list[Row]:
-    """The longest row, and as many of the next as are worth padding to it and fit in whole."""
-    counts = [row.pending for row in longest_first]
-    reads = max(1, *(len(row.reads) for row in longest_first))
-    fitting = max(1, min(_MOST_POSITIONS // counts[0], most_reads // reads, len(counts)))
-    size = max(range(1, fitting + 1), key=lambda size: _useful_share(counts[:size], counts[0]))
-    return longest_first[:size]
+    widths = {min(count, widest) for count in wanted}
+    width = max(widths) if is_prefill(rows[0], limits) else max(widths, key=useful_share)
+    return [min(count, width) for count in wanted]
 
 
-def _most_tokens(row: Row, most_reads: int, skip_logits: bool) -> int:
+def _most_tokens(row: Row, most_reads: int, skip_logits: bool, pass_cost: int) -> int:
     count = row.pending
     if row.reads:
         unread = row.reads[0][0] - row.filled
-        if not skip_logits and unread > _PASS_COST:
+        if not skip_logits and unread > pass_cost:
             return min(count, unread)  # A pass that nobody reads never runs the output layer.
         for slot, _ in itertools.islice(row.reads, most_reads, most_reads + 1):
             count = min(count, max(1, slot - row.filled))
     return count
-
-
-def _reads_within(row: Row, count: int) -> bool:
-    return bool(row.reads) and row.reads[0][0] < row.filled + count

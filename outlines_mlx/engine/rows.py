@@ -1,62 +1,129 @@
-"""A row: what one sequence has in the cache, and what its move still has to feed."""
+"""A row: what one sequence has in the KV cache, and what its move still has to feed."""
 
 from __future__ import annotations
 
 from collections import deque
 
 from ..text.joining import shared_length
-from .caches import Cache
-from .layout import Lane
-from .moves import NODES_AT_ONCE, Move, Read
+from .kv.caches import Cache, Pick
+from .layout import Feed
+from .protocol import NODES_AT_ONCE, Draft, Move, Read
 from .tree import Tree
 
 # A read, and its place among the readings that the policy is waiting for.
-Question = tuple[int, Read]
+Asked = tuple[int, Read]
+# A new cache has this many slots to spare, if the row may need them.
+_SPARE_SLOTS = 64
 
 
 class Row:
     def __init__(self) -> None:
         self.cache: Cache | None = None
-        self.index = 0  # Within `cache`.
-        self.floor = 0
-        # Slot by slot: the trunk, then the nodes of the tree. The first `filled` are in the cache.
+        self.lane = 0
+        # Slot by slot: the trunk, then the nodes of the tree. The first `filled` are in the cache,
+        # which can step back as far as `floor`.
         self.tokens: list[int] = []
-        self.trunk = 0
-        self.filled = 0
-        self.reads: deque[tuple[int, Question]] = deque()  # By the slot whose logits they read.
-        self.branch_reads: deque[Question] = deque()
+        self.trunk = self.filled = self.floor = 0
+        self.reads: deque[tuple[int, Asked]] = deque()  # By the slot whose logits they read.
+        self.branch_reads: deque[Asked] = deque()
+        self.is_prefilled = False
+        self.waited = 0  # Passes, since it was last in one.
+        # It waits for this row to reach this length, and then starts from a copy of it.
+        self.leader: tuple[Row, int] | None = None
         # Lengths at which the row goes into the prefix cache. No pass may run past a stop.
         self.checkpoints: list[int] = []
         self.stops: list[int] = []
+        # Running ahead: whether its move allows it; the index of its next token among those that
+        # are being drawn; and whether that token has been fed before any read has asked for it.
+        self.may_run_ahead = False
+        self.drawn: int | None = None
+        self.is_ahead = False
+        self._given = 0  # How many of `tokens` the last move named, as against drafted or drew.
+        self._reserve = self._keep = 0
         self._tree = Tree(0)
-        self._keep = 0
         self._is_mid_move = False
+
+    @property
+    def pick(self) -> Pick:
+        return Pick(self.cache, self.lane, self.filled)
+
+    @property
+    def room(self) -> int:
+        return len(self.tokens) + min(self._reserve, _SPARE_SLOTS)
 
     @property
     def reusable(self) -> int:
         """How much of the trunk could come from elsewhere: logits are never cached."""
-        return self.reads[0][0] if self.reads else self.trunk
+        return min(self.reads[0][0], self.trunk) if self.reads else self.trunk
 
     @property
     def pending(self) -> int:
-        stop = min((stop for stop in self.stops if stop > self.filled), default=len(self.tokens))
-        return stop - self.filled
+        """How many tokens the next pass could feed."""
+        if self.drawn is not None:
+            return 1
+        if self.stops:
+            return min(self.stops) - self.filled
+        return len(self.tokens) - self.filled
 
-    def plan(self, move: Move) -> None:
+    def plan(self, move: Move, draft: Draft | None) -> None:
         """Keep what the cache has of `move`, and queue the rest."""
-        questions, trunk = list(enumerate(move.reads)), len(move.tokens)
-        self.reads = deque((q[1].at - 1, q) for q in questions if q[1].at <= trunk)
-        branched = [question for question in questions if question[1].at > trunk]
-        self.branch_reads = deque(sorted(branched, key=lambda q: (q[1].branch, q[1].at)))
-        self._is_mid_move, self._keep = False, move.keep
-        held = self.tokens[: min(self.filled, self.trunk)]
-        if not self.reads and held == move.tokens and len(self._tree) <= move.keep:
+        drafted, reads = (draft.tokens, move.reads + draft.reads) if draft else ([], move.reads)
+        trunk = min(len(move.tokens) + len(drafted), max(read.at for read in reads))
+        self.reads = deque(
+            (each[1].at - 1, each) for each in enumerate(reads) if each[1].at <= trunk
+        )
+        branched = [each for each in enumerate(reads) if each[1].at > trunk]
+        self.branch_reads = deque(sorted(branched, key=lambda each: (each[1].branch, each[1].at)))
+        self.may_run_ahead = move.runs_ahead and not draft
+        self._is_mid_move, self._keep, self._reserve = False, move.keep, move.reserve
+
+        known = min(move.unchanged, self._given, trunk)
+        rest = (move.tokens[known:] + drafted)[: trunk - known]
+        shared = known + shared_length(self.tokens[known : self.trunk], rest)
+        self._given = min(len(move.tokens), trunk)
+        is_same_trunk = shared == trunk == self.trunk <= self.filled
+        if is_same_trunk and not self.reads and len(self._tree) <= move.keep:
             return
-        self.tokens, self.trunk, self._tree = list(move.tokens), trunk, Tree(trunk)
-        self.checkpoints, self.stops = [], []
-        self.filled = min(shared_length(held, move.tokens), self.reusable)
+        self.tokens[known:] = rest
+        self.trunk, self._tree, self.stops = trunk, Tree(trunk), []
+        self.checkpoints = [length for length in self.checkpoints if length <= shared]
+        # The logits of a token that was fed ahead are still there to be read.
+        has_logits = self.is_ahead and self.reusable == self.filled - 1
+        self.filled = min(self.filled, shared, self.reusable + has_logits)
         if self.filled < self.floor:
-            self.filled = self.floor = 0
+            self.filled, self.checkpoints = 0, []
+
+    def start_from(self, cache: Cache | None, lane: int, filled: int, floor: int) -> None:
+        """Take the first `filled` slots from a frozen cache."""
+        self.cache, self.lane, self.filled, self.floor = cache, lane, filled, floor
+        self.is_prefilled = False
+        self.checkpoints = [length for length in self.checkpoints if length > filled]
+        self.stops = [length for length in self.stops if length > filled]
+
+    def feed(self, count: int) -> tuple[Feed, list[int]]:
+        """Count the next tokens as fed. Also returns those of their slots that may be read."""
+        first = self.filled
+        self.filled += count
+        self.is_ahead = self.drawn is not None
+        if self.drawn is not None:
+            self.tokens.append(~self.drawn)  # Until the token is known.
+            self.trunk += 1
+            self.drawn, slots = None, [first]
+        else:
+            slots = []
+            for slot, _ in self.reads:
+                if slot >= self.filled:
+                    break
+                slots.append(slot)
+        self.is_prefilled |= self.filled == len(self.tokens)
+        return Feed(first, self.tokens[first : self.filled], self.trunk, self._tree.parents), slots
+
+    def take_reads(self) -> list[tuple[int, Asked]]:
+        """The reads on the tokens that have been fed."""
+        self.is_ahead, taken = False, []
+        while self.reads and self.reads[0][0] < self.filled:
+            taken.append(self.reads.popleft())
+        return taken
 
     def grow_tree(self) -> None:
         """Queue nodes for the next branch reads. Shared beginnings get one node."""
@@ -86,9 +153,9 @@ class Row:
         self._tree.cut(self.filled)
 
     def fork_branch(self) -> Row:
-        """Without trees: a row of its own for the next branch and the reads along it."""
+        """Without trees: a row for the next branch and the reads along it. This one is frozen."""
         child = Row()
-        child.cache, child.index, child.filled = self.cache, self.index, self.filled
+        child.start_from(self.cache, self.lane, self.filled, self.floor)
         branch: tuple[int, ...] = ()
         while self.branch_reads and (longer := self._next_branch())[: len(branch)] == branch:
             branch = longer
@@ -100,15 +167,3 @@ class Row:
     def _next_branch(self) -> tuple[int, ...]:
         _, read = self.branch_reads[0]
         return read.branch[: read.at - self.trunk]
-
-    def lane(self, count: int) -> Lane:
-        tokens = self.tokens[self.filled : self.filled + count]
-        return Lane(self.filled, tokens, self.trunk, self._tree.parents)
-
-    def take_reads(self, count: int) -> list[tuple[int, Question]]:
-        """The reads on the next `count` tokens, by their place among those."""
-        taken = []
-        while self.reads and self.reads[0][0] < self.filled + count:
-            slot, question = self.reads.popleft()
-            taken.append((slot - self.filled, question))
-        return taken

@@ -4,21 +4,30 @@ Some architectures batch wrongly without an error, so nothing is assumed from th
 """
 
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
 
-from .caches import Cache, NativeCache, SlotCache, arrays_in, size_in_bytes
-from .layout import Lane, Layout
+from .kv.caches import Cache, NativeCache, Pick, SlotCache, arrays_in, size_in_bytes
+from .layout import Feed, Layout
 from .network import Network
 
-# The mean error allowed in a logit, in standard deviations of the logits.
-_TOLERANCES = {mx.bfloat16: 0.06, mx.float16: 0.01}
-_FLOAT32_TOLERANCE = 5e-4
+# The mean error allowed in a logit, in standard deviations of the logits. Between the least and
+# the most, it is a multiple of the rounding that is measured on the device.
+_TOLERANCES = {mx.float32: (5e-4, 0.05), mx.float16: (0.01, 0.2), mx.bfloat16: (0.06, 0.25)}
+_TIMES_ROUNDING = 4
 # Half precision would hide a position that is off by one, so rows and branches are set this far
 # apart. The slots between are padding, which costs nothing to compute.
 _FAR = 48
+_SLOT_STEP = 16
+_WITHOUT = {
+    "skip_logits": "logits are computed for tokens that nobody reads",
+    "batching": "rows run one at a time",
+    "rewinding": "there is no speculation",
+    "tree": "each candidate is a row of its own",
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class FastPaths:
     skip_logits: bool = False
     # Many rows share a pass.
     batching: bool = False
-    # A row can step back, as guessing and reusing part of a cached prefix need.
+    # A row can step back, as speculation and reusing part of a cached prefix need.
     rewinding: bool = False
     # Candidates are scored as a tree on one copy of the prompt's cache.
     tree: bool = False
@@ -40,78 +49,24 @@ class Profile:
     paths: FastPaths
     empty_cache: Cache
     logit_width: int
-    # A row's cache takes `row_bytes + token_bytes * length`.
-    row_bytes: int
-    token_bytes: int
+    has_float32_head: bool
+    # A row's cache takes `state_bytes + slot_bytes * length`.
+    state_bytes: int
+    slot_bytes: int
     # Rows longer than this may not be able to step back all the way.
     rewind_limit: float
 
 
 def examine(network: Network, vocabulary_size: int) -> Profile:
-    a, b, c, d, e, f, g = (vocabulary_size * step // 17 for step in (5, 2, 7, 3, 8, 4, 6))
-    native = NativeCache(network.module)
-
-    def run(cache: Cache, lanes: list[Lane], wanted: list[int], skip: bool = False) -> mx.array:
-        logits = network.forward(Layout(lanes), cache, wanted, skip).astype(mx.float32)
-        mx.eval(logits, cache.arrays())
-        return logits
-
-    def plain(tokens: list[int], wanted: list[int], skip: bool = False) -> mx.array:
-        return run(native.gather([(None, 0, 0)]), [Lane(0, tokens, len(tokens))], wanted, skip)
-
-    first, second = plain([a, b, c, d, e], [0, 1, 2, 3, 4]), plain([a, b, f, g], [0, 1, 2, 3])
-    dtypes = {array.dtype for array in arrays_in(network.module.parameters())}
-    tolerance = max(_TOLERANCES.get(dtype, _FLOAT32_TOLERANCE) for dtype in {*dtypes, mx.float32})
-
-    def agrees(compute: Callable[[], mx.array], *expected: mx.array) -> bool:
-        with contextlib.suppress(Exception):  # An architecture that raises takes the plain path.
-            got, want = compute(), mx.concatenate(list(expected))
-            finite = mx.isfinite(want)
-            errors = mx.where(got == want, 0, mx.abs(got - want)).mean(axis=-1)
-            spread = mx.where(finite, mx.clip(want, -1e3, 1e3), 0).std(axis=-1)
-            return got.shape == want.shape and bool((errors <= tolerance * spread).all())
-        return False
-
-    skip = network.can_skip_logits and agrees(lambda: plain([a, b], [1], True), first[1:2])
+    trial = _Trial(network, vocabulary_size)
+    width = trial.first.shape[1]
+    skip = trial.skip = network.can_skip_logits and trial.passes("skip_logits", trial.skipping)
+    float32_head = network.find_heads(width) and trial.passes("", trial.float32_head)
     slots = SlotCache.for_network(network.module)
-    empty: Cache = slots or native
-    stem = empty.gather([(None, 0, 0)])
-
-    def one_row() -> mx.array:
-        head = run(stem, [Lane(0, [a, b], 2)], [0, 1])
-        cache = empty.gather([(stem, 0, 2)])
-        return mx.concatenate([head, run(cache, [Lane(2, [c], 3)], [0])])
-
-    def uneven_rows() -> mx.array:
-        cache = empty.gather([(stem, 0, 2), (None, 0, 0)])
-        head = run(cache, [Lane(2, [c], 3), Lane(0, [a, b], 2)], [0, 3], skip)
-        cache = empty.gather([(cache, 1, 2), (cache, 0, 3), (cache, 0, _FAR)])
-        lanes = [Lane(2, [f], 3), Lane(3, [d], 4), Lane(_FAR, [g], _FAR + 1)]
-        return mx.concatenate([head, run(cache, lanes, [0, 1], skip)])
-
-    def ignores_padding() -> bool:
-        """A state that padding has run through may differ by less than the logits can show."""
-        rows = [Lane(2, [c], 3), Lane(2, [d, e, f, g] * 4, 18)]
-        alone, padded = empty.gather([(stem, 0, 2)]), empty.gather([(stem, 0, 2)] * 2)
-        with contextlib.suppress(Exception):
-            run(alone, rows[:1], [0], skip)
-            run(padded, rows, [0], skip)
-            states = (each.gather([(each, 0, 3)]).arrays() for each in (alone, padded))
-            return all(
-                mx.abs(got - want).mean() <= tolerance * mx.abs(want).mean()
-                for want, got in zip(*states, strict=True)
-            )
-        return False
-
-    def tree() -> mx.array:
-        parents = [1] * (_FAR - 2) + [1, _FAR, _FAR + 1, 1, _FAR + 3]
-        lane = Lane(_FAR, [c, d, e, f, g], 2, parents)
-        return run(empty.gather([(stem, 0, _FAR)]), [lane], [2, 3, 4], skip)
-
-    if not (slots and agrees(one_row, first[:3])):
-        cache = native.gather([(None, 0, 0)])
-        run(cache, [Lane(0, [a], 1)], [0])
-        return Profile(FastPaths(skip), native, first.shape[1], size_in_bytes(cache), 0, 0)
+    if not (slots and trial.passes("", lambda: trial.one_row(slots))):
+        size = size_in_bytes(trial.native_after_one_token())
+        profile = Profile(FastPaths(skip), trial.native, width, float32_head, size, 0, 0)
+        return _reported(profile, network, trial.failed)
 
     rewinding = not slots.is_recurrent
     # These take a token's slot for its position, but only thousands of tokens in, where no quick
@@ -119,13 +74,135 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
     is_sparse = network.has_setting("index_block_size")
     is_scaled = network.has_setting("llama_4_scaling_beta")
     may_branch = rewinding and network.can_place_tokens and not (is_sparse or is_scaled)
-    batching = not is_sparse and agrees(uneven_rows, first[2:3], second[1:3], first[3:4])
+    batching = not is_sparse and trial.passes("batching", trial.uneven_rows)
     paths = FastPaths(
         skip,
-        batching and (not slots.is_recurrent or ignores_padding()),
+        batching and (rewinding or trial.passes("batching", trial.padded_state)),
         rewinding,
-        may_branch and agrees(tree, first[4:], second[2:]),
+        may_branch and trial.passes("tree", trial.tree),
     )
-    one, two = (size_in_bytes(empty.gather([(stem, 0, length)])) for length in (1, 2))
-    limit = (slots.window() or mx.inf) if rewinding else 0
-    return Profile(paths, empty, first.shape[1], 2 * one - two, two - one, limit)
+    one, two = (size_in_bytes(trial.copies_of_stem(length)) for length in (1, 2))
+    limit = (slots.window or mx.inf) if rewinding else 0
+    profile = Profile(paths, slots, width, float32_head, 2 * one - two, two - one, limit)
+    return _reported(profile, network, trial.failed)
+
+
+def _reported(profile: Profile, network: Network, failed: set[str]) -> Profile:
+    """Log the paths that are off: as a warning, unless the kind of network has no use for them."""
+    if off := [name for name in _WITHOUT if not getattr(profile.paths, name)]:
+        logging.getLogger("outlines_mlx").log(
+            logging.WARNING if failed.union(["batching"]).intersection(off) else logging.INFO,
+            "outlines_mlx: results are unaffected, but on %s these fast paths are off: %s.",
+            type(network.module).__module__.rpartition(".")[2],
+            "; ".join(f"{name} ({_WITHOUT[name]})" for name in off),
+        )
+    return profile
+
+
+class _Trial:
+    """Each check returns the error of a fast path, against plain passes on mlx-lm's own cache."""
+
+    def __init__(self, network: Network, vocabulary_size: int) -> None:
+        self._network = network
+        self.native = NativeCache(network.module)
+        self.skip = False
+        self.failed: set[str] = set()
+        self._tokens = [vocabulary_size * step // 17 for step in (5, 2, 7, 3, 8, 4, 6)]
+        a, b, c, d, e, f, g = self._tokens
+        self.first, self._second = self._plain([a, b, c, d, e]), self._plain([a, b, f, g])
+        dtypes = {array.dtype for array in arrays_in(network.module.parameters())}
+        least, most = max(_TOLERANCES.get(dtype, (0, 0)) for dtype in {*dtypes, mx.float32})
+        self._tolerance = min(max(least, _TIMES_ROUNDING * self._rounding()), most)
+
+    def passes(self, name: str, check: Callable[[], float]) -> bool:
+        with contextlib.suppress(Exception):  # An architecture that raises takes the plain path.
+            if check() <= self._tolerance:
+                return True
+        self.failed.add(name)
+        return False
+
+    def _rounding(self) -> float:
+        """How far plain passes differ. A GPU rounds differently with the kernel for each shape."""
+        a, b, c, d, e, f, g = self._tokens
+        errors = [0.0]
+        for tokens, want in ([a, b, c, d, e], self.first), ([a, b, f, g], self._second):
+            with contextlib.suppress(Exception):
+                errors.append(_error(self._plain(tokens * 4)[: len(tokens)], want))
+                cache = self.native.gather([Pick()])
+                steps = [self._run(cache, [Feed(i, [t], i + 1)], [0]) for i, t in enumerate(tokens)]
+                errors.append(_error(mx.concatenate(steps), want))
+        return max(errors)
+
+    def _run(self, cache: Cache, feeds: list[Feed], wanted: list[int], *precise: int) -> mx.array:
+        layout = Layout(feeds, slot_step=_SLOT_STEP)
+        logits = self._network.forward(layout, cache, wanted, self.skip, precise).astype(mx.float32)
+        mx.eval(logits, cache.arrays())
+        return logits
+
+    def _plain(self, tokens: list[int], *precise: int) -> mx.array:
+        feed = Feed(0, tokens, len(tokens))
+        return self._run(self.native.gather([Pick()]), [feed], [*range(len(tokens))], *precise)
+
+    def native_after_one_token(self) -> Cache:
+        cache = self.native.gather([Pick()])
+        self._run(cache, [Feed(0, self._tokens[:1], 1)], [0])
+        return cache
+
+    def copies_of_stem(self, *lengths: int) -> Cache:
+        """The stem holds the first two tokens. What a copy has beyond them is never attended to."""
+        return self._stem.gather([Pick(self._stem, 0, length) for length in lengths])
+
+    def skipping(self) -> float:
+        self.skip = True
+        got = self._run(self.native.gather([Pick()]), [Feed(0, self._tokens[:2], 2)], [1])
+        return _error(got, self.first[1:2])
+
+    def float32_head(self) -> float:
+        got = self._plain(self._tokens[:5], *self._tokens)
+        tokens = mx.array(self._tokens)
+        return max(_error(got, self.first), _error(got[:, tokens], self.first[:, tokens]))
+
+    def one_row(self, empty: SlotCache) -> float:
+        a, b, c, *_ = self._tokens
+        self._empty, self._stem = empty, empty.gather([Pick()])
+        head = self._run(self._stem, [Feed(0, [a, b], 2)], [0, 1])
+        tail = self._run(self.copies_of_stem(2), [Feed(2, [c], 3)], [0])
+        return _error(mx.concatenate([head, tail]), self.first[:3])
+
+    def uneven_rows(self) -> float:
+        a, b, c, d, _, f, g = self._tokens
+        cache = self._empty.gather([Pick(self._stem, 0, 2), Pick()])
+        head = self._run(cache, [Feed(2, [c], 3), Feed(0, [a, b], 2)], [0, 3])
+        # The last lane is free, and is left out of the pass.
+        picks = [Pick(cache, 1, 2), Pick(cache, 0, 3), Pick(cache, 0, _FAR), Pick(cache, 0, 3)]
+        feeds = [Feed(2, [f], 3), Feed(3, [d], 4), Feed(_FAR, [g], _FAR + 1)]
+        tail = self._run(self._empty.gather(picks), feeds, [0, 1])
+        want = mx.concatenate([self.first[2:3], self._second[1:3], self.first[3:4]])
+        return _error(mx.concatenate([head, tail]), want)
+
+    def padded_state(self) -> float:
+        """A state that padding has run through may differ by less than the logits can show."""
+        _, _, c, *rest = self._tokens
+        feeds = [Feed(2, [c], 3), Feed(2, rest * 4, 18)]
+        alone, padded = self.copies_of_stem(2), self.copies_of_stem(2, 2)
+        self._run(alone, feeds[:1], [0])
+        self._run(padded, feeds, [0])
+        states = (each.gather([Pick(each, 0, 3)]).arrays() for each in (alone, padded))
+        pairs = [[array.astype(mx.float32) for array in pair] for pair in zip(*states, strict=True)]
+        errors = [mx.abs(got - want).mean() / (mx.abs(want).mean() + 1e-30) for want, got in pairs]
+        return float(mx.stack(errors).max())
+
+    def tree(self) -> float:
+        parents = [1] * (_FAR - 2) + [1, _FAR, _FAR + 1, 1, _FAR + 3]
+        feed = Feed(_FAR, self._tokens[2:], 2, parents)
+        got = self._run(self.copies_of_stem(_FAR), [feed], [2, 3, 4])
+        return _error(got, mx.concatenate([self.first[4:], self._second[2:]]))
+
+
+def _error(got: mx.array, want: mx.array) -> float:
+    """The mean error of the worst row of logits, in standard deviations of that row."""
+    if got.shape != want.shape:
+        return mx.inf
+    errors = mx.where(got == want, 0, mx.abs(got - want)).mean(axis=-1)
+    spread = mx.where(mx.isfinite(want), mx.clip(want, -1e3, 1e3), 0).std(axis=-1)
+    return float((errors / (spread + 1e-30)).max())

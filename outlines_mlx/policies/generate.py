@@ -3,7 +3,7 @@
 import dataclasses
 
 from ..constraints.constraint import FreeText, Language, Violation, matches
-from ..engine.moves import Policy
+from ..engine.protocol import Policy
 from ..errors import RejectedError
 from ..results import Completion
 from .guessing import GuessingWriter

@@ -1,9 +1,9 @@
 """Guessing that the output goes on copying from the prompt, to check many tokens in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..constraints.constraint import State
-from ..engine.moves import Move, Policy, Read, Reading
+from ..engine.protocol import Draft, Policy, Read, Reading
 from ..text.vocabulary import Mask, Vocabulary, allows
 from .task import Task
 from .writer import Writer
@@ -44,17 +44,19 @@ class GuessingWriter(Writer):
         if missing := [read for read in reads if read.at not in self._ahead]:
             move = self._move(missing)
             if reads[-1].draw and self._has_room(self.output):
-                move.guess = lambda: self._guess(move)
+                move.speculate = self._guess
             self._ahead |= dict(enumerate((yield move), missing[0].at))
         return [self._ahead.pop(read.at) for read in reads]
 
-    def _guess(self, move: Move) -> Move | None:
-        """`move`, continued with the reads that `write` would make if a guess came true."""
+    def _guess(self) -> Draft | None:
+        """A guess, and the reads that `write` would make if it came true."""
         if self._hits is not None:
             self._copier.learn(self._hits)
         self._hits = None
-        state, output, reads = self._state.fork(), list(self.output), list(move.reads)
-        for token in self._copier.propose(bytes(self._written), self._state.mask()):
+        if not (proposed := self._copier.propose(self._written, self._state.mask)):
+            return None
+        state, output, reads = self._state.fork(), list(self.output), []
+        for token in proposed:
             if not self._has_room(output) or not state.advance(token):
                 break
             output.append(token)
@@ -69,7 +71,7 @@ class GuessingWriter(Writer):
         if len(output) == len(self.output):
             return None
         self._guessed, self._hits = output[len(self.output) :], 0
-        return Move(self._task.prompt.tokens + output, reads, move.reserve)
+        return Draft(list(self._guessed), reads)
 
 
 class _Copier:
@@ -81,13 +83,14 @@ class _Copier:
         self._length = _SHORTEST
         self._misses = self._pause = 0
 
-    def propose(self, written: bytes, mask: Mask) -> list[int]:
+    def propose(self, written: bytearray, mask: Callable[[], Mask]) -> list[int]:
         """What follows, in the prompt, the longest end of `written` that has a legal sequel."""
         if self._pause:
             self._pause -= 1
             return []
+        legal = mask()
         for size in _MATCH_SIZES:
-            if size <= len(written) and (starts := self._sequels(written[-size:], mask)):
+            if size <= len(written) and (starts := self._sequels(bytes(written[-size:]), legal)):
                 if len(starts) > 1 and size < _CONVINCING:
                     return []
                 sequel = self._prompt[starts[0] : starts[0] + 12 * self._length]

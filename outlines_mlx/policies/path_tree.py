@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..engine.moves import NODES_AT_ONCE, Move, Read, Reading
+from ..engine.protocol import NODES_AT_ONCE, Move, Read, Reading
 from ..text.speller import Speller
 from .task import Task
 

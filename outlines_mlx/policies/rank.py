@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..constraints.constraint import Language
-from ..engine.moves import NODES_KEPT, Policy
+from ..engine.protocol import NODES_KEPT, Policy
 from ..results import Candidate, Completion, Ranking
 from ..results.logspace import log_sum
 from ..text.joining import join

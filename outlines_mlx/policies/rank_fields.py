@@ -10,7 +10,7 @@ import numpy as np
 
 from ..constraints import walks
 from ..constraints.constraint import Source, State
-from ..engine.moves import Move, Policy, Read, Reading
+from ..engine.protocol import Move, Policy, Read, Reading
 from ..results import Candidate, Ranking
 from ..results.completion import NOT_NULL
 from ..results.json_spans import is_number
@@ -51,11 +51,14 @@ class FieldWriter(Writer):
         task = self._task
         if not (decision := self._finder.find(bytes(self._written))):
             return False
-        contest = _Contest(task, decision, task.prompt.tokens + self.output, self._state)
+        contest = _Contest(task, decision, self._context, self._state)
         if not contest.fits:
             return False
         move = contest.move
-        readings = yield Move(move.tokens, self._unscored + move.reads, move.reserve)
+        readings = yield Move(
+            move.tokens, self._unscored + move.reads, move.reserve, unchanged=self._sent
+        )
+        self._sent = len(move.tokens)
         ranking, spellings = contest.decide(self._record(readings))
         self.field_rankings[decision.pointer] = ranking
 

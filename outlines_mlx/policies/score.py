@@ -1,6 +1,6 @@
 """The likelihood of a given text."""
 
-from ..engine.moves import Move, Policy, Read
+from ..engine.protocol import Move, Policy, Read
 from ..results import Completion, Token
 from ..text.speller import Speller
 from ..text.vocabulary import Mask

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..constraints import walks
 from ..constraints.constraint import Language, State, Violation
-from ..engine.moves import NODES_AT_ONCE, NODES_KEPT, Move, Policy, Read, Reading
+from ..engine.protocol import NODES_AT_ONCE, NODES_KEPT, Move, Policy, Read, Reading
 from ..errors import ConstraintError
 from ..results import Candidate, Ranking
 from ..text.speller import Speller

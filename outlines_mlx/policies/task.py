@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..engine import numerics
-from ..engine.moves import Progress, Reading
+from ..engine.protocol import Progress, Reading
 from ..errors import ContextLengthError, NumericalError
 from ..options import Options
 from ..results import Alternative, Completion, Token, Usage
@@ -62,7 +62,7 @@ class Task:
             return index
         if options.temperature == 0 or max(scores) == -math.inf:
             return max(range(len(scores)), key=scores.__getitem__)
-        return int(numerics.sample(mx.array(list(scores)), options, self.key(*step)).item())  # type: ignore[arg-type]
+        return int(numerics.sample(mx.array([list(scores)]), [options], [self.key(*step)])[0])
 
     def steering(self, tokens: Iterable[int]) -> float:
         """What `logit_bias` adds to a whole candidate."""

@@ -3,7 +3,7 @@
 import dataclasses
 
 from ..constraints.constraint import FreeText
-from ..engine.moves import Policy
+from ..engine.protocol import Policy
 from .task import Task
 from .writer import Writer
 

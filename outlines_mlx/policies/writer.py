@@ -9,12 +9,15 @@ from typing import Any
 from ..constraints import walks
 from ..constraints.closing import shortest_ending
 from ..constraints.constraint import FreeText, Source, State
-from ..engine.moves import Draw, Move, Policy, Read, Reading
+from ..engine.protocol import Draw, Move, Policy, Read, Reading
 from ..results import Ranking, Token
 from ..text.speller import Speller
 from ..text.vocabulary import count_tokens
 from .rejections import Rejections, Step
 from .task import Task
+
+# Running ahead costs a pass whenever forced tokens follow. After this many draws, that is rare.
+_LONG_VALUE = 16
 
 
 class Writer:
@@ -41,6 +44,10 @@ class Writer:
         self._limit = int(min(limit, task.room(len(task.prompt.tokens))))
         self._rejections = rejections or Rejections()
         self._attempt = attempt
+        # The prompt and the output, and how much of them the last move held.
+        self._context = list(task.prompt.tokens)
+        self._sent = 0
+        self._draws_in_a_row = 0
         self._written = bytearray()
         self._unscored: list[Read] = []
         self._streamed = 0
@@ -128,6 +135,7 @@ class Writer:
         if not self._state.advance(token):
             raise AssertionError(f"token {token} was in the mask, but is not legal")
         self.output.append(token)
+        self._context.append(token)
         self._written += self._task.vocabulary.spellings[token]
 
     def _commit_given(self, tokens: Sequence[int]) -> None:
@@ -147,8 +155,12 @@ class Writer:
         return (yield self._move(reads))
 
     def _move(self, reads: list[Read]) -> Move:
-        tokens = (self._task.prompt.tokens + self.output)[: reads[-1].at]
-        return Move(tokens, reads, reserve=max(0, self._limit - len(self.output)))
+        room = max(0, self._limit - len(self.output))
+        self._draws_in_a_row = self._draws_in_a_row + 1 if len(reads) == 1 else 0
+        is_free = isinstance(self._state, FreeText) or self._draws_in_a_row > _LONG_VALUE
+        runs_ahead = is_free and room > 1 and reads[-1].draw is not None
+        unchanged, self._sent = self._sent, len(self._context)
+        return Move(self._context, reads, room, unchanged=unchanged, runs_ahead=runs_ahead)
 
     def _record(self, readings: list[Reading]) -> list[Reading]:
         """Give the unscored tokens their readings, which come first. Returns the rest."""

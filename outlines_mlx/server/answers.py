@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..constraints.constraint import Language
-from ..engine.moves import Policy, Progress, Result
+from ..engine.protocol import Policy, Progress, Result
 from ..options import Options
 from ..policies.generate import generate
 from ..policies.rank import pick, rank

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..constraints.constraint import Language, language_of
-from ..engine.loop import Loop
-from ..engine.moves import Policy, Progress
+from ..engine.protocol import Policy, Progress
+from ..engine.scheduler import Scheduler
 from ..errors import ContextLengthError
 from ..model import Model
 from ..options import Options
@@ -15,7 +15,7 @@ from ..text.prompts import Prompt
 
 
 class Backend:
-    """Any thread may call these. What runs the network is a policy, and so waits for the loop."""
+    """Any thread may call these. What runs the network is a policy, and so waits its turn."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -24,8 +24,8 @@ class Backend:
         self.context_length = model.context_length
         self.can_think = self._prompts.think is not None
 
-    def new_loop(self) -> Loop:
-        return Loop(self._model._calls.engine)
+    def new_loop(self) -> Scheduler:
+        return Scheduler(self._model._calls.engine)
 
     def language(self, output_type: Any, whitespace_pattern: str | None = None) -> Language:
         return language_of(self._model.compile(output_type, whitespace_pattern=whitespace_pattern))

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 
-from ..engine.moves import Request
+from ..engine.protocol import Request
 from .answers import Answer, Event, answer
 from .backend import Backend
 from .bodies import ChatBody, CompletionBody

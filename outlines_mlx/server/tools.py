@@ -7,7 +7,7 @@ from typing import Any
 
 from ..constraints.choices import choice_language
 from ..constraints.constraint import Language
-from ..engine.moves import Policy
+from ..engine.protocol import Policy
 from ..policies.rank import pick, rank
 from ..policies.task import Task
 from ..results import Ranking

@@ -1,4 +1,4 @@
-"""The thread that owns the model. Requests join its loop, and so share its passes."""
+"""The thread that owns the model. Requests join its scheduler, and so share its passes."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .. import host
-from ..engine.loop import Job, Loop
-from ..engine.moves import Request
+from ..engine.jobs import Job
+from ..engine.protocol import Request
+from ..engine.scheduler import Scheduler
 from .errors import shutting_down
 
 
@@ -38,11 +39,11 @@ class Feed:
 
 
 class Worker:
-    """Only `_run` and what it calls touch the loop. Other threads post errands to it."""
+    """Only `_run` and what it calls touch the scheduler. Other threads post errands to it."""
 
-    def __init__(self, new_loop: Callable[[], Loop]) -> None:
+    def __init__(self, new_loop: Callable[[], Scheduler]) -> None:
         self._new_loop = new_loop
-        self._loop = new_loop()
+        self._scheduler = new_loop()
         self._jobs: dict[Job, tuple[Feed, int]] = {}
         self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
@@ -79,10 +80,10 @@ class Worker:
         while not self._stopping:
             try:
                 self._do_errands(wait=not self._jobs)
-                self._loop.step()
+                self._scheduler.step()
                 self._report()
             except BaseException as error:  # A panic in Rust is no Exception.
-                # The loop keeps a job's own errors to that job. After any other it is unsound.
+                # The scheduler keeps a job's own errors to that job. After any other it is unsound.
                 failure = RuntimeError(f"the engine failed: {error!r}")
                 failure.__cause__ = error
                 self._abandon(failure)
@@ -99,11 +100,11 @@ class Worker:
 
     def _add(self, feed: Feed, requests: Sequence[Request]) -> None:
         for index, request in enumerate(requests):
-            self._jobs[self._loop.add(request)] = feed, index
+            self._jobs[self._scheduler.add(request)] = feed, index
 
     def _cancel(self, feed: Feed) -> None:
         for job in [job for job, (owner, _) in self._jobs.items() if owner is feed]:
-            self._loop.cancel(job)
+            self._scheduler.cancel(job)
             del self._jobs[job]
 
     def _report(self) -> None:
@@ -117,4 +118,4 @@ class Worker:
     def _abandon(self, error: Exception) -> None:
         for feed, index in self._jobs.values():
             feed.put(index, error)
-        self._jobs, self._loop = {}, self._new_loop()
+        self._jobs, self._scheduler = {}, self._new_loop()

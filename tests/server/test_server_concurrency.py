@@ -14,7 +14,7 @@ import pytest
 import tiny
 from serving import Client, error_in, schema_format, served, strict_json
 
-from outlines_mlx.engine.loop import Loop
+from outlines_mlx.engine.scheduler import Scheduler
 from outlines_mlx.server import serve
 
 ENDLESS = {"prompt": "a", "max_tokens": 10_000_000}
@@ -125,7 +125,7 @@ def test_the_server_outlives_a_failure_of_the_engine(passes, monkeypatch):
         raise MemoryError("no room")
 
     with served(passes.model) as client:
-        monkeypatch.setattr(Loop, "step", fail_once)
+        monkeypatch.setattr(Scheduler, "step", fail_once)
         assert "no room" in error_in(client.post(prompt="a"), 500)["message"]
         assert client.choice(prompt="a", max_tokens=2)["text"] == "aa"
 

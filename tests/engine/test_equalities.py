@@ -85,6 +85,8 @@ def assert_same(got, want):
         ("gemma3_text", True, True, True),
         ("gpt2", True, True, False),
         ("mamba2", True, False, False),
+        ("qwen3_5", True, False, False),
+        ("lfm2", True, False, False),
         ("mamba", False, False, False),
         ("gemma2", False, True, True),
     ],

@@ -1,7 +1,7 @@
-"""What policies ask of the loop, and what they get back. Plain data, no MLX.
+"""What policies ask of the scheduler, and what they get back. Plain data, no MLX.
 
 A policy is a generator. It yields a `Move`, is sent one `Reading` for each `Read`, and returns its
-result. A move names its whole context, so a policy never handles a cache: the loop works out
+result. A move names its whole context, so a policy never handles a cache: the scheduler works out
 which tokens are new.
 """
 
@@ -11,7 +11,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..options import Options
 from ..results.logspace import log_sum
@@ -39,9 +39,9 @@ class Read:
 
     at: int
     branch: tuple[int, ...] = ()
-    # Tokens to score, whatever their rank.
+    # Tokens to score, whatever their rank. Their logits are computed in float32.
     tokens: Sequence[int] = ()
-    # Called while the network runs. None allows every token.
+    # Called while the network runs, on any thread. None allows every token.
     mask: Callable[[], Mask | None] | None = None
     # How many of the best legal tokens to list.
     top: int = 0
@@ -78,6 +78,13 @@ class Reading:
         return Reading(self.logits, self.ranks, self.total, allowed, len(legal), best, self.drawn)
 
 
+class Draft(NamedTuple):
+    """Tokens that may follow a move, and the reads that the policy would then ask for."""
+
+    tokens: list[int]
+    reads: list[Read]
+
+
 @dataclass(slots=True)
 class Move:
     """Reads on `tokens` come first, in order of `at`; reads on branches follow in any order."""
@@ -86,15 +93,20 @@ class Move:
     reads: list[Read]
     # How many more slots its branches and later moves may fill. Memory is set aside for them.
     reserve: int = 0
-    # A longer move that starts with this one. Taken when spare positions are cheap.
-    guess: Callable[[], Move | None] | None = None
+    # Called when spare positions are cheap. The draft's readings follow the move's own.
+    speculate: Callable[[], Draft | None] | None = None
     # Later moves go on from these branches, so a tree of up to this many nodes is kept for them.
     keep: int = 0
+    # This many of `tokens` are as in the policy's last move, and need not be compared again.
+    unchanged: int = 0
+    # The last read draws a token, and the next move is likely to ask only what follows that token.
+    # The pass for it is then launched before the policy has seen the token.
+    runs_ahead: bool = False
 
 
 @dataclass
 class Progress:
-    """Shared by a policy and the loop: costs so far, and tokens ready to be streamed."""
+    """Shared by a policy and the scheduler: costs so far, and tokens ready to be streamed."""
 
     forward_passes: int = 0
     cached_tokens: int = 0
@@ -103,5 +115,5 @@ class Progress:
 
 Result = TypeVar("Result")
 Policy = Generator[Move, list[Reading], Result]
-# The loop calls this to start a job.
+# The scheduler calls this to start a job.
 Request = Callable[[Progress], Policy[Any]]

@@ -11,23 +11,9 @@ from outlines.types import Regex
 
 from outlines_mlx import ContextLengthError, PromptError, batches
 from outlines_mlx.engine.engine import Engine
-from outlines_mlx.engine.loop import Loop
-from outlines_mlx.engine.network import Network
+from outlines_mlx.engine.scheduler import Scheduler
 
 PREAMBLE = "You sort the messages that customers send to a shop. " * 4
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The rows, width and logits wanted of every forward pass."""
-    seen, forward = [], Network.forward
-
-    def recording(self, layout, cache, wanted, skip):
-        seen.append((len(layout.lanes), layout.width, len(wanted)))
-        return forward(self, layout, cache, wanted, skip)
-
-    monkeypatch.setattr(Network, "forward", recording)
-    return seen
 
 
 def test_rows_with_different_constraints_share_passes(model, passes):
@@ -38,7 +24,7 @@ def test_rows_with_different_constraints_share_passes(model, passes):
     ]
     alone = [model.complete(prompt, kind, max_tokens=9) for prompt, kind in jobs]
     passes.clear()
-    loop = Loop(model._calls.engine)
+    loop = Scheduler(model._calls.engine)
     started = [
         loop.add(model._calls.requests.complete(p, *model._calls.prepare(t, {"max_tokens": 9})))
         for p, t in jobs
@@ -122,7 +108,7 @@ def test_trees_count_towards_the_memory_budget(passes, k):
 
 
 def test_a_large_ranking_does_not_hold_up_a_generation(model):
-    calls, loop = model._calls, Loop(model._calls.engine)
+    calls, loop = model._calls, Scheduler(model._calls.engine)
     choices = [f"{n:04}" for n in range(4000)]
     ranking = loop.add(calls.requests.rank([5, 6], *calls.prepare(choices, {"end": True})))
     text = loop.add(calls.requests.complete([7, 8], *calls.prepare(Regex("[zq]{4}"), {})))
@@ -136,12 +122,19 @@ def test_a_search_does_not_feed_a_long_path_again_at_every_step(model, passes):
     assert sum(rows * width for rows, width, _ in passes) < 4 * len(best.completion.tokens)
 
 
-def test_little_is_spent_on_padding(model, passes):
+def test_padding_is_weighed_against_the_cost_of_a_pass(passes):
+    model = tiny.model()
     texts = [
         [7 + index] * length for index, length in enumerate([400, 5, 9, 60, 33, 150, 7, 21] * 2)
     ]
+    tiny.set_limits(model, pass_cost=16)
+    passes.clear()
     model.score_batch(texts)
     assert sum(rows * width for rows, width, _ in passes) < 1.2 * sum(map(len, texts))
+    tiny.set_limits(model, pass_cost=10_000, positions=8192)
+    passes.clear()
+    model.score_batch(texts)
+    assert len(passes) == 1
 
 
 def test_a_long_prompt_is_fed_in_parts_without_logits(model, passes):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass
 
-from ..options import is_integer
-from ..text.joining import shared_length
+from ...options import is_integer
+from ...text.joining import shared_length
+from ..device import LOCK
 from .caches import Cache, size_in_bytes
 
 # Fewer tokens than this are cheaper to compute than to fetch.
@@ -27,9 +27,8 @@ class Prefix:
 class PrefixCache:
     """Bounded by `max_bytes`; the least recently used prefix goes first. Zero turns it off."""
 
-    def __init__(self, max_bytes: int, lock: threading.RLock) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._lock = lock
         self._entries: list[Prefix] = []
 
     @property
@@ -40,7 +39,7 @@ class PrefixCache:
     def max_bytes(self, size: int) -> None:
         if not is_integer(size) or size < 0:
             raise ValueError(f"max_bytes must be an integer of at least 0, not {size!r}")
-        with self._lock:
+        with LOCK:
             self._max_bytes = size
             self._evict()
 
@@ -50,7 +49,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         """Forget every prefix. Needed after the network's weights have been changed in place."""
-        with self._lock:
+        with LOCK:
             self._entries = []
 
     def __repr__(self) -> str:
@@ -71,7 +70,7 @@ class PrefixCache:
         return best, usable, longest
 
     def _store(self, tokens: list[int], cache: Cache, floor: int) -> None:
-        """`cache` must have been evaluated, or only this thread could use it."""
+        """`cache` has one lane, and nothing may write to it any more."""
         new = Prefix(tokens, cache, floor, size_in_bytes(cache))
         if new.nbytes <= self._max_bytes:
             self._entries = [old for old in self._entries if not _covers(new, old)] + [new]

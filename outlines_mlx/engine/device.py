@@ -1,0 +1,156 @@
+"""The device that MLX runs on: taking turns on it, and what a pass of a network costs there."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.utils import get_total_parameters, maybe_set_recommended_wired_limit
+
+from .. import host
+
+# Guards the stream, and all that the calls on a model share.
+LOCK = threading.RLock()
+_FEWEST_POSITIONS = 16
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|insufficient memory|bad_alloc|unable to allocate|\[metal::malloc\]", re.I
+)
+
+
+class _Backend(NamedTuple):
+    """Round figures for a typical device. They steer the batching, and never change a result."""
+
+    launch_seconds: float  # To launch the operations of one layer.
+    position_seconds: float  # The least that a position takes in one layer, however thin.
+    bytes_per_second: float
+    flops: float
+    most_rows: int
+    # Of one row in one pass. A CPU's attention is not fused, so it is better off with less.
+    most_tokens: int
+    most_logits: int
+    # How much of a pass's fixed cost to spend on padding it to a common shape, and to what
+    # multiple attention is padded. cuDNN builds a plan for each shape, which takes many passes;
+    # the other backends only reuse buffers of the same size.
+    padding: float
+    slot_step: int
+
+
+_BACKENDS = {
+    "cpu": _Backend(1e-3, 2e-6, 6e9, 4e10, 128, 512, 1 << 24, 0, 16),
+    "metal": _Backend(1e-4, 1e-7, 2e11, 6e12, 128, 2048, 1 << 26, 0, 32),
+    "cuda": _Backend(2e-4, 1e-8, 2e12, 3e14, 256, 2048, 1 << 28, 1, 256),
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How large the passes of one network should be."""
+
+    # The fixed cost of a pass: in positions fed, and in slots of KV cache attended to.
+    pass_cost: int
+    pass_cost_in_slots: float
+    rows: int
+    tokens: int  # Of one row.
+    positions: int  # Of all rows, padding included.
+    reads: int
+    padding: int  # Positions that may be added to reach a common shape.
+    slot_step: int
+    free_bytes: int  # Beside the weights.
+
+    def halved(self) -> "Limits | None":
+        """Limits for passes that take half the memory, if there are any."""
+        if self.positions <= _FEWEST_POSITIONS:
+            return None
+        positions = self.positions // 2
+        tokens, reads = min(self.tokens, positions), max(1, self.reads // 2)
+        return dataclasses.replace(self, tokens=tokens, positions=positions, reads=reads, padding=0)
+
+
+def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_bytes: int) -> Limits:
+    """`slot_bytes` is what one token takes in the KV cache."""
+    backend = _BACKENDS[backend_name()]
+    layers = max(1, len(getattr(network, "layers", ())))
+    parameters = max(1, get_total_parameters(network))
+    pass_seconds = layers * backend.launch_seconds + weight_bytes / backend.bytes_per_second
+    position_seconds = layers * backend.position_seconds + 2 * parameters / backend.flops
+    pass_cost = math.ceil(pass_seconds / position_seconds)
+
+    free = max(memory() - weight_bytes, memory() // 16)
+    # A layer has about 12 * hidden_size ** 2 weights, and a position in it some 100 bytes of
+    # activations for each unit of that size. A read holds about four float32 copies of its logits.
+    position_bytes = 100 * math.sqrt(parameters / layers / 12)
+    positions = min(max(backend.most_tokens, 16 * pass_cost), 8192, free / 4 / position_bytes)
+    positions = 1 << int(math.log2(max(positions, _FEWEST_POSITIONS)))
+    return Limits(
+        pass_cost=pass_cost,
+        pass_cost_in_slots=pass_seconds * backend.bytes_per_second / max(slot_bytes, 1),
+        # With this many rows, the fixed cost is at most a fifth of a decode pass.
+        rows=min(max(32, 1 << (4 * pass_cost - 1).bit_length()), backend.most_rows),
+        tokens=min(backend.most_tokens, positions),
+        positions=positions,
+        reads=max(1, min(backend.most_logits, free // 4 // 16) // logit_width),
+        padding=int(backend.padding * pass_cost),
+        slot_step=backend.slot_step,
+        free_bytes=free,
+    )
+
+
+def backend_name() -> str:
+    if mx.default_device() == mx.cpu:
+        return "cpu"
+    return "metal" if mx.metal.is_available() else "cuda"
+
+
+def memory() -> int:
+    """What MLX may use. On a CPU, half is left to the rest of the machine."""
+    info = mx.device_info(mx.default_device())
+    size = info.get("max_recommended_working_set_size") or info.get("total_memory")
+    return int(size or host.physical_memory() // 2)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """MLX has no exception class for it, and each backend has words of its own."""
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[None]:
+    """Run MLX on the library's one stream.
+
+    A thread's own stream would tie its arrays to it, and leave an OS thread behind when it ends.
+    """
+    with LOCK, mx.stream(_stream(mx.default_device().type)):
+        yield
+
+
+@functools.cache
+def _stream(kind: mx.DeviceType) -> mx.Stream:
+    return mx.new_thread_unsafe_stream(mx.Device(kind))
+
+
+class WiredMemory:
+    """While any of these is alive, macOS does not page the weights out. Elsewhere, nothing."""
+
+    _holders = 0
+    _limit_before: int | None = None
+
+    def __init__(self) -> None:
+        with LOCK:
+            WiredMemory._holders += 1
+            if WiredMemory._holders == 1:
+                WiredMemory._limit_before = maybe_set_recommended_wired_limit()
+
+    def __del__(self) -> None:
+        with LOCK:
+            WiredMemory._holders -= 1
+            if not WiredMemory._holders and WiredMemory._limit_before is not None:
+                # The limit must not change while a pass is under way.
+                mx.synchronize(_stream(mx.default_device().type))
+                mx.set_wired_limit(WiredMemory._limit_before)
