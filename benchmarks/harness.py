@@ -29,7 +29,7 @@ class Measurement:
 @contextlib.contextmanager
 def counting(network):
     """Collects the number of positions in each forward pass of `network`, padding included."""
-    kind, sizes = type(network), []
+    kind, sizes = type(getattr(network, "model", network)), []  # A peer may call the trunk alone.
     forward = kind.__call__
 
     def counted(self, inputs, *args, **kwargs):
