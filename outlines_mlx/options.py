@@ -1,4 +1,11 @@
-"""The keyword options of every call: which call takes which, and what values are legal."""
+"""The keyword options of every call.
+
+To add one, declare it in `Options`, and name it in the TypedDict of the calls that take it. The
+library then checks it, the command line has a flag for it, and if it is `served`, the server takes
+it as a field of a request.
+"""
+
+# ruff: noqa: RUF009  # `_option` only wraps `dataclasses.field`.
 
 import dataclasses
 import difflib
@@ -6,11 +13,17 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 DEFAULT_THINKING_BUDGET = 1024
 
 By = Literal["sum", "token_mean", "byte_mean"]
+OnLimit = Literal["stop", "close"]
+# Both work on MLX arrays, as mlx-lm's do.
+Sampler = Callable[[Any], Any]
+LogitsProcessor = Callable[[Any, Any], Any]
+# Scores by choice, "batch", or a content-free prompt of any kind.
+Prior = Any
 
 
 class _Common(TypedDict, total=False):
@@ -18,28 +31,28 @@ class _Common(TypedDict, total=False):
     chat: bool | None
 
 
-class _Sampling(TypedDict, total=False):
+class SamplingOptions(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
     seed: int | None
     logit_bias: Mapping[int, float] | None
-    sampler: Callable[[Any], Any] | None
-    logits_processors: Sequence[Callable[[Any, Any], Any]] | None
+    sampler: Sampler | None
+    logits_processors: Sequence[LogitsProcessor] | None
 
 
-class _Choosing(_Common, _Sampling, total=False):
+class _Choosing(_Common, SamplingOptions, total=False):
     thinking: bool | int
     end: bool | None
     by: By
-    prior: Any
+    prior: Prior
 
 
 class CompleteOptions(_Choosing, total=False):
     max_tokens: int | None
     stop_at: str | Sequence[str] | None
-    on_limit: Literal["stop", "close"]
+    on_limit: OnLimit
     retries: int
     fast_forward: bool
     rank_fields: bool
@@ -60,33 +73,122 @@ class SearchOptions(_Common, total=False):
     budget: int
 
 
+class Rule(NamedTuple):
+    """The legal values of an option. One with a `placeholder` can be typed after a flag."""
+
+    expected: str
+    is_legal: Callable[[Any], bool]
+    convert: Callable[[Any], Any] = lambda value: value
+    placeholder: str | None = None
+
+
+class Option(NamedTuple):
+    default: Any
+    rule: Rule
+    help: str
+    served: bool
+
+
+def _option(default: Any, rule: Rule, help: str, *, served: bool = False) -> Any:
+    metadata = {"option": Option(default, rule, help, served)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_bias(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        is_integer(token) and token >= 0 and _is_number(bias) and bias < math.inf
+        for token, bias in value.items()
+    )
+
+
+def _is_prior(value: object) -> bool:
+    """A file's name or a misspelt "batch" would pass for a prompt, and skew every score."""
+    if isinstance(value, str):
+        return value == "batch" or not re.fullmatch(r"(?i)\s*batch\s*|(\S+|[./~].*)\.json", value)
+    return isinstance(value, Mapping | list) or hasattr(value, "messages")
+
+
+def _is_list(value: object, is_item: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list | tuple) and all(map(is_item, value))
+
+
+def at_least(least: int) -> Rule:
+    return Rule(f"an integer of at least {least}", lambda v: is_integer(v) and v >= least, int, "N")
+
+
+def _number(expected: str, is_in_range: Callable[[float], bool]) -> Rule:
+    return Rule(expected, lambda v: _is_number(v) and is_in_range(v), float, "X")
+
+
+def _one_of(literal: object) -> Rule:
+    words = get_args(literal)
+    return Rule(" or ".join(map(repr, words)), lambda v: v in words, str, "|".join(words))
+
+
+SWITCH = Rule("True or False", lambda v: isinstance(v, bool))
+SHARE = _number("between 0 and 1", lambda v: 0 <= v <= 1)
+_POSITIVE_SHARE = _number("above 0 and at most 1", lambda v: 0 < v <= 1)
+_NOT_NEGATIVE = _number("a number of at least 0", lambda v: 0 <= v < math.inf)
+_INTEGER = Rule("an integer", is_integer, int, "N")
+_FUNCTION = Rule("a function, as mlx_lm's make_sampler returns", callable)
+_FUNCTIONS = Rule("a list of functions", lambda v: _is_list(v, callable), tuple)
+_PRIOR = Rule(
+    'a mapping from choices to scores (load a stored one first), a prompt or "batch"', _is_prior
+)
+_STOP_STRINGS = Rule(
+    "a non-empty string or a list of them",
+    lambda v: _is_list([v] if isinstance(v, str) else v, lambda s: isinstance(s, str) and s != ""),
+    lambda v: (v,) if isinstance(v, str) else tuple(v),
+)
+_BIASES = Rule(
+    "a mapping from token ids to numbers",
+    _is_bias,
+    lambda v: {int(token): float(bias) for token, bias in v.items()},
+)
+_BUDGET = Rule(
+    "True, False or a budget of tokens",
+    lambda v: isinstance(v, bool) or (is_integer(v) and v >= 0),
+    lambda v: DEFAULT_THINKING_BUDGET if v is True else int(v) or None,
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Checked options with their defaults. `docs/api.md` says what each means."""
+    """Checked options, each with its default, its rule and its help. `docs/api.md` says more."""
 
-    max_tokens: int = 1024
-    stop_at: tuple[str, ...] = ()
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
-    sampler: Callable[[Any], Any] | None = None
-    logits_processors: Sequence[Callable[[Any, Any], Any]] = ()
-    top_logprobs: int = 0
-    chat: bool | None = None
-    thinking: int | None = None
-    on_limit: str = "stop"
-    retries: int = 8
-    fast_forward: bool = True
-    rank_fields: bool = False
-    end: bool | None = None
-    by: By = "sum"
-    prior: Any = None
-    k: int | None = None
-    stride: int | None = None
-    budget: int = 1000
+    max_tokens: int = _option(1024, at_least(1), "the most tokens to write")
+    stop_at: tuple[str, ...] = _option((), _STOP_STRINGS, "end before this text")
+    temperature: float = _option(0.0, _NOT_NEGATIVE, "0 is greedy")
+    top_k: int = _option(0, at_least(0), "draw among the N likeliest tokens")
+    top_p: float = _option(1.0, _POSITIVE_SHARE, "draw among the likeliest that add up to X")
+    min_p: float = _option(0.0, SHARE, "draw among those at least X times the best", served=True)
+    seed: int | None = _option(None, _INTEGER, "make the draws repeatable", served=True)
+    logit_bias: Mapping[int, float] = _option({}, _BIASES, "shift a token's logit")
+    sampler: Sampler | None = _option(None, _FUNCTION, "pick each token with this")
+    logits_processors: Sequence[LogitsProcessor] = _option((), _FUNCTIONS, "change the logits")
+    top_logprobs: int = _option(0, at_least(0), "report N alternatives for each token")
+    chat: bool | None = _option(None, SWITCH, "use the chat template (default: if there is one)")
+    thinking: int | None = _option(None, _BUDGET, "reason freely before answering")
+    on_limit: OnLimit = _option("stop", _one_of(OnLimit), "close: end validly at the token limit")
+    retries: int = _option(8, at_least(0), "attempts after a rejected output")
+    fast_forward: bool = _option(True, SWITCH, "feed forced tokens together")
+    rank_fields: bool = _option(False, SWITCH, "decide enum and boolean fields by whole values")
+    end: bool | None = _option(None, SWITCH, "count the end token (default: for choices in a chat)")
+    by: By = _option("sum", _one_of(By), "what to rank by")
+    prior: Prior = _option(None, _PRIOR, "correct the model's bias to a label")
+    k: int | None = _option(None, at_least(1), "rank only the best N")
+    stride: int | None = _option(None, at_least(1), "step between the windows of a long text")
+    budget: int = _option(1000, at_least(1), "the most prefixes that a search expands")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], accepted: type) -> "Options":
@@ -98,15 +200,15 @@ class Options:
             raise TypeError(f"unknown option {name!r} for this call; {hint}")
         values = {name: value for name, value in given.items() if value is not None}
         for name, value in values.items():
-            expected, is_legal, convert = _RULES[name]
-            if not is_legal(value):
-                raise ValueError(f"{name} must be {expected}, not {value!r}")
-            values[name] = convert(value)
+            rule = OPTIONS[name].rule
+            if not rule.is_legal(value):
+                raise ValueError(f"{name} must be {rule.expected}, not {value!r}")
+            values[name] = rule.convert(value)
 
         truncation = values.keys() & {"top_k", "top_p", "min_p"}
         if "sampler" in values and (clash := truncation | values.keys() & {"temperature", "seed"}):
             raise ValueError(f"sampler makes the pick itself, so it excludes {min(clash)}")
-        sampling = values.keys() & _Sampling.__annotations__.keys()
+        sampling = values.keys() & SamplingOptions.__annotations__.keys()
         if accepted is RankOptions and sampling and values.get("thinking") is None:
             hint = "; for the best few, pass k" if "top_k" in sampling else ""
             raise TypeError(f"a ranking draws nothing, so {min(sampling)} needs thinking{hint}")
@@ -115,90 +217,4 @@ class Options:
         return cls(**values)
 
 
-_Rule = tuple[str, Callable[[Any], bool], Callable[[Any], Any]]
-
-
-def is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _unchanged(value: Any) -> Any:
-    return value
-
-
-def _at_least(least: int) -> _Rule:
-    return f"an integer of at least {least}", lambda v: is_integer(v) and v >= least, int
-
-
-def _one_of(*words: str) -> _Rule:
-    return " or ".join(map(repr, words)), lambda v: v in words, str
-
-
-def _list_of(is_item: Callable[[Any], Any]) -> Callable[[Any], bool]:
-    return lambda v: isinstance(v, list | tuple) and all(map(is_item, v))
-
-
-def _is_stop(value: Any) -> bool:
-    return isinstance(value, str) and value != ""
-
-
-def _is_bias(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(
-        is_integer(token) and token >= 0 and _is_number(bias) and bias < math.inf
-        for token, bias in value.items()
-    )
-
-
-def _is_prior(value: Any) -> bool:
-    """A file's name or a misspelt "batch" would pass for a prompt, and skew every score."""
-    if isinstance(value, str):
-        return value == "batch" or not re.fullmatch(r"(?i)\s*batch\s*|(\S+|[./~].*)\.json", value)
-    return isinstance(value, Mapping | list) or hasattr(value, "messages")
-
-
-_FLAG: _Rule = ("True or False", lambda v: isinstance(v, bool), bool)
-_RULES: dict[str, _Rule] = {
-    "max_tokens": _at_least(1),
-    "stop_at": (
-        "a non-empty string or a list of them",
-        lambda v: _is_stop(v) or _list_of(_is_stop)(v),
-        lambda v: (v,) if isinstance(v, str) else tuple(v),
-    ),
-    "temperature": ("a number of at least 0", lambda v: _is_number(v) and 0 <= v < math.inf, float),
-    "top_k": _at_least(0),
-    "top_p": ("above 0 and at most 1", lambda v: _is_number(v) and 0 < v <= 1, float),
-    "min_p": ("between 0 and 1", lambda v: _is_number(v) and 0 <= v <= 1, float),
-    "seed": ("an integer", is_integer, int),
-    "logit_bias": (
-        "a mapping from token ids to numbers",
-        _is_bias,
-        lambda v: {int(token): float(bias) for token, bias in v.items()},
-    ),
-    "sampler": ("a function, as mlx_lm's make_sampler returns", callable, _unchanged),
-    "logits_processors": ("a list of functions", _list_of(callable), tuple),
-    "top_logprobs": _at_least(0),
-    "chat": _FLAG,
-    "thinking": (
-        "True, False or a budget of tokens",
-        lambda v: isinstance(v, bool) or (is_integer(v) and v >= 0),
-        lambda v: DEFAULT_THINKING_BUDGET if v is True else int(v) or None,
-    ),
-    "on_limit": _one_of("stop", "close"),
-    "retries": _at_least(0),
-    "fast_forward": _FLAG,
-    "rank_fields": _FLAG,
-    "end": _FLAG,
-    "by": _one_of("sum", "token_mean", "byte_mean"),
-    "prior": (
-        'a mapping from choices to scores (load a stored one first), a prompt or "batch"',
-        _is_prior,
-        _unchanged,
-    ),
-    "k": _at_least(1),
-    "stride": _at_least(1),
-    "budget": _at_least(1),
-}
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Options)}

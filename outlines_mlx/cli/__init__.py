@@ -1,24 +1,29 @@
-"""The `outlines-mlx` command. Nothing here imports MLX until the arguments have been checked."""
+"""The `outlines-mlx` command. Nothing here imports MLX until the arguments have been checked.
+
+`commands` says what to ask the model, `single` and `jobs` ask it about one prompt or a whole file,
+and `readers` turns users' files into data.
+"""
 
 import argparse
 import os
 import signal
 from collections.abc import Sequence
 
-from . import arguments, models, streams
-from .failures import Status, Stopped, UsageError, describe, say
+from . import arguments, models
+from .console import guarded_streams, say
+from .errors import Status, Stopped, UsageError, describe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     try:
-        with streams.guarded():
+        with guarded_streams():
             return _run(arguments.parse(argv))
     except BrokenPipeError:  # The reader left, as `head` does.
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt as stop:
         say(describe(stop))
-        return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
+        return 128 + (signal.SIGTERM if isinstance(stop, Stopped) else signal.SIGINT)
     except Exception as error:
         if os.environ.get("OUTLINES_MLX_TRACEBACK"):
             raise
@@ -26,17 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return Status.USAGE if isinstance(error, UsageError) else Status.ERROR
 
 
-def _run(args: argparse.Namespace) -> int:
+def _run(args: argparse.Namespace) -> Status:
     if args.command == "serve":
-        return _serve(args)
-    from . import job, single, tasks
+        from ..server import serve  # First: a missing extra should not wait for the weights.
 
-    task = tasks.from_arguments(args)
-    return job.run(task, args) if args.input else single.run(task, args)
+        model = models.load(args)
+        serve(model, host=args.host, port=args.port, api_key=args.api_key, name=args.model)
+        return Status.OK
+    from . import single
+    from .commands import COMMANDS
+    from .jobs import job
 
-
-def _serve(args: argparse.Namespace) -> int:
-    from ..server import serve  # First: a missing extra should not wait for the weights.
-
-    serve(models.load(args), host=args.host, port=args.port, api_key=args.api_key, name=args.model)
-    return Status.OK
+    command = COMMANDS[args.command](args)
+    return job.run(command, args) if args.input else single.run(command, args)

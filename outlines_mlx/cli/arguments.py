@@ -1,14 +1,17 @@
 """The commands and their flags. A flag that is left out is None, so the library's default holds."""
 
 import argparse
+import contextlib
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .. import __version__
+from .. import __version__, options
+from ..options import OPTIONS, Rule
 from .conflicts import check
-from .failures import UsageError
+from .errors import UsageError, flag
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "lines", "xlsx", "parquet")
@@ -20,7 +23,6 @@ _EXAMPLES = """examples:
 
 outlines-mlx COMMAND --help lists a command's flags."""
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
-_EITHER_WAY: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -74,12 +76,10 @@ def _choice(parser: argparse.ArgumentParser) -> None:
     add("--choice", action="append", **_TEXT, help="one choice; repeat it for each")
     add("--choices-file", **_FILE, help="one choice a line, or a JSON list")
     add = group.add_argument
-    add("--top", type=_COUNT, metavar="N", help="keep only the best N")
-    add("--min-probability", type=_SHARE, metavar="P", help="abstain if the best is below P")
-    add("--prior", type=_filled, metavar="batch|FILE", help="correct the model's bias to a label")
-    add("--by", choices=("sum", "token_mean", "byte_mean"), help="what to rank by (default: sum)")
-    add("--end", **_EITHER_WAY, help="count stopping after the choice (default: in a chat)")
-    _sampling(parser, "sampling, of the reasoning only")
+    add("--top", **_COUNT, help="keep only the best N")
+    add("--min-probability", **_ruled(options.SHARE), help="abstain if the best is below X")
+    add("--prior", type=_filled, metavar="batch|FILE", help=OPTIONS["prior"].help)
+    _options(parser, options.RankOptions, without=["k"])
     _files(parser)("--label-column", **_NAME, help="the true labels: report the accuracy")
 
 
@@ -91,32 +91,24 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--schema", **_FILE, help="the output is JSON, valid under this JSON Schema")
     add("--grammar", **_FILE, help="the output follows this Lark grammar")
     add = group.add_argument
-    add("--rank-fields", **_SWITCH, help="decide enum and boolean fields by ranking whole values")
     add("--extra-keys", **_SWITCH, help="allow keys that the schema does not list")
     add("--whitespace-pattern", metavar="PATTERN", help="the whitespace allowed in the JSON")
-    add("--retries", type=int, metavar="N", help="attempts after a rejected output (default: 8)")
-    add("--fast-forward", **_EITHER_WAY, help="feed forced tokens together (default: yes)")
-    add = parser.add_argument_group("length").add_argument
-    add("--max-tokens", type=int, metavar="N", help="the most tokens to write (default: 1024)")
-    add("--stop-at", action="append", **_TEXT, help="end before this text; may be repeated")
-    add("--on-limit", choices=("stop", "close"), help="close: finish validly at --max-tokens")
-    _sampling(parser, "sampling (default: greedy)")
+    _options(parser, options.CompleteOptions, without=["end", "by"])
     _files(parser)
 
 
 def _score(parser: argparse.ArgumentParser) -> None:
     _text_and_result(parser, "TEXT")
-    add = parser.add_argument_group("scoring").add_argument
+    add = parser.add_argument
     add("--prompt", type=_filled, metavar="TEXT", help="score the text as the answer to this")
-    add("--end", **_SWITCH, help="count the end token too")
-    add("--stride", type=int, metavar="N", help="step between windows of a text past the context")
+    _options(parser, options.ScoreOptions)
     _files(parser)("--prompt-column", **_NAME, help="each text is the answer to this column")
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=_PORT, default=8080, help="the port to listen on (default: %(default)s)")
+    add("--port", **_PORT, default=8080, help="the port to listen on (default: %(default)s)")
     add("--api-key", metavar="KEY", help="require this bearer token")
 
 
@@ -125,25 +117,28 @@ def _text_and_result(parser: argparse.ArgumentParser, name: str) -> None:
     add = parser.add_argument
     add("text", nargs="?", type=_text, metavar=name, help="if - or left out, standard input")
     add("--system", **_TEXT, help="a system message before the prompt")
-    add("--chat", **_EITHER_WAY, help="wrap the prompt in the chat template (default: if any)")
-    add("--top-logprobs", type=int, metavar="N", help="report N alternatives for each token")
     add("--json", **_SWITCH, help="print the result, or a job's summary, as JSON")
     add("--html", **_FILE, help="also write the result as a page")
 
 
-def _sampling(parser: argparse.ArgumentParser, title: str) -> None:
-    add = parser.add_argument_group("reasoning").add_argument
-    add("--thinking", **_SWITCH, help="reason freely before answering")
-    add("--thinking-budget", type=_COUNT, metavar="N", help="the same, for at most N tokens")
-    add = parser.add_argument_group(title).add_argument
-    add("--temperature", type=float, metavar="T", help="0 is greedy")
-    add("--top-k", type=int, metavar="K", help="draw among the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="draw among the likeliest that add up to P")
-    add("--min-p", type=float, metavar="P", help="draw among those at least P times the best")
-    add("--seed", type=int, metavar="N", help="make the draws repeatable")
-    add(
-        "--logit-bias", type=_bias, action="append", metavar="ID=BIAS", help="shift a token's logit"
-    )
+def _options(parser: argparse.ArgumentParser, accepted: type, without: Sequence[str] = ()) -> None:
+    """A flag for each library option in `accepted` whose value can be typed."""
+    title = "of the reasoning only" if accepted is options.RankOptions else "greedy by default"
+    general, sampling = map(parser.add_argument_group, ["decoding", f"sampling, {title}"])
+    for name in (name for name in accepted.__annotations__ if name not in without):
+        default, rule, about, _ = OPTIONS[name]
+        group = sampling if name in options.SamplingOptions.__annotations__ else general
+        add = functools.partial(group.add_argument, flag(name))
+        about += f" (default: {default})" if default else ""
+        if name == "thinking":
+            add(**_SWITCH, help=about)
+            group.add_argument("--thinking-budget", **_COUNT, help="the same, for at most N tokens")
+        elif name in _REPEATED:
+            add(action="append", **_REPEATED[name], help=f"{about}; may be repeated")
+        elif rule is options.SWITCH:
+            add(action=argparse.BooleanOptionalAction, help=about)
+        elif rule.placeholder:
+            add(type=rule.convert, metavar=rule.placeholder, help=about)
 
 
 def _files(parser: argparse.ArgumentParser) -> Callable[..., Any]:
@@ -157,6 +152,7 @@ def _files(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--encoding", metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, detected)")
     add("--sheet", **_NAME, help="the sheet of a workbook (default: the one that fits)")
     add("--overwrite", **_SWITCH, help="discard the existing output and start again")
+    add("--retry-failed", **_SWITCH, help="run the rows that failed again, and keep the others")
     return add
 
 
@@ -168,20 +164,18 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="the precision to run in")
     add("--chat-template", type=_filled, metavar="FILE|JINJA", help="replace the model's template")
     add("--end-token", action="append", metavar="NAME|ID", help="also stop here; may be repeated")
-    add("--context-length", type=_LENGTH, metavar="N", help="the most tokens that the model sees")
+    add("--context-length", **_ruled(options.at_least(2)), help="the most tokens the model sees")
     add("--trust-remote-code", **_SWITCH, help="run the Python code that comes with the model")
 
 
-def _within(kind: type, least: float, most: float, expected: str) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            if least <= (value := kind(text)) <= most:
+def _ruled(rule: Rule) -> dict[str, Any]:
+    def convert(text: str) -> object:
+        with contextlib.suppress(ValueError):
+            if rule.is_legal(value := rule.convert(text)):
                 return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be {rule.expected}, not {text!r}")
 
-    return convert
+    return {"type": convert, "metavar": rule.placeholder}
 
 
 def _filled(text: str) -> str:
@@ -214,7 +208,7 @@ def _bias(text: str) -> tuple[int, float]:
 _FILE: dict[str, Any] = {"type": _path, "metavar": "FILE"}
 _NAME: dict[str, Any] = {"type": _filled, "metavar": "NAME"}
 _TEXT: dict[str, Any] = {"type": _text, "metavar": "TEXT"}
-_LENGTH = _within(int, 2, float("inf"), "an integer of at least 2")
-_COUNT = _within(int, 1, float("inf"), "an integer of at least 1")
-_SHARE = _within(float, 0, 1, "between 0 and 1")
-_PORT = _within(int, 0, 65535, "a port number")
+_COUNT = _ruled(options.at_least(1))
+_PORT = _ruled(Rule("a port number", lambda port: 0 <= port <= 65535, int, "PORT"))
+# Options whose value is built up from several uses of the flag.
+_REPEATED = {"stop_at": _TEXT, "logit_bias": {"type": _bias, "metavar": "ID=BIAS"}}

@@ -4,16 +4,17 @@ import argparse
 import os
 from pathlib import Path
 
-from .failures import UsageError, flag
+from .errors import UsageError, flag
 
 _THINKING = ("thinking", "thinking_budget")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _CONSTRAINTS = ("regex", "schema", "grammar")
 _FOR_FILES = (
     *("output", "column", "template", "input_format", "encoding", "sheet", "overwrite"),
-    *("label_column", "prompt_column"),
+    *("retry_failed", "label_column", "prompt_column"),
 )
 _READ_FROM = ("input", "choices_file", "schema", "grammar", "prior", "chat_template")
+_EXCLUSIVE = [("html", "input"), ("prompt", "prompt_column"), ("retry_failed", "overwrite")]
 
 # By command: flags that need at least one of some others.
 _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
@@ -37,7 +38,7 @@ def check(args: argparse.Namespace) -> None:
     for names, needed in needs:
         if (idle := given.intersection(names)) and given.isdisjoint(needed):
             raise UsageError(f"{flag(min(idle))} needs {' or '.join(map(flag, needed))}")
-    for first, second in [("html", "input"), ("prompt", "prompt_column")]:
+    for first, second in _EXCLUSIVE:
         if {first, second} <= given:
             raise UsageError(f"{flag(first)} cannot be used with {flag(second)}")
     if {"text", "input"} <= given:

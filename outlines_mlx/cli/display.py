@@ -4,14 +4,13 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from ..results import Completion, Ranking, Token
-from .failures import printable
+from .console import printable
 
 # Blue to red, which people with red-green blindness can tell apart, legible on dark and light.
 _COLOURS = ((0.8, "dodger_blue1"), (0.5, "dark_cyan"), (0.2, "dark_orange3"), (0.0, "red1"))
@@ -91,24 +90,24 @@ def _colour(probability: float | None) -> str:
     return next(colour for least, colour in _COLOURS if probability >= least)
 
 
-def _quoted(value: Any) -> str:
+def _quoted(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def alternatives(completion: Completion) -> list[tuple[str, str, str]]:
+def print_alternatives(completion: Completion, screen: Screen | None) -> None:
     """Each token that was not forced, its probability, and the likeliest tokens in its place."""
-    return [
-        (
-            _quoted(token.text),
-            f"{token.probability:.1%}",
-            "  ".join(
+    rows = []
+    for token in completion.tokens:
+        if token.probability is not None and not token.forced:
+            others = "  ".join(
                 f"{_quoted(each.text)} {math.exp(each.constrained_logprob):.1%}"
                 for each in token.alternatives
-            ),
-        )
-        for token in completion.tokens
-        if token.probability is not None and not token.forced
-    ]
+            )
+            rows.append((_quoted(token.text), f"{token.probability:.1%}", others))
+    if screen:
+        screen.table(["token", "probability", "alternatives"], rows)
+    else:
+        print_rows(rows)
 
 
 def print_rows(rows: Iterable[Sequence[str]]) -> None:
@@ -117,7 +116,7 @@ def print_rows(rows: Iterable[Sequence[str]]) -> None:
         print("\t".join(map(printable, row)))
 
 
-def print_figures(figures: Mapping[str, Any]) -> None:
+def print_figures(figures: Mapping[str, object]) -> None:
     """Aligned for people, tab-separated in a pipe."""
     shown = {name: _figure(value) for name, value in figures.items()}
     if not sys.stdout.isatty():
@@ -128,5 +127,5 @@ def print_figures(figures: Mapping[str, Any]) -> None:
         print(f"{name.replace('_', ' '):{width}}  {printable(value)}")
 
 
-def _figure(value: Any) -> str:
+def _figure(value: object) -> str:
     return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -8,9 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .decoding import read_text
-from .failures import CommandError
-from .small_files import digest
+from .errors import CommandError
+from .readers.text import read_text
 
 if TYPE_CHECKING:
     from ..model import Model
@@ -65,6 +64,11 @@ def fingerprint(model: Model, args: argparse.Namespace) -> dict[str, str | None]
         "model": _digest_of_folder(Path(model.mlx_tokenizer.name_or_path), _CHECKPOINT_FILES),
         "adapter_path": adapter and _digest_of_folder(adapter, _ADAPTER_FILES),
     }
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest_of_folder(folder: Path, patterns: tuple[str, ...]) -> str:

@@ -5,40 +5,35 @@ import json
 import os
 import sys
 
-from ..results import Completion, Ranking
+from ..results import Completion
 from . import display, models
-from .decoding import decode
-from .failures import CommandError, Status, UsageError, say
-from .ranks import is_launched
-from .tasks import Choice, Generate, Item, Result, Task
+from .commands.base import Command
+from .console import say
+from .errors import CommandError, Status, UsageError
+from .jobs.processes import is_launched
+from .readers.text import decode
 
 
-def run(task: Task, args: argparse.Namespace) -> Status:
+def run(command: Command, args: argparse.Namespace) -> Status:
     if is_launched():
         raise UsageError("ranks share the rows of a file, so under a launcher --input is needed")
-    item = Item(_text(args))
-    task.prepare(models.load(args))
+    query = command.query(_text(args))
+    command.prepare(models.load(args))
     screen = display.Screen() if sys.stdout.isatty() and not args.json else None
-
-    outcome: Result | Exception
-    if screen and isinstance(task, Generate):
-        stream = task.stream(item)
-        screen.tokens(stream)
-        assert stream.completion is not None
-        outcome = stream.completion
-    else:
-        (outcome,) = task.run([item])
-    result = outcome if isinstance(outcome, Exception) else task.finish(outcome)
+    outcome = command.run_one(query, screen)
+    result = outcome if isinstance(outcome, Exception) else command.finish(outcome)
     if isinstance(result, Exception):
         raise result
 
     if args.json:
-        print(json.dumps(result.to_dict() | task.remarks(result)))
-    elif isinstance(result, Ranking):
-        assert isinstance(task, Choice)
-        _show_ranking(result, task, screen)
+        print(json.dumps(result.to_dict() | command.remarks(result)))
     else:
-        _show_completion(result, task, screen)
+        command.show(result, screen)
+    if isinstance(result, Completion) and not args.json:
+        if args.top_logprobs:
+            display.print_alternatives(result, screen)
+        if result.finish_reason == "length":
+            say(f"the output reached its limit after {len(result.tokens):,} tokens")
     if args.html:
         args.html.write_text(result.to_html(), encoding="utf-8")
     return Status.OK
@@ -57,35 +52,3 @@ def _text(args: argparse.Namespace) -> str:
     if not text:
         raise CommandError(f"the {what} is empty")
     return text
-
-
-def _show_ranking(ranking: Ranking, task: Choice, screen: display.Screen | None) -> None:
-    if screen:
-        screen.ranking(ranking)
-    elif not task.abstains(ranking):
-        display.print_rows((each.text, f"{each.probability:.6g}") for each in ranking)
-    if task.abstains(ranking):
-        say(
-            f"abstained: the best choice, {ranking.best.text!r}, has a probability of "
-            f"{ranking.best.probability:.3g}, below {task.args.min_probability:g}"
-        )
-
-
-def _show_completion(completion: Completion, task: Task, screen: display.Screen | None) -> None:
-    if not isinstance(task, Generate):
-        if screen:
-            screen.tokens(completion.tokens)
-            print()
-        display.print_figures(task.cells(completion, {}))
-    elif screen:
-        screen.details(completion)
-    else:
-        print(completion.text)
-    if task.args.top_logprobs:
-        rows = display.alternatives(completion)
-        if screen:
-            screen.table(["token", "probability", "alternatives"], rows)
-        else:
-            display.print_rows(rows)
-    if completion.finish_reason == "length":
-        say(f"the output reached its limit after {len(completion.tokens):,} tokens")

@@ -8,7 +8,8 @@ import pytest
 from cli_support import CHOICES, COLOURS, SCHEMA, assert_same, files, read_output
 
 import outlines_mlx
-from outlines_mlx.cli import prior_sample, progress
+from outlines_mlx.cli import console
+from outlines_mlx.cli.jobs import job
 
 
 def texts_of(rows):
@@ -79,7 +80,7 @@ def test_batch_prior_is_the_librarys_and_serves_later_files(cli, library, review
 
 
 def test_a_sampled_prior_is_seeded_and_applies_to_every_row(cli, library, reviews, monkeypatch):
-    monkeypatch.setattr(prior_sample, "SAMPLE_ROWS", 5)
+    monkeypatch.setattr(job, "PRIOR_SAMPLE_ROWS", 5)
     for output in ("out.jsonl", "again.jsonl"):
         cli("choice", *files(output=output), *CHOICES, "--prior", "batch")
     assert_same(read_output("again.jsonl"), read_output())
@@ -170,13 +171,13 @@ def test_a_job_that_cannot_start_leaves_nothing(cli, reviews, folder):
 
 
 def test_an_option_that_would_fail_every_row_stops_the_job(cli, reviews):
-    job = ["choice", *files(output="out.csv"), *CHOICES]
-    assert cli(*job, "--thinking").refused("error: --thinking needs a model", status=2)
-    assert cli(*job).status == 0
+    command = ["choice", *files(output="out.csv"), *CHOICES]
+    assert cli(*command, "--thinking").refused("error: --thinking needs a model", status=2)
+    assert cli(*command).status == 0
 
 
 def test_progress_in_a_log_gives_rate_and_time_left(cli, reviews, monkeypatch):
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)
     last = cli("score", *files()).err.splitlines()[-1]
     assert "12/12" in last
     assert "<00:00" in last

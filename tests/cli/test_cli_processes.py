@@ -28,15 +28,16 @@ LIMITED = """if True:
 # Rank 1 works in a folder of its own, as on another machine, and is killed if it has a `fuse`.
 RANK = """if True:
     import os, signal, sys
-    from outlines_mlx.cli import formats, main
+    from outlines_mlx.cli import main
+    from outlines_mlx.cli.jobs.formats import JsonLinesFormat
     if os.environ["MLX_RANK"] == "1":
         os.chdir("elsewhere")
-        encode = formats.JsonLines.encode
-        def encode_or_die(self, entry, outcome):
-            if entry.number > 70 and os.path.exists("fuse"):
+        encode = JsonLinesFormat.rest
+        def encode_or_die(self, row, outcome):
+            if row.number > 70 and os.path.exists("fuse"):
                 os.kill(os.getpid(), signal.SIGKILL)
-            return encode(self, entry, outcome)
-        formats.JsonLines.encode = encode_or_die
+            return encode(self, row, outcome)
+        JsonLinesFormat.rest = encode_or_die
     sys.exit(main())
 """
 
@@ -101,9 +102,9 @@ def test_a_job_that_loses_a_rank_says_so_and_is_finished_by_one(cli, job):
 
 
 def test_ranks_with_different_inputs_do_no_work(cli, job, monkeypatch):
-    def gather(_ranks, settings):
+    def gather(_group, settings):
         return [settings, settings | {"input": "another digest"}]
 
-    monkeypatch.setattr("outlines_mlx.cli.ranks.Ranks.gather", gather)
+    monkeypatch.setattr("outlines_mlx.cli.jobs.processes.ProcessGroup.gather", gather)
     assert cli(*job).refused("rank 1 has another --input than rank 0")
     assert not Path("out.jsonl").exists()

@@ -14,8 +14,8 @@ from cli_support import CHOICES, assert_same, files, read_output
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outlines_mlx.cli.output import Output
-from outlines_mlx.cli.prior_sample import Sample
+from outlines_mlx.cli.jobs.job import FileJob
+from outlines_mlx.cli.jobs.output import OutputFile
 
 JOB = ["choice", *files(), *CHOICES]
 
@@ -61,7 +61,7 @@ def test_a_stopped_job_says_so_and_resumes_with_its_prior(
     cli, reviews, monkeypatch, mishap, status, cause
 ):
     cli("choice", *files(output="calm.jsonl"), *CHOICES, "--prior", "batch")
-    append = Output.append
+    append = OutputFile.append
 
     def append_until_row_five(self, record):
         if record.startswith(b'{"row": 5,'):
@@ -70,14 +70,14 @@ def test_a_stopped_job_says_so_and_resumes_with_its_prior(
         append(self, record)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Output, "append", append_until_row_five)
+        patch.setattr(OutputFile, "append", append_until_row_five)
         stopped = cli(*JOB, "--prior", "batch")
     assert stopped.status == status
     assert cause in stopped.err
     assert "unfinished, with 5 of 12 rows" in stopped.err
     assert json.loads(Path("out.jsonl.job.json").read_text())["finished"] is False
 
-    monkeypatch.delattr(Sample, "estimate")
+    monkeypatch.delattr(FileJob, "_estimate_prior")
     assert cli(*JOB, "--prior", "batch").status == 0
     assert_same(read_output(), read_output("calm.jsonl"))
     assert json.loads(Path("out.jsonl.job.json").read_text())["finished"] is True
@@ -178,7 +178,7 @@ def test_two_jobs_cannot_write_one_file(cli, reviews):
 def test_output_that_is_replaced_under_a_job_is_not_called_finished(
     cli, reviews, monkeypatch, is_saved_again
 ):
-    append = Output.append
+    append = OutputFile.append
 
     def append_after_an_editor(self, record):
         if record.startswith(b'{"row": 5,'):
@@ -189,7 +189,7 @@ def test_output_that_is_replaced_under_a_job_is_not_called_finished(
         append(self, record)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Output, "append", append_after_an_editor)
+        patch.setattr(OutputFile, "append", append_after_an_editor)
         assert cli(*JOB).refused("out.jsonl was removed or changed")
     assert json.loads(Path("out.jsonl.job.json").read_text())["finished"] is False
     assert cli(*JOB).status == 0
@@ -197,11 +197,11 @@ def test_output_that_is_replaced_under_a_job_is_not_called_finished(
 
 
 def test_input_that_changes_under_a_job_stops_it(cli, reviews, monkeypatch):
-    begin = Output.begin
+    begin = OutputFile.begin
 
     def begin_and_edit(*arguments):
         begin(*arguments)
         Path("reviews.csv").write_text("id,text,label\n")
 
-    monkeypatch.setattr(Output, "begin", begin_and_edit)
+    monkeypatch.setattr(OutputFile, "begin", begin_and_edit)
     assert cli(*JOB).refused("reviews.csv changed while the job was running")

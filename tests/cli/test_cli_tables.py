@@ -17,12 +17,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlines_mlx.cli.choices_file import read_choices
-from outlines_mlx.cli.failures import CommandError
-from outlines_mlx.cli.prior import Prior
-from outlines_mlx.cli.small_files import read_schema
-from outlines_mlx.cli.tables import json_rows, open_table
-from outlines_mlx.cli.tables.rows import text_in
+from outlines_mlx.cli.errors import CommandError
+from outlines_mlx.cli.readers import json_records, open_table
+from outlines_mlx.cli.readers.records import text_in
+from outlines_mlx.cli.readers.small_files import read_choices, read_prior, read_schema
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 CELL = st.lists(
@@ -78,7 +76,7 @@ def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_l
     parts = [objects] if as_list else objects
     text = "\n\n".join(json.dumps(part, indent=indent, ensure_ascii=False) for part in parts)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_BLOCK", block)
+        patch.setattr(json_records, "_BLOCK", block)
         assert read(saved(name, text.encode(encoding)), ["id", "text"]) == rows
 
 
@@ -96,6 +94,14 @@ def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_l
         ("a.jsonl", '{"text": ["é", true, {"a": 1.50}]}', ['["é", true, {"a": 1.50}]']),
         ("a.jsonl", '["a", "b"]\n', ["a", "b"]),
         ("a.csv", "id,text\n1,a|text|b\n2,c\n", ["a|text|b", "c"]),
+        ("a.csv", "id;Good, bad, or neither?;text\n1;a;b, c\n", ["b, c"]),
+        ("a.csv", 'id,"Two\nlines; or more",text\n1,a,b\n', ["b"]),
+        ("a.csv", "'tis,text,'twas'\n1,'a',b\n", ["'a'"]),
+        ("a.csv", 'id,text\n0,"naïve café €5"\n', ["naïve café €5"]),
+        ("a.txt", "50°C\n", ["50°C"]),
+        ("a.txt", "\x1b[31mred\x1b[0m\n", ["\x1b[31mred\x1b[0m"]),
+        ("a.txt", "é" * 40_000 + "a" + "é" * 40_000, ["é" * 40_000 + "a" + "é" * 40_000]),
+        ("a.txt", b"hi there\n" * 20_000 + b"caf\xe9\n", ["hi there"] * 20_000 + ["café"]),
         ("a.csv", "Made by,Ann\nid,text\n1,a\n", ["a"]),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",
@@ -121,7 +127,7 @@ def test_a_bad_line_spoils_only_its_own_row():
         ("a.csv", "Title\nid;body\n1;a", "no column 'text', only 'id', 'body'"),
         ("a.csv", "Text,TEXT\na,b", "2 columns named 'text'"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote opens and is not closed"),
-        ("a.csv", "text\né\n".encode() + b"caf\xe9\n", "line 3: this is not UTF-8"),
+        ("a.csv", b"text\n" + "é\n".encode() * 30_000 + b"\xe9\n", "line 30002: this is not UTF-8"),
         ("a.csv", "text\nпривет".encode("cp1251"), "--encoding"),
         ("a.csv", "text\nこんにちは".encode("shift_jis"), "--encoding"),
         ("a.json", '[\n"a",\n"b" "c"]', "line 3: not valid JSON"),
@@ -134,7 +140,13 @@ def test_a_bad_line_spoils_only_its_own_row():
         ("a.xlsx", "text", "cannot be read as a workbook"),
         ("a.parquet", "text", "cannot be read as Parquet"),
         ("a.dat", "text", "--input-format"),
+        (
+            "a.json",
+            '[\n"a",\n' + "[" * 5000 + "]" * 5001,
+            "line 3: the row is nested more than 100",
+        ),
     ],
+    ids=lambda value: ascii(value)[:30],
 )
 def test_what_cannot_be_read_names_its_cause(name, content, cause):
     with pytest.raises(CommandError, match=re.escape(cause)):
@@ -157,6 +169,8 @@ def test_a_repeated_column_does_not_take_the_name_of_another():
         ("a.csv", "id,text,n\n1,a\nb,5\n", ["a", "5"], "line 2: only 2 of 3 cells"),
         ("a.tsv", 'id\ttext\n1\t"a"\n2\t"b" c\n', ['"a"', '"b" c'], "line 3: a quote does not"),
         ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', ["a\n2\t5"], "line 2: quotes make one row"),
+        ("a.csv", b"text\ncaf\xe9\n", ["café"], "reading it as cp1252, as in 'café'"),
+        ("a.csv", "text\né\n".encode() + b"caf\xe9\n", ["Ã©", "café"], "as in 'Ã©'"),
         ("a.tsv", '\nid\ttext\t\n1\t"a\nb"\n', ["a\nb"], ""),
     ],
 )
@@ -211,6 +225,8 @@ def test_parquet_values_become_plain_data():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
+    monkeypatch.delitem(sys.modules, "outlines_mlx.cli.readers.workbook", raising=False)
+    monkeypatch.delattr("outlines_mlx.cli.readers.workbook", raising=False)
     with pytest.raises(CommandError, match=re.escape("outlines-mlx[tables]")):
         read(saved("a.xlsx", ""))
 
@@ -245,7 +261,7 @@ def test_small_files_read_the_same_in_any_encoding(encoding):
     ]:
         assert read_choices(file(name, text)) == ["007", "café, bar"]
     assert read_schema(file("s.json", '```json\n{"const": "café"}\n```\n')) == {"const": "café"}
-    assert Prior.read(file("p.json", '{"café": -1.5}'), ["café"]).scores == {"café": -1.5}
+    assert read_prior(file("p.json", '{"café": -1.5}'), ["café"]) == ({"café": -1.5}, {})
 
 
 @pytest.mark.parametrize(
@@ -258,8 +274,8 @@ def test_small_files_read_the_same_in_any_encoding(encoding):
         (read_schema, "a.json", '{\n"type": "object"\n]', "line 3, column 1"),
         (read_schema, "a.json", '{"type": "object", "type": "array"}', "'type' appears twice"),
         (read_schema, "a.json", "[]", "a JSON Schema is an object"),
-        (lambda path: Prior.read(path, ["a"]), "a.json", '{"b": 1}', "no score for the choice 'a'"),
-        (lambda path: Prior.read(path, ["a"]), "a.json", '{"a": NaN}', "not a number"),
+        (lambda path: read_prior(path, ["a"]), "a.json", '{"b": 1}', "no score for the choice 'a'"),
+        (lambda path: read_prior(path, ["a"]), "a.json", '{"a": NaN}', "not a number"),
     ],
 )
 def test_a_bad_small_file_names_its_cause(reader, name, content, cause):

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...options import CompleteOptions
 from ...results import Completion
-from ..decoding import read_text
-from ..failures import CommandError
-from ..small_files import read_schema
-from ..tables.rows import distinct
-from .base import Item, Task
+from ..display import Screen
+from ..errors import CommandError
+from ..readers.records import Cells, distinct
+from ..readers.small_files import read_schema
+from ..readers.text import read_text
+from .base import Command, Query, Result
 
 if TYPE_CHECKING:
-    from ...batches import TokenStream
     from ...constraints.constraint import Constraint
     from ...model import Model
 
 
-class Generate(Task):
+class GenerateCommand(Command):
     accepted = CompleteOptions
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -46,6 +46,7 @@ class Generate(Task):
         self._field_columns = dict(
             zip(fields, zip(names[::2], names[1::2], strict=True), strict=True)
         )
+        self.columns = [*names, *self._own]
 
     def prepare(self, model: Model) -> None:
         from outlines.types import CFG, Regex
@@ -58,14 +59,19 @@ class Generate(Task):
             self._constraint = model.compile(Regex(self.args.regex))
         super().prepare(model)
 
-    def run(self, items: Sequence[Item]) -> Iterator[Completion | Exception]:
-        prompts = (self.prompt(item.text) for item in items)
+    def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
+        prompts = (query.text for query in queries)
         return self.model.iter_complete(
             prompts, self._constraint, return_errors=True, **self.options
         )
 
-    def stream(self, item: Item) -> TokenStream:
-        return self.model.stream_tokens(self.prompt(item.text), self._constraint, **self.options)
+    def run_one(self, query: Query, screen: Screen | None) -> Result | Exception:
+        if screen is None:
+            return super().run_one(query, screen)
+        stream = self.model.stream_tokens(query.text, self._constraint, **self.options)
+        screen.tokens(stream)
+        assert stream.completion is not None
+        return stream.completion
 
     def finish(self, result: Completion) -> Completion | Exception:
         if not result.truncated:
@@ -78,22 +84,21 @@ class Generate(Task):
             f"at {result.text[-200:]!r}; {remedy}"
         )
 
-    @property
-    def columns(self) -> list[str]:
-        return [*(name for pair in self._field_columns.values() for name in pair), *self._own]
+    def show(self, result: Completion, screen: Screen | None) -> None:
+        if screen:
+            screen.details(result)  # The text has been streamed.
+        else:
+            print(result.text)
 
-    def cells(self, result: Completion, row: Mapping[str, Any]) -> dict[str, Any]:
+    def cells(self, result: Completion, row: Cells) -> Cells:
         cells = {name: getattr(result, name) for name in self._own}
         for pointer, (value, probability) in self._field_columns.items():
             if field := result.fields.get(pointer):
                 cells |= {value: field.value, probability: field.confidence}
         return cells
 
-    def amounts(self, cells: Mapping[str, Any]) -> dict[str, float]:
-        return {"reached_limit": cells["finish_reason"] == "length"}
-
-    def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
-        return {"reached_limit": totals["reached_limit"]}
+    def summarise(self, rows: Iterable[Cells]) -> dict[str, int]:
+        return {"reached_limit": sum(cells["finish_reason"] == "length" for cells in rows)}
 
 
 def _fields(schema: Any, root: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:

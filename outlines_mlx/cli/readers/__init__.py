@@ -1,13 +1,15 @@
-"""Data files as streams of rows."""
+"""Users' files as data. `open_table` gives a data file of any format as a stream of records."""
 
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..decoding import TextFile, detect_encoding
-from ..failures import CommandError, say
-from . import delimited, json_rows, packed
-from .rows import DEFAULT_COLUMN, Row, Table, fold
+from ..console import say
+from ..errors import CommandError
+from . import delimited, json_records
+from .grid import Notify
+from .records import DEFAULT_COLUMN, Record, Table, fold
+from .text import TextFile
 
 _BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
@@ -33,7 +35,7 @@ def open_table(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """The rows of `path`. The `wanted` columns tell the header from a title above it."""
+    """The records of `path`. The `wanted` columns tell the header from a title above it."""
     if path.exists() and not path.is_file():
         raise CommandError(f"{path} is not a regular file, which a job needs in order to resume")
     kind = kind or _kind_of(path)
@@ -47,20 +49,20 @@ def open_table(
     if kind in ("xlsx", "parquet"):
         if encoding is not None:
             raise CommandError(f"--encoding is for text files, and {path} is none")
-        if kind == "parquet":
-            return functools.partial(packed.parquet_rows, path, wanted)
-        return functools.partial(packed.workbook_rows, path, wanted, sheet, notify)
+        return functools.partial(_binary_records, path, kind, wanted, sheet, notify)
 
-    with path.open("rb") as file:
-        encoding = detect_encoding(file, str(path), "name its encoding with --encoding", encoding)
-    source = TextFile(path, encoding)
+    file = TextFile(path, encoding)
     if kind in ("json", "jsonl"):
-        return functools.partial(json_rows.read, source, kind == "jsonl")
+        return functools.partial(json_records.read, file, kind == "jsonl")
     if kind == "lines":
-        if list(map(fold, wanted)) == [DEFAULT_COLUMN] and not _has_tabbed_header(source):
-            return functools.partial(_lines, source)
+        if list(map(fold, wanted)) == [DEFAULT_COLUMN] and not _has_tabbed_header(file):
+            return lambda: (
+                Record({DEFAULT_COLUMN: line.removesuffix("\n")})
+                for line in file.lines()
+                if line.strip()
+            )
         kind = "tsv"  # Spreadsheets save tab-separated tables as .txt.
-    return delimited.table(source, wanted, "\t" if kind == "tsv" else ",", notify)
+    return delimited.table(file, wanted, kind == "tsv", notify)
 
 
 def _kind_of(path: Path) -> str:
@@ -76,12 +78,27 @@ def _kind_of(path: Path) -> str:
     return kind
 
 
-def _has_tabbed_header(source: TextFile) -> bool:
-    cells = next(source.lines(), "").split("\t")
+def _has_tabbed_header(file: TextFile) -> bool:
+    cells = next(file.lines(), "").split("\t")
     return len(cells) > 1 and DEFAULT_COLUMN in map(fold, cells)
 
 
-def _lines(source: TextFile) -> Iterator[Row]:
-    for line in source.lines():
-        if line.strip():
-            yield Row({DEFAULT_COLUMN: line.removesuffix("\n")})
+def _binary_records(
+    path: Path, kind: str, wanted: Sequence[str], sheet: str | None, notify: Notify
+) -> Iterator[Record]:
+    try:
+        if kind == "xlsx":
+            from . import workbook
+
+            yield from workbook.read(path, wanted, sheet, notify)
+        else:
+            from . import parquet
+
+            yield from parquet.read(path, wanted)
+    except ImportError:
+        raise CommandError(f"to read {path}, install the extra outlines-mlx[tables]") from None
+    except CommandError:
+        raise
+    except Exception as error:  # A damaged file fails in the zip, XML or Thrift layer.
+        what = "a workbook" if kind == "xlsx" else "Parquet"
+        raise CommandError(f"{path} cannot be read as {what}: {error}") from error

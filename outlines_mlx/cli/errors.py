@@ -3,15 +3,9 @@
 import contextlib
 import enum
 import re
-import signal
-import sys
 from collections.abc import Container, Iterator
 
 from ..errors import OutlinesMLXError
-from . import streams
-
-# Control characters and direction overrides: with them, a text could redraw the terminal.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Status(enum.IntEnum):
@@ -30,11 +24,7 @@ class UsageError(CommandError):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal that should end a job as tidily as Ctrl-C does."""
-
-    def __init__(self, number: int) -> None:
-        self.signal = signal.Signals(number)
-        super().__init__(f"stopped by {self.signal.name}")
+    """SIGTERM, which should end a job as tidily as Ctrl-C does."""
 
 
 def flag(name: str) -> str:
@@ -64,16 +54,3 @@ def describe(error: BaseException) -> str:
         if not message or not isinstance(error, OutlinesMLXError | ValueError | ImportError):
             message = f"{type(error).__name__}: {message}"
     return re.sub(r"\s*\n\s*", " ", "; ".join([message, *getattr(error, "__notes__", ())]))
-
-
-def printable(text: str, keep: str = "") -> str:
-    """`text` with the characters that a terminal would obey written as escapes, but for `keep`."""
-    return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
-
-
-def say(message: str) -> None:
-    """A job outlives the reader of its log."""
-    try:
-        print(f"outlines-mlx: {printable(message)}", file=sys.stderr, flush=True)
-    except OSError:
-        streams.discard(sys.stderr)

@@ -1,27 +1,42 @@
-"""Rows, and the names of their columns."""
+"""The records of a data file, and the names of their columns."""
 
 import json
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from ..failures import CommandError
+from ..errors import CommandError
 
 DEFAULT_COLUMN = "text"
+# Tidying stops after so many words, because every cell near the top is tried as a name.
+_MOST_WORDS = 1000
+
+# Plain JSON data by column name.
+Cells = Mapping[str, Any]
 
 
-class Row(NamedTuple):
-    """Plain JSON data by column name, with the reason why it cannot be used, if there is one."""
+class Record(NamedTuple):
+    """One row of a file, with the reason why it cannot be used, if there is one."""
 
-    values: dict[str, Any]
+    values: Cells
     problem: str | None = None
 
 
 # Each call reads the file again from its start.
-Table = Callable[[], Iterator[Row]]
+Table = Callable[[], Iterator[Record]]
 
 
-class Typed(float):
+class Unreadable(str):
+    """Text that stands in for a cell's value. It fails its row only if its column is used."""
+
+    reason: str
+
+    def because(self, reason: str) -> Self:
+        self.reason = reason
+        return self
+
+
+class TypedNumber(float):
     """A number that remembers its spelling: 1.50 reaches a prompt, and the output, as 1.50."""
 
     def __init__(self, spelling: str) -> None:
@@ -29,7 +44,7 @@ class Typed(float):
 
 
 def tidy(name: str) -> str:
-    return " ".join(name.replace("\ufeff", "").replace("\u200b", "").split())
+    return " ".join(name.replace("\ufeff", "").replace("\u200b", "").split(maxsplit=_MOST_WORDS))
 
 
 def fold(name: str) -> str:
@@ -43,19 +58,24 @@ def matches(names: Iterable[str], wanted: str) -> list[str]:
     return [n for n in names if n == wanted] or [n for n in names if fold(n) == fold(wanted)]
 
 
-def text_in(values: Mapping[str, Any], column: str) -> str | None:
-    """A value as it was typed. None if the row has no such column, or several that it might be."""
+def value_in(values: Cells, column: str, default: object = None) -> Any:
+    """`default` if the row has no such column, or several that it might be."""
     found = [column] if column in values else matches(values, column)
-    return as_text(values[found[0]]) if len(found) == 1 else None
+    return values[found[0]] if len(found) == 1 else default
 
 
-def as_text(value: Any) -> str:
-    return (value or "") if value is None or isinstance(value, str) else as_json(value)
+def text_in(values: Cells, column: str) -> str:
+    return as_text(value_in(values, column))
 
 
-def as_json(value: Any) -> str:
+def as_text(value: object) -> str:
+    """A value as it was typed."""
+    return value if isinstance(value, str) else "" if value is None else as_json(value)
+
+
+def as_json(value: object) -> str:
     """`json.dumps`, which has no hook for floats, with each number spelled as it was typed."""
-    if isinstance(value, Typed):
+    if isinstance(value, TypedNumber):
         return value.spelling
     if isinstance(value, dict):
         members = (f"{as_json(key)}: {as_json(each)}" for key, each in value.items())

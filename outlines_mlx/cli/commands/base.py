@@ -1,33 +1,38 @@
-"""What the three commands have in common."""
+"""What `choice`, `generate` and `score` have in common."""
 
 from __future__ import annotations
 
 import abc
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ...options import Options
 from ...results import Completion, Ranking
-from ..failures import CommandError, blaming_flags
+from ..display import Screen
+from ..errors import CommandError, blaming_flags
+from ..readers.records import Cells
 
 if TYPE_CHECKING:
     from ...model import Model
 
 Result = Completion | Ranking
+Messages = list[dict[str, Any]]
 
 
-class Item(NamedTuple):
+class Query(NamedTuple):
     """A prompt, or a text to score with the prompt that it answers."""
 
-    text: str
-    prompt: str | None = None
+    text: str | Messages
+    prompt: str | Messages | None = None
 
 
-class Task(abc.ABC):
+class Command(abc.ABC):
     """Built from flags and small files, so that mistakes show before the model is loaded."""
 
-    accepted: ClassVar[type]
+    accepted: ClassVar[type]  # The TypedDict of the library call's options.
+    columns: list[str]  # The spreadsheet columns that a result fills.
+    takes_prompts = True
     model: Model
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -50,43 +55,44 @@ class Task(abc.ABC):
         with blaming_flags(self.options):
             list(self.run([]))
 
-    @property
-    def takes_prompts(self) -> bool:
-        return True
+    def query(self, text: str | Messages, prompt: str | Messages | None = None) -> Query:
+        """What to ask about a row or the command's argument. Raises if it makes no sense."""
+        return Query(self._with_system(text))
 
-    def prompt(self, text: str | None) -> Any:
+    def _with_system(self, prompt: str | Messages) -> str | Messages:
         if self.args.system is None:
-            return text
-        return [{"role": "system", "content": self.args.system}, {"role": "user", "content": text}]
+            return prompt
+        chat = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+        if any(message.get("role") == "system" for message in chat):
+            raise CommandError("the chat has a system message of its own, so it excludes --system")
+        return [{"role": "system", "content": self.args.system}, *chat]
 
     @abc.abstractmethod
-    def run(self, items: Sequence[Item]) -> Iterator[Result | Exception]:
-        """Each item's result or error, in order."""
+    def run(self, queries: Sequence[Query]) -> Iterator[Result | Exception]:
+        """Each query's result or error, in order."""
+
+    def run_one(self, query: Query, screen: Screen | None) -> Result | Exception:
+        return next(self.run([query]))
 
     def finish(self, result: Any) -> Result | Exception:
         """`result` as it is to be reported."""
         return result
 
-    def remarks(self, result: Any) -> dict[str, Any]:
+    def remarks(self, result: Any) -> dict[str, bool]:
         """Keys that JSON output carries beside the result."""
         return {}
 
-    @property
     @abc.abstractmethod
-    def columns(self) -> list[str]:
-        """The spreadsheet columns that a result fills."""
+    def show(self, result: Any, screen: Screen | None) -> None:
+        """Print the result of `run_one`: on the terminal's `screen`, or else plainly."""
 
     @abc.abstractmethod
-    def cells(self, result: Any, row: Mapping[str, Any]) -> dict[str, Any]:
+    def cells(self, result: Any, row: Cells) -> Cells:
         """The values of `columns` for the result of an input row."""
 
     @abc.abstractmethod
-    def amounts(self, cells: Mapping[str, Any]) -> dict[str, float]:
-        """What one row adds to a job's totals. Cells that were read back from CSV are text."""
-
-    @abc.abstractmethod
-    def figures(self, totals: Mapping[str, float]) -> dict[str, Any]:
-        """The summary of a job. A total that no row added to is 0."""
+    def summarise(self, rows: Iterable[Cells]) -> Mapping[str, float | None]:
+        """A job's figures, from each result's `cells`. Those read back from CSV are text."""
 
 
 def _library_options(args: argparse.Namespace, accepted: type) -> dict[str, Any]:

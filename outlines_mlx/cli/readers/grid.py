@@ -1,10 +1,10 @@
-"""From a grid of cells, as CSV files and worksheets hold them, to named rows."""
+"""From a grid of cells, as CSV files and worksheets hold them, to records."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .rows import Row, distinct, fold, matches, tidy
+from .records import Record, distinct, fold, matches, tidy
 
 # How far down the header is looked for.
 HEAD_ROWS = 100
@@ -14,7 +14,7 @@ Notify = Callable[[str], None]
 
 
 class Line(NamedTuple):
-    """One record of a grid. `number` is where a user would look for it."""
+    """One row of a grid. `number` is where a user would look for it."""
 
     number: int
     cells: list[str]
@@ -28,10 +28,13 @@ class Line(NamedTuple):
     def names(self) -> list[str]:
         return [tidy(cell) for cell in self.cells]
 
+    def has_names(self, wanted: Sequence[str]) -> bool:
+        return all(matches(self.names, name) for name in wanted)
+
 
 def find_header(head: Sequence[Line], wanted: Sequence[str]) -> Line | None:
     """The first line that names the wanted columns, unless it is a title above a wider one."""
-    found = [line for line in head if all(matches(line.names, name) for name in wanted)]
+    found = [line for line in head if line.has_names(wanted)]
     if len(found) > 1 and found[0].filled == 1:
         following = next(line for line in head if line.number > found[0].number and line.filled)
         if following is found[1] and following.filled > 1:
@@ -49,15 +52,15 @@ def _is_data(found: Sequence[Line], head: Sequence[Line]) -> bool:
     )
 
 
-def likely_names(head: Sequence[Line]) -> list[str]:
-    """What to show when no line has the wanted names."""
-    widest = max(head, key=lambda line: line.filled, default=None)
-    return [name for name in widest.names if name] if widest else []
+def likely_names(head: Iterable[Line]) -> list[str]:
+    """What to show when no line has the wanted names: the cells of the widest."""
+    widest = max(head, key=lambda line: line.filled, default=Line(0, []))
+    return [name for name in widest.names if name]
 
 
-def named_rows(
+def named_records(
     lines: Iterable[Line], header: Line, notify: Notify, *, open_ended: bool
-) -> Iterator[Row]:
+) -> Iterator[Record]:
     """The lines below `header`. Cells past its end are an error unless `open_ended`."""
     named, folded = header.names, list(map(fold, header.cells))
     names = distinct(name or f"column_{place}" for place, name in enumerate(named, 1))
@@ -90,4 +93,4 @@ def named_rows(
                     f"line {line.number} has {len(cells)} cells and the header {len(names)}; "
                     "a cell that holds the separator needs quotes around it"
                 )
-        yield Row(values, problem)
+        yield Record(values, problem)

@@ -1,0 +1,138 @@
+"""`choice`: rank labels, abstain, and compare with the true ones."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...options import RankOptions
+from ...results import Ranking
+from .. import models
+from ..console import say
+from ..display import Screen, print_rows
+from ..errors import CommandError, UsageError, flag
+from ..readers.records import Cells, fold, text_in
+from ..readers.small_files import read_choices, read_prior
+from .base import Command, Query
+
+if TYPE_CHECKING:
+    from ...model import Model
+
+_UNKNOWN = "not a choice"
+
+
+class ChoiceCommand(Command):
+    accepted = RankOptions
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__(args)
+        self.choices: list[str] = args.choice or read_choices(args.choices_file)
+        if len(self.choices) < 2:
+            raise UsageError(f"there is only one choice, {self.choices[0]!r:.60}; give two or more")
+        self._exact = set(self.choices)
+        self._by_folded = {fold(choice): choice for choice in self.choices}
+        self.prior: dict[str, float] | None = None
+        self._prior_made_with: dict[str, object] = {}
+        if args.prior not in (None, "batch"):
+            path = Path(args.prior).expanduser()
+            self.prior, self._prior_made_with = read_prior(path, self.choices)
+        self.settings |= {
+            "choice": self.choices,
+            "top": args.top,
+            "min_probability": args.min_probability,
+            "prior": self.prior or args.prior,
+            "label_column": args.label_column,
+        }
+        places = range(2, min(args.top or 1, len(self.choices)) + 1)
+        others = [f"{name}_{place}" for place in places for name in ("label", "probability")]
+        self.columns = ["label", "probability", *others, *["correct"] * bool(args.label_column)]
+
+    def prepare(self, model: Model) -> None:
+        super().prepare(model)
+        if not self._prior_made_with:
+            return
+        # Scores on another scale would skew every ranking without a sign.
+        for name, value in (self.scale | models.fingerprint(model, self.args)).items():
+            if self._prior_made_with.get(name, value) != value:
+                raise CommandError(
+                    f"the prior was estimated with another {flag(name)}; "
+                    "use the same, or estimate a new one with --prior batch"
+                )
+
+    @property
+    def scale(self) -> dict[str, object]:
+        """The options that decide what a score measures."""
+        is_chat = self.options.get("chat", self.model.has_chat_template)
+        return {"by": self.options.get("by", "sum"), "end": self.options.get("end", is_chat)}
+
+    def run(self, queries: Sequence[Query]) -> Iterator[Ranking | Exception]:
+        prompts = (query.text for query in queries)
+        options = {**self.options, "prior": self.prior}
+        return self.model.iter_rank(prompts, self.choices, return_errors=True, **options)
+
+    def finish(self, result: Ranking) -> Ranking:
+        """The best `--top`. The library's `k` would prune, and so leave probabilities unknown."""
+        kept = result[: self.args.top]
+        if len(kept) == len(result):
+            return result
+        listed = math.fsum(math.exp(each.logprob) for each in kept)
+        return Ranking(kept, min(listed, result.coverage), result.exact)
+
+    def _abstains(self, ranking: Ranking) -> bool:
+        return (ranking.best.probability or 0) < (self.args.min_probability or 0)
+
+    def remarks(self, result: Ranking) -> dict[str, bool]:
+        return {} if self.args.min_probability is None else {"abstained": self._abstains(result)}
+
+    def show(self, result: Ranking, screen: Screen | None) -> None:
+        if screen:
+            screen.ranking(result)
+        elif not self._abstains(result):
+            print_rows((each.text, f"{each.probability:.6g}") for each in result)
+        if self._abstains(result):
+            say(
+                f"abstained: the best choice, {result.best.text!r}, has a probability of "
+                f"{result.best.probability:.3g}, below {self.args.min_probability:g}"
+            )
+
+    def cells(self, result: Ranking, row: Cells) -> Cells:
+        label = "" if self._abstains(result) else result.best.text
+        cells = {"label": label, "probability": result.best.probability}
+        for place, each in enumerate(result[1 : self.args.top or 1], 2):
+            cells |= {f"label_{place}": each.text, f"probability_{place}": each.probability}
+        if self.args.label_column:
+            cells["correct"] = self._verdict(label, text_in(row, self.args.label_column))
+        return cells
+
+    def _verdict(self, label: str, truth: str) -> str:
+        if not truth.strip():
+            return ""
+        meant = truth if truth in self._exact else self._by_folded.get(fold(truth))
+        return _UNKNOWN if meant is None else "yes" if meant == label else "no"
+
+    def summarise(self, rows: Iterable[Cells]) -> dict[str, float | None]:
+        totals: Counter[str] = Counter()
+        for cells in rows:
+            verdict = cells.get("correct")
+            totals["abstained"] += not cells["label"]
+            totals["labelled"] += bool(verdict)
+            totals["answered"] += bool(verdict and cells["label"])
+            totals["correct"] += verdict == "yes"
+            totals["unknown_labels"] += verdict == _UNKNOWN
+
+        def share_correct(among: str) -> float | None:
+            return totals["correct"] / totals[among] if totals[among] else None
+
+        figures: dict[str, float | None] = {}
+        if self.args.label_column:
+            figures |= {name: totals[name] for name in ("labelled", "unknown_labels", "correct")}
+            figures["accuracy"] = share_correct("labelled")
+        if self.args.min_probability is not None:
+            figures["abstained"] = totals["abstained"]
+            if self.args.label_column:
+                figures["accuracy_when_answered"] = share_correct("answered")
+        return figures

@@ -1,0 +1,65 @@
+"""`score`: the likelihood of given texts, and of the corpus that they make."""
+
+import argparse
+from collections.abc import Iterable, Iterator, Sequence
+
+from ...options import ScoreOptions
+from ...results import Completion
+from ...results.corpus import Corpus
+from ..display import Screen, print_figures
+from ..errors import CommandError
+from ..readers.records import Cells
+from .base import Command, Messages, Query
+
+
+class ScoreCommand(Command):
+    accepted = ScoreOptions
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__(args)
+        self.settings |= {"prompt": args.prompt, "prompt_column": args.prompt_column}
+        self.takes_prompts = args.prompt is not None or args.prompt_column is not None
+        self.columns = list(_figures(Corpus()))
+
+    def query(self, text: str | Messages, prompt: str | Messages | None = None) -> Query:
+        prompt = prompt or self.args.prompt
+        if isinstance(text, list):
+            if prompt or len(text) < 2 or text[-1].get("role") != "assistant":
+                raise CommandError(
+                    "to be scored, a chat must hold the prompt and end in the answer"
+                )
+            text, prompt = text[-1].get("content", ""), text[:-1]
+        return Query(text, prompt and self._with_system(prompt))
+
+    def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
+        texts, prompts = [each.text for each in queries], [each.prompt for each in queries]
+        return self.model.iter_score(texts, prompts=prompts, return_errors=True, **self.options)
+
+    def show(self, result: Completion, screen: Screen | None) -> None:
+        if screen:
+            screen.tokens(result.tokens)
+            print()
+        print_figures(self.cells(result, {}))
+
+    def cells(self, result: Completion, row: Cells) -> Cells:
+        corpus = Corpus()
+        corpus.add(result)
+        return _figures(corpus)
+
+    def summarise(self, rows: Iterable[Cells]) -> dict[str, float | None]:
+        corpus = Corpus()
+        for cells in rows:
+            corpus.logprob += float(cells["logprob"])
+            corpus.tokens += int(cells["tokens"])
+            corpus.bytes += int(cells["bytes"])
+        return _figures(corpus)
+
+
+def _figures(corpus: Corpus) -> dict[str, float | None]:
+    return {
+        "logprob": corpus.logprob,
+        "tokens": corpus.tokens,
+        "bytes": corpus.bytes,
+        "perplexity": corpus.perplexity if corpus.tokens else None,
+        "bits_per_byte": corpus.bits_per_byte if corpus.bytes > 0 else None,
+    }

@@ -1,0 +1,78 @@
+"""The standard streams, which may be closed, full, without a reader, or not UTF-8."""
+
+import codecs
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TextIO, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+# Control characters and direction overrides: with them, a text could redraw the terminal.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 30
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with the characters that a terminal would obey written as escapes, but for `keep`."""
+    return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    """A line on standard error. If nobody reads that any more, the job still goes on."""
+    try:
+        print(f"outlines-mlx: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
+
+
+def progress(rows: Iterable[T], what: str, total: int, done: int = 0) -> Iterator[T]:
+    """`rows`, with a bar on a terminal, and in a log a line now and then."""
+    if sys.stderr.isatty() and done < total:
+        # Rows finish a batch at a time, so only the overall mean is a steady rate.
+        yield from tqdm(rows, what, total, initial=done, unit="row", smoothing=0, miniters=1)
+        return
+    started = reported = time.monotonic()
+    for count, row in enumerate(rows, done + 1):
+        yield row
+        if (now := time.monotonic()) - reported > _SECONDS_BETWEEN_LINES:
+            say(tqdm.format_meter(count, total, now - started, 0, what, unit="row", initial=done))
+            reported = now
+
+
+@contextlib.contextmanager
+def guarded_streams() -> Iterator[None]:
+    """In the block, all three streams exist and take any text. A failed write is raised."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        codecs.register_error("json_escape", _json_escape)
+        sys.stdout.reconfigure(errors="json_escape")
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard(sys.stdout)
+            raise
+
+
+def _discard(stream: TextIO) -> None:
+    """Drop what is buffered, or Python would try to write it on exit and end with status 120."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _json_escape(error: UnicodeError) -> tuple[str, int]:
+    """Unlike Python's own escapes, these leave generated JSON valid and its value the same."""
+    assert isinstance(error, UnicodeEncodeError)
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end

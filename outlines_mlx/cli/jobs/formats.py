@@ -1,0 +1,118 @@
+"""How a row of a job's output is written, and read back.
+
+A row's bytes are its `start`, which repeats the input, and the `rest`. `split` gives a file's whole
+rows. `decode` raises `ValueError`, `LookupError` or `TypeError` for bytes that are no row.
+"""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple
+
+from ...results import from_dict
+from ..commands.base import Command, Result
+from ..errors import describe
+from ..readers.records import Cells, TypedNumber, as_json, as_text, distinct, fold
+from .input import InputRow
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
+
+
+class OutputRow(NamedTuple):
+    encoded: bytes
+    number: int
+    error: str | None
+    cells: Cells
+
+
+class JsonLinesFormat:
+    header = b""
+
+    def __init__(self, command: Command) -> None:
+        self._command = command
+
+    def start(self, row: InputRow) -> bytes:
+        return self._bytes(f'{{"row": {row.number}, "input": {as_json(row.values)}, ')
+
+    def rest(self, row: InputRow, outcome: Result | Exception) -> bytes:
+        if isinstance(outcome, Exception):
+            answer: Cells = {"error": describe(outcome)}
+        else:
+            answer = {"result": outcome.to_dict(), **self._command.remarks(outcome)}
+        return self._bytes(json.dumps(answer, ensure_ascii=False, allow_nan=False)[1:] + "\n")
+
+    @staticmethod
+    def _bytes(text: str) -> bytes:
+        # These are legal in JSON, but many readers would end a line at them.
+        return _utf8(re.sub("[\x85\u2028\u2029]", lambda it: f"\\u{ord(it[0]):04x}", text))
+
+    def split(self, file: BinaryIO) -> Iterator[bytes]:
+        return (line for line in file if line.endswith(b"\n"))
+
+    def decode(self, encoded: bytes) -> OutputRow:
+        line = json.loads(encoded, parse_float=TypedNumber)  # A true label may be a number.
+        if "error" in line:
+            return OutputRow(encoded, line["row"], line["error"], {})
+        cells = self._command.cells(from_dict(line["result"]), line["input"])
+        return OutputRow(encoded, line["row"], None, cells)
+
+
+class CsvFormat:
+    """With the byte-order mark by which Excel knows UTF-8."""
+
+    def __init__(self, command: Command, input_columns: Sequence[str]) -> None:
+        self._command, self._inputs = command, input_columns
+        own = ["row", *command.columns, "error"]
+        taken = set(map(fold, own))
+        renamed = (f"input_{name}" if fold(name) in taken else name for name in input_columns)
+        self.header = codecs.BOM_UTF8 + _csv_line(["row", *distinct(renamed, own), *own[1:]])
+
+    def start(self, row: InputRow) -> bytes:
+        return (
+            _csv_line([row.number, *map(row.values.get, self._inputs)]).removesuffix(b"\r\n") + b","
+        )
+
+    def rest(self, row: InputRow, outcome: Result | Exception) -> bytes:
+        if isinstance(outcome, Exception):
+            return _csv_line([*[""] * len(self._command.columns), describe(outcome)])
+        cells = self._command.cells(outcome, row.values)
+        return _csv_line([*map(cells.get, self._command.columns), ""])
+
+    def split(self, file: BinaryIO) -> Iterator[bytes]:
+        lines, quotes = [], 0
+        for line in file:
+            lines.append(line)
+            quotes += line.count(b'"')
+            if quotes % 2 == 0 and line.endswith(b"\n"):  # Else the break is inside a cell.
+                yield b"".join(lines)
+                lines.clear()
+
+    def decode(self, encoded: bytes) -> OutputRow:
+        try:
+            ((number, *cells, error),) = csv.reader(io.StringIO(encoded.decode(), newline=""))
+        except csv.Error as problem:
+            raise ValueError(problem) from problem
+        results = zip(self._command.columns, cells[len(self._inputs) :], strict=True)
+        return OutputRow(encoded, int(number), error or None, dict(results))
+
+
+OutputFormat = JsonLinesFormat | CsvFormat
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # JSON input can hold half a surrogate pair.
+
+
+def _csv_line(values: Iterable[object]) -> bytes:
+    line = io.StringIO()
+    csv.writer(line).writerow(_inert(as_text(value)) for value in values)
+    return _utf8(line.getvalue())
+
+
+def _inert(cell: str) -> str:
+    """A leading apostrophe makes a spreadsheet show as text what it would otherwise run."""
+    return "'" + cell if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

@@ -1,0 +1,237 @@
+"""A job's steps: check, estimate the prior, run the rows, and sum up."""
+
+import argparse
+import contextlib
+import json
+import math
+import random
+import signal
+import statistics
+import threading
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from typing import NoReturn, TypeVar
+
+from ...results import Ranking
+from .. import display, models
+from ..commands import ChoiceCommand
+from ..commands.base import Command, Query, Result
+from ..console import progress, say
+from ..errors import CommandError, Status, Stopped, UsageError, flag
+from ..readers.records import Cells
+from .formats import CsvFormat, JsonLinesFormat
+from .input import InputFile, InputRow, chunks
+from .output import OutputChanged, OutputFile, Settings
+from .processes import ProcessGroup
+
+T = TypeVar("T")
+
+PRIOR_SAMPLE_ROWS = 1000
+_PRIOR_SAMPLE_SEED = 0
+_LOADER_FLAGS = ("dtype", "end_token", "context_length")
+
+
+def run(command: Command, args: argparse.Namespace) -> Status:
+    group, job = ProcessGroup(), None
+    try:
+        with _stopping_tidily(), contextlib.ExitStack() as resources:
+            job = FileJob(command, args, group)
+            job.prepare(resources)
+            job.work()
+            summary = job.output and job.sum_up(job.output)
+    except (Exception, KeyboardInterrupt) as error:
+        if job and job.has_begun and not isinstance(error, UsageError | OutputChanged):
+            error.add_note(job.how_to_go_on())
+        elif group.size > 1:  # The launcher reports success whatever its processes do.
+            error.add_note(f"the job is unfinished (rank {group.rank})")
+        raise
+    return job.report(summary) if summary else Status.OK
+
+
+class FileJob:
+    """Every process of the group takes the same steps. Only the leader has an `output`."""
+
+    def __init__(self, command: Command, args: argparse.Namespace, group: ProcessGroup) -> None:
+        self.command, self.args, self.group = command, args, group
+        self.input = InputFile(args, command.query)
+        is_csv = args.output.suffix.lower() == ".csv"
+        self.format = CsvFormat(command, self.input.columns) if is_csv else JsonLinesFormat(command)
+        self.output: OutputFile | None = None
+        self.has_begun = False
+        self._done = 0
+        self._to_retry: list[int] = []
+        self._first_failure = ""
+        # The rankings of the prior's sample by row, compressed, to save computing them again.
+        self._sampled: dict[int, bytes] = {}
+
+    def prepare(self, resources: contextlib.ExitStack) -> None:
+        """Check all that can be checked, quickest first, and only then touch the output."""
+        command, args = self.command, self.args
+        settings = {"command": args.command, **self.input.settings, **command.settings}
+        settings |= {name: getattr(args, name) for name in _LOADER_FLAGS}
+        settings["chat_template"] = models.chat_template(args)
+        if self.group.leads:
+            self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))
+            self.output.check(settings, partly=True)
+
+        command.prepare(models.load(args))
+        fingerprint = models.fingerprint(command.model, args)
+        settings |= fingerprint
+        for rank, theirs in enumerate(everyones := self.group.gather(settings)):
+            for name in everyones[0] | theirs:
+                if everyones[0].get(name) != theirs.get(name):
+                    raise CommandError(f"rank {rank} has another {flag(name)} than rank 0")
+        if self.output:
+            self._take_over(self.output, settings)
+        if isinstance(command, ChoiceCommand) and args.prior == "batch":
+            saved = self.group.from_leader(self.output and self.output.prior)
+            command.prior = saved or self._estimate_prior(command.choices)
+            if self.output:
+                self.output.save_prior(command.prior, made_with=command.scale | fingerprint)
+
+    def _take_over(self, output: OutputFile, settings: Settings) -> None:
+        """Go on from the rows that an earlier run left."""
+        output.check(settings)
+        inputs = iter(self.input)
+        for row in output.rows():
+            self._done += 1
+            if not self.args.retry_failed:
+                continue
+            start = self.format.start(next(inputs))
+            if row.error is not None:
+                self._to_retry.append(row.number)
+            elif not row.encoded.startswith(start):  # Only the failed rows may have been mended.
+                raise output.refusal(f"row {row.number} has a result, but its input has changed")
+        self.input.check_unchanged()
+        output.begin(settings)
+        self.has_begun = True
+        if self._done:
+            say(f"{output.path} already has {self._done:,} of {self.input.total:,} rows")
+
+    def _estimate_prior(self, choices: list[str]) -> dict[str, float]:
+        """As `Model.estimate_prior` on a sample, but it keeps the rankings and skips bad rows."""
+
+        def scores_of(row: InputRow, outcome: Result | Exception) -> dict[str, float] | None:
+            if not isinstance(outcome, Ranking):
+                return None
+            self._sampled[row.number] = zlib.compress(json.dumps(outcome.to_dict()).encode())
+            return {each.text: each.score for each in outcome}
+
+        total = self.input.total
+        sample = random.Random(_PRIOR_SAMPLE_SEED).sample(
+            range(total), min(PRIOR_SAMPLE_ROWS, total)
+        )
+        usable = [each for _, each in self._run("prior", set(sample), scores_of) if each]
+        if len(usable) < 2:
+            raise CommandError(
+                f"--prior batch needs at least two rows that can be ranked, and found {len(usable)}"
+            )
+        return {text: statistics.fmean(scores[text] for scores in usable) for text in choices}
+
+    def work(self) -> None:
+        def encoded(row: InputRow, outcome: Result | Exception) -> str:
+            result = outcome if isinstance(outcome, Exception) else self.command.finish(outcome)
+            return (self.format.start(row) + self.format.rest(row, result)).decode()
+
+        done, to_retry = self.group.from_leader([self._done, self._to_retry])
+        for chunk in chunks(self._run("retry", set(to_retry), encoded), lambda row: len(row[1])):
+            if self.output:
+                self.output.replace({number: text.encode() for number, text in chunk})
+        for _, text in self._run("rows", range(done, self.input.total), encoded, done):
+            if self.output:
+                self.output.append(text.encode())
+                self._done += 1
+
+    def _run(
+        self,
+        title: str,
+        numbers: Collection[int],
+        digest: Callable[[InputRow, Result | Exception], T],
+        done: int = 0,
+    ) -> Iterator[tuple[int, T]]:
+        """Run these rows, each process its share. Gives all their digests (JSON data) in order."""
+
+        def own_digests() -> Iterator[T]:
+            own = (r for r in self.input if r.number in numbers and self.group.owns(r.number))
+            for chunk in chunks(own, lambda row: row.size):
+                steps = [self._sampled_ranking(row.number) or row.query for row in chunk]
+                answers = self.command.run([step for step in steps if isinstance(step, Query)])
+                for row, step in zip(chunk, steps, strict=True):
+                    outcome = next(answers) if isinstance(step, Query) else step
+                    self.input.check_unchanged()
+                    yield digest(row, outcome)
+            self.input.check_unchanged()  # The rows may have ended early.
+
+        ordered = numbers if isinstance(numbers, range) else sorted(numbers)
+        rows = self.group.in_order(ordered, own_digests())
+        return progress(rows, title, done + len(numbers), done) if self.group.leads else rows
+
+    def _sampled_ranking(self, number: int) -> Ranking | None:
+        if number not in self._sampled:
+            return None
+        from ...policies.priors import with_prior  # It imports MLX.
+
+        assert isinstance(self.command, ChoiceCommand) and self.command.prior
+        plain = Ranking.from_dict(json.loads(zlib.decompress(self._sampled.pop(number))))
+        return with_prior(plain, self.command.prior, k=None)
+
+    def sum_up(self, output: OutputFile) -> dict[str, float | None]:
+        """The summary is counted from the rows as stored, so resuming cannot change it."""
+        counts = {"rows": self.input.total, "failed": 0}
+
+        def results() -> Iterator[Cells]:
+            for row in output.rows():
+                if row.error is None:
+                    yield row.cells
+                else:
+                    counts["failed"] += 1
+                    self._first_failure = self._first_failure or f"row {row.number}: {row.error}"
+
+        output.sync()
+        figures = self.command.summarise(results())
+        summary = {
+            name: value if value is not None and math.isfinite(value) else None
+            for name, value in {**counts, **figures}.items()
+        }
+        output.note(finished=True, summary=summary)
+        return summary
+
+    def report(self, summary: dict[str, float | None]) -> Status:
+        figures = {**summary, "output": str(self.args.output)}
+        if self.args.json:
+            print(json.dumps(figures))
+        else:
+            display.print_figures(figures)
+        if not summary["failed"]:
+            return Status.OK
+        say(
+            f"{summary['failed']:,} of {summary['rows']:,} rows failed; "
+            f"the first is {self._first_failure}; --retry-failed runs them again"
+        )
+        return Status.ROWS_FAILED
+
+    def how_to_go_on(self) -> str:
+        command = "the same command" + " without --overwrite" * bool(self.args.overwrite)
+        remedy = f"{command} resumes it"
+        if not self.input.has_same_content():
+            remedy = (
+                f"if those rows are still the same in {self.input.path}, {command} with "
+                "--retry-failed resumes it, and if not, --overwrite starts again"
+            )
+        return (
+            f"the job is unfinished, with {self._done:,} of {self.input.total:,} rows in "
+            f"{self.args.output}; {remedy}"
+        )
+
+
+@contextlib.contextmanager
+def _stopping_tidily() -> Iterator[None]:
+    """Treat SIGTERM, which the launcher and schedulers send, like Ctrl-C."""
+
+    def stop(*_: object) -> NoReturn:
+        raise Stopped("stopped by SIGTERM")
+
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield

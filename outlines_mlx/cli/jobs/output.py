@@ -1,0 +1,219 @@
+"""A job's output, and beside it the job file, which records what made it.
+
+Rows are appended in order. The output is thus its own log: a job resumes after its last whole row,
+and no second file has to be kept in step with it.
+"""
+
+import argparse
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from ..console import say
+from ..errors import CommandError, flag
+from ..readers.small_files import PRIOR_VERSION, read_json
+from .formats import OutputFormat, OutputRow
+
+# All that decides a job's results, as JSON data by the name of a flag.
+Settings = Mapping[str, object]
+
+VERSION = 1
+_SECONDS_BETWEEN_SYNCS = 5
+# Settings that no single flag stands for.
+_SPOKEN = {"choice": "list of choices", "command": "command", "chats": "reading of chats"}
+# What may differ under --retry-failed: the settings that mend a failed row.
+_REMEDIES = {"input", "max_tokens", "on_limit", "retries", "context_length"}
+
+
+class OutputChanged(CommandError):
+    """The output is not as this job would have left it, so the job cannot go on with it."""
+
+
+class OutputFile:
+    """Holds a lock, so that two jobs cannot write one file. Nothing is changed before `begin`."""
+
+    def __init__(self, args: argparse.Namespace, format: OutputFormat, total: int) -> None:
+        self.path: Path = args.output
+        self._job_path = self.path.with_name(self.path.name + ".job.json")
+        self._prior_path = self.path.with_name(self.path.name + ".prior.json")
+        self._args, self._format, self._total = args, format, total
+        self._makes_prior = getattr(args, "prior", None) == "batch"
+        self._job: dict[str, Any] = {}  # What the job file holds, if it is this job's.
+        self._kept_bytes = 0  # What an earlier run left that is sound, and all written since.
+        self._synced = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._is_placeholder = not os.path.lexists(self.path)
+        self._open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_placeholder:
+            self.path.unlink(missing_ok=True)
+        self._file.close()
+
+    def _open(self) -> None:
+        self._file: BinaryIO = self.path.open("ab", buffering=0)
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise CommandError(f"another job is writing {self.path}") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+
+    def refusal(self, problem: str) -> OutputChanged:
+        return OutputChanged(
+            f"{problem}; name another --output, or pass --overwrite to start again"
+        )
+
+    def check(self, settings: Settings, *, partly: bool = False) -> None:
+        """Refuse to touch what was not made with `settings`, or `partly` those known so far."""
+        self._job, header = {}, self._format.header
+        with self.path.open("rb") as file:
+            has_rows = file.read(len(header) + 1) not in (b"", header)
+        earlier = self.path if has_rows else self._prior_path
+        if self._args.overwrite or not (has_rows or (self._makes_prior and earlier.exists())):
+            return
+        if not self._job_path.exists():
+            raise self.refusal(f"{earlier} exists, and no record says what made it")
+        job = self._read_job()
+        old, free = job["settings"], _REMEDIES if self._args.retry_failed else set()
+        for name in settings if partly else {**settings, **old}:
+            # As text, because the order of a schema's keys decides that of the output.
+            if name not in free and json.dumps(old.get(name)) != json.dumps(settings.get(name)):
+                what = _SPOKEN.get(name, flag(name))
+                raise self.refusal(f"{earlier} was made with another {what}")
+        if job.get("rows") != self._total and not self._args.retry_failed:
+            raise self.refusal(f"{earlier} was made by a release that found other rows in --input")
+        self._job = job
+
+    def _read_job(self) -> dict[str, Any]:
+        try:
+            job = read_json(self._job_path)
+            if (version := job["version"]) == VERSION and isinstance(job["settings"], dict):
+                return job
+            problem = f"has version {version!r}, and this release resumes version {VERSION}"
+        except (CommandError, KeyError, TypeError):
+            problem = "is damaged"
+        raise self.refusal(f"{self._job_path} {problem}")
+
+    def rows(self) -> Iterator[OutputRow]:
+        """The whole rows so far, if `check` has found them to be this job's."""
+        if not self._job:
+            return
+        header, count = self._format.header, 0
+        with self.path.open("rb") as file:
+            start = file.read(len(header))
+            if not header.startswith(start):
+                raise self.refusal(f"the header of {self.path} is not that of this job")
+            self._kept_bytes = len(header) if start == header else 0
+            for encoded in self._format.split(file):
+                row = None
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    row = self._format.decode(encoded)
+                if row is None or row.number != count:
+                    raise self.refusal(f"{self.path} has been edited at row {count}")
+                if count == self._total:
+                    raise self.refusal(f"{self.path} has more rows than the input")
+                self._kept_bytes += len(encoded)
+                count += 1
+                yield row
+            if count == self._total and file.tell() > self._kept_bytes:
+                raise self.refusal(f"{self.path} has been edited after its last row")
+
+    def begin(self, settings: Settings) -> None:
+        """Drop what follows the last whole row, or everything if the job starts anew."""
+        # In this order, no moment shows old rows under a new job file.
+        if self.path.stat().st_size != self._kept_bytes:
+            self._file.truncate(self._kept_bytes)
+            self.sync()
+        if self._makes_prior and not self._job:
+            self._prior_path.unlink(missing_ok=True)
+        self._is_placeholder = False
+        prior = self.prior
+        self._job = {"version": VERSION, "type": "job", "finished": False, "rows": self._total}
+        self.note(model=self._args.model, settings=settings, prior=prior, summary=None)
+        if not self._kept_bytes:
+            self.append(self._format.header)
+
+    @property
+    def prior(self) -> dict[str, float] | None:
+        """The estimated prior that the rows so far were ranked with."""
+        return self._job.get("prior")
+
+    def save_prior(self, scores: Mapping[str, float], made_with: Settings) -> None:
+        self.note(prior=scores)
+        if not self._prior_path.exists():
+            stamp = {"version": PRIOR_VERSION, "type": "prior"}
+            _write_json(self._prior_path, {**stamp, "made_with": made_with, "scores": scores})
+            say(f"saved the prior; for other files, pass --prior {self._prior_path}")
+
+    def note(self, **facts: object) -> None:
+        self._job |= facts
+        _write_json(self._job_path, self._job)
+
+    def append(self, encoded: bytes) -> None:
+        with _naming(self.path):
+            while encoded:
+                written = self._file.write(encoded)
+                self._kept_bytes += written
+                encoded = encoded[written:]
+            if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
+                self.sync()
+
+    def replace(self, rows: Mapping[int, bytes]) -> None:
+        """Put these rows in place of those that have their numbers."""
+        with _replacing(self.path.resolve()) as draft, self.path.open("rb") as old:
+            shutil.copymode(self.path, draft.name)
+            draft.write(old.read(len(self._format.header)))
+            draft.writelines(rows.get(n, each) for n, each in enumerate(self._format.split(old)))
+            self.sync()
+            self._kept_bytes = draft.tell()
+        with self._file:  # The lock is on the old file, so take one on the new.
+            self._open()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        # An editor saves a new file under the old name, and later rows would go to the lost one.
+        if not self.path.exists() or self.path.stat().st_size != self._kept_bytes:
+            raise OutputChanged(
+                f"{self.path} was removed or changed while the job was writing it; "
+                "the same command goes on from the rows that it holds now"
+            )
+        self._synced = time.monotonic()
+
+
+def _write_json(path: Path, value: object) -> None:
+    with _replacing(path) as draft:
+        text = json.dumps(value, ensure_ascii=False, indent=2) + "\n"
+        draft.write(text.encode(errors="backslashreplace"))
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A draft that replaces `path` in one step: a kill or a full disk leaves the old or the new."""
+    draft = path.with_name(path.name + ".tmp")
+    try:
+        with _naming(path), draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The error of a failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
