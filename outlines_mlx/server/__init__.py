@@ -1,4 +1,8 @@
-"""An OpenAI-compatible server. It translates requests, adds them to one loop, and presents them."""
+"""An OpenAI-compatible server.
+
+Each wire format (`chat`, `completions`) turns a request into questions. One `worker` answers them
+all with the policy in `answers`, and `replies` puts the answers together.
+"""
 
 try:
     import fastapi  # noqa: F401

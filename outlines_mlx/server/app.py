@@ -13,10 +13,11 @@ from starlette.types import Send
 from ..errors import OutlinesMLXError
 from .access import Guard
 from .backend import Backend
-from .bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .bodies import DetokenizeBody, TokenizeBody
+from .chat import ChatBody
+from .completions import CompletionBody
 from .errors import ApiError, as_api_error
-from .logprobs import Json
-from .replies import Reply
+from .replies import Json, Reply, WireFormat
 from .transport import Attended, read_body, send_events, send_json
 from .worker import Worker
 
@@ -38,7 +39,7 @@ class Service:
     async def completions(self, request: Request) -> Response:
         return Attended(functools.partial(self._reply, await read_body(request, CompletionBody)))
 
-    async def _reply(self, body: ChatBody | CompletionBody, send: Send) -> None:
+    async def _reply(self, body: WireFormat, send: Send) -> None:
         with self._places(body.choice_count):
             reply = await run_in_threadpool(Reply, self._backend, body, self._name)
             with self._worker.running(reply.requests) as feed:

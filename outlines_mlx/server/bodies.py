@@ -1,14 +1,22 @@
-"""The request bodies. A field that is not listed here is refused, so none is silently ignored."""
+"""What the request bodies share. A field that is not listed is refused, so none is ignored."""
 
+import contextlib
+import dataclasses
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from outlines.types import CFG, Regex
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
+from ..constraints.constraint import Language
+from ..options import OPTIONS, Options, Rule
+from ..text.prompts import Prompt
 from . import limits
-from .errors import ApiError
+from .backend import Backend
+from .errors import ApiError, blaming
+from .penalties import Penalties
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 # For fields that have no bearing on the result.
@@ -32,18 +40,6 @@ class Body(BaseModel):
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text":
-            raise ValueError(f"only parts of type 'text' are supported, not {kind!r}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part needs a string as its 'text'")
-    return "".join(part["text"] for part in content)
 
 
 def _decoded(schema: Any) -> Any:
@@ -88,27 +84,48 @@ class StructuredOutputs(Body):
             raise ValueError("give exactly one of choice, regex, json, json_object and grammar")
         return self
 
+    @property
+    def output_type(self) -> object:
+        if self.choice is not None:
+            return self.choice
+        if self.regex is not None:
+            return Regex(self.regex)
+        if self.grammar is not None:
+            return CFG(self.grammar)
+        return dict if self.definition is None else self.definition
+
 
 class StreamOptions(Body):
     include_usage: bool = False
     include_obfuscation: Unused = None
 
 
-class Generation(Body):
-    """What the two endpoints share."""
+def _field_for(rule: Rule) -> Any:
+    def check(value: object) -> object:
+        if not rule.is_legal(value):
+            raise ValueError(f"Input should be {rule.expected}")
+        return value
+
+    return Annotated[object, BeforeValidator(check)], None
+
+
+# The library's options that a request takes under their own names and rules.
+_SERVED = {name: _field_for(option.rule) for name, option in OPTIONS.items() if option.served}
+_ServedOptions: Any = create_model("ServedOptions", __base__=Body, **_SERVED)
+
+
+class Generation(_ServedOptions):
+    """The fields of every request that generates, where the API has rules of its own for them."""
 
     model: str | None = None
     n: int = Field(1, ge=1, le=limits.SAMPLES)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    seed: int | None = None
     stop: Annotated[
         list[Annotated[str, Field(max_length=limits.STOP_LENGTH)]],
-        Field(max_length=limits.STOP_STRINGS),
         BeforeValidator(_listed),
-    ] = []
+    ] = Field([], max_length=limits.STOP_STRINGS)
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
     ] = Field({}, fail_fast=True)
@@ -139,127 +156,55 @@ class Generation(Body):
             )
         return self
 
-
-class CompletionBody(Generation):
-    prompt: list[Any]  # Each is text or a list of token ids.
-    max_tokens: int | None = Field(None, ge=0)
-    logprobs: TopCount | None = None
-    echo: bool = False
-    best_of: int | None = None
-    suffix: str = ""
-
     @property
-    def choice_count(self) -> int:
-        return len(self.prompt) * self.n
+    def _penalty(self) -> str | None:
+        names = ("frequency_penalty", "presence_penalty")
+        return next((name for name in names if getattr(self, name)), None)
 
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _as_prompts(cls, given: Any) -> Any:
-        def is_prompt(value: Any) -> bool:
-            is_ids = isinstance(value, list) and all(type(each) is int for each in value)
-            return is_ids or isinstance(value, str)
+    def options(self, backend: Backend, prompt: Prompt, limit: int, top: int) -> Options:
+        penalties = Penalties(self.frequency_penalty, self.presence_penalty, len(prompt.tokens))
+        given = {name: getattr(self, name) for name in _SERVED} | {
+            "temperature": self.temperature if self.top_p else 0.0,  # top_p 0 keeps one token.
+            "top_p": self.top_p or None,
+            "top_k": max(self.top_k, 0),
+            "stop_at": [stop for stop in self.stop if stop],
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+            "logits_processors": [penalties] if self._penalty else None,
+            "top_logprobs": top,
+            "chat": prompt.is_chat,
+        }
+        try:
+            # The limit is set afterwards, because only a request may have one of zero.
+            return dataclasses.replace(backend.options(given), max_tokens=limit)
+        except ValueError as error:
+            raise ApiError(str(error)) from None
 
-        if is_prompt(given):
-            return [given]
-        if isinstance(given, list) and all(map(is_prompt, given)):
-            return given
-        raise ValueError("Input should be text, a list of token ids, or a list of either")
-
-    @model_validator(mode="after")
-    def _asks_for_no_more(self) -> Self:
-        if self.best_of not in (None, 1, self.n):
-            raise ApiError("best_of is not supported unless it equals n", "best_of")
-        if self.suffix:
-            raise ApiError("suffix is not supported", "suffix")
-        return self
-
-
-class FunctionCall(Body):
-    name: str
-    arguments: str
-    parsed_arguments: Unused = None
-
-
-class ToolCall(Body):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-    index: Unused = None
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
-    name: str | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
-    tool_call_id: str | None = None
-    # Clients send a reply's message back as they got it.
-    annotations: Unused = None
-    parsed: Unused = None
-    reasoning: Unused = None
-    reasoning_content: Unused = None
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError("only an assistant's message can have tool_calls")
-        if "content" not in self.model_fields_set and not self.tool_calls:
-            raise ValueError("a message needs content")
-        return self
+    def language(self, backend: Backend) -> Language | None:
+        if outputs := self.structured_outputs:
+            param = "structured_outputs"
+            output_type, whitespace_pattern = outputs.output_type, outputs.whitespace_pattern
+        elif self.response_format.type != "text":
+            param, named = "response_format", self.response_format.json_schema
+            output_type, whitespace_pattern = named.definition if named else dict, None
+        else:
+            return None
+        with compiling(param, param):
+            language = backend.language(output_type, whitespace_pattern)
+        if len(language.choices) > limits.RANKED_CHOICES:
+            raise ApiError(f"{param}: past the limit of {limits.RANKED_CHOICES:,} choices", param)
+        with blaming(param):  # Here, because choices are tokenised on the model's thread.
+            backend.check_characters("a choice", max(map(len, language.choices), default=0))
+        if language.choices and (penalty := self._penalty):
+            raise ApiError(f"{penalty} works token by token, but choices are ranked whole", penalty)
+        return language
 
 
-class Function(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
-    description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
-    strict: Unused = None
-
-
-class Tool(Body):
-    type: Literal["function"]
-    function: Function
-
-
-class TemplateSettings(Body):
-    enable_thinking: bool | None = None
-
-
-class ChatBody(Generation):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-    tools: list[Tool] = Field([], max_length=limits.TOOLS)
-    tool_choice: Any = None  # `tools.callable_functions` reads it.
-    reasoning_effort: Effort | None = None
-    chat_template_kwargs: TemplateSettings = TemplateSettings()
-    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
-    verbosity: Literal["medium"] = "medium"
-    parallel_tool_calls: Unused = None  # It permits several calls, and there is always one.
-    metadata: Unused = None
-    prediction: Unused = None
-    prompt_cache_key: Unused = None
-    prompt_cache_options: Unused = None
-    prompt_cache_retention: Unused = None
-    safety_identifier: Unused = None
-    service_tier: Unused = None
-    store: Unused = None
-
-    @property
-    def effort(self) -> Effort:
-        is_enabled = self.chat_template_kwargs.enable_thinking
-        return self.reasoning_effort or ("medium" if is_enabled else "none")
-
-    @model_validator(mode="after")
-    def _chat_fields_agree(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ApiError("max_tokens and max_completion_tokens differ", "max_tokens")
-        if self.chat_template_kwargs.enable_thinking is (self.effort == "none"):
-            raise ApiError("reasoning_effort contradicts enable_thinking", "reasoning_effort")
-        return self
+@contextlib.contextmanager
+def compiling(param: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # ConstraintError is one.
+        raise ApiError(f"{what}: {error}", param, code="invalid_constraint") from None
 
 
 class TokenizeBody(Body):

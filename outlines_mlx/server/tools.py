@@ -1,9 +1,11 @@
-"""Function calls, written as one line of JSON so that they work with any chat template."""
+"""Messages and tools. A call is written as one line of JSON, so it works with any chat template."""
 
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
 
 from ..constraints.choices import choice_language
 from ..constraints.constraint import Language
@@ -11,19 +13,78 @@ from ..engine.protocol import Policy
 from ..policies.rank import pick, rank
 from ..policies.task import Task
 from ..results import Ranking
-from .bodies import ChatBody, Function, Message
+from .bodies import Body, Unused
 from .errors import ApiError
 
 # Cut where tokenizers cut, so that the model meets each piece as it has in training.
 _BEFORE_NAME, _AFTER_NAME, _BEFORE_ARGUMENTS = '{"name": "', '",', ' "arguments":'
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def callable_functions(body: ChatBody) -> list[Function]:
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind != "text":
+            raise ValueError(f"only parts of type 'text' are supported, not {kind!r}")
+        if not isinstance(part.get("text"), str):
+            raise ValueError("a text part needs a string as its 'text'")
+    return "".join(part["text"] for part in content)
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str
+    parsed_arguments: Unused = None
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: Unused = None
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    # Clients send a reply's message back as they got it.
+    annotations: Unused = None
+    parsed: Unused = None
+    reasoning: Unused = None
+    reasoning_content: Unused = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant's message can have tool_calls")
+        if "content" not in self.model_fields_set and not self.tool_calls:
+            raise ValueError("a message needs content")
+        return self
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    description: str = ""
+    parameters: dict[str, Any] = Field(_NO_PARAMETERS)
+    strict: Unused = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+def callable_functions(tools: Sequence[Tool], tool_choice: object) -> list[Function]:
     """The functions of which the reply must call one. Empty if it is to be text."""
-    functions = {tool.function.name: tool.function for tool in body.tools}
-    if len(functions) < len(body.tools):
+    functions = {tool.function.name: tool.function for tool in tools}
+    if len(functions) < len(tools):
         raise ApiError("two tools have the same name", "tools")
-    match body.tool_choice:
+    match tool_choice:
         case "none":
             return []
         case None | "auto" if not functions:

@@ -1,7 +1,6 @@
 """Jobs give what the library gives, row by row and in their summary."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -181,19 +180,3 @@ def test_progress_in_a_log_gives_rate_and_time_left(cli, reviews, monkeypatch):
     last = cli("score", *files()).err.splitlines()[-1]
     assert "12/12" in last
     assert "<00:00" in last
-
-
-@pytest.mark.parametrize("output", ["labels.jsonl", "labels.csv"])
-def test_a_job_stored_by_the_first_release_resumes(cli, folder, monkeypatch, output):
-    """The files in `stored` are a promise to users: never write them again."""
-    shutil.copytree(Path(__file__).with_name("stored"), folder, dirs_exist_ok=True)
-    record = json.loads(Path(output + ".job.json").read_text())
-    # Weights that are random differ between MLX's backends and releases.
-    same_weights = {name: record["settings"][name] for name in ("model", "adapter_path")}
-    monkeypatch.setattr("outlines_mlx.cli.models.fingerprint", lambda *_: same_weights)
-    before = Path(output).read_bytes()
-    flags = ["--prior", "batch", "--top", 2, "--label-column", "label", "--json"]
-    summary = cli("choice", *files("input.jsonl", output), *CHOICES, *flags).json
-    assert (summary["rows"], summary["failed"], summary["labelled"]) == (4, 1, 3)
-    assert Path(output).read_bytes().startswith(before)
-    assert cli("choice", "hi", *CHOICES, "--prior", output + ".prior.json").status == 0

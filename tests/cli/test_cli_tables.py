@@ -127,7 +127,11 @@ def test_a_bad_line_spoils_only_its_own_row():
         ("a.csv", "Title\nid;body\n1;a", "no column 'text', only 'id', 'body'"),
         ("a.csv", "Text,TEXT\na,b", "2 columns named 'text'"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote opens and is not closed"),
-        ("a.csv", b"text\n" + "é\n".encode() * 30_000 + b"\xe9\n", "line 30002: this is not UTF-8"),
+        (
+            "a.csv",
+            b"text\n" + "café au lait\n".encode() * 9000 + b"\xe9\n",
+            "line 9002: this is not UTF-8",
+        ),
         ("a.csv", "text\nпривет".encode("cp1251"), "--encoding"),
         ("a.csv", "text\nこんにちは".encode("shift_jis"), "--encoding"),
         ("a.json", '[\n"a",\n"b" "c"]', "line 3: not valid JSON"),

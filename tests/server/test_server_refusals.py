@@ -12,7 +12,8 @@ from openai.types.chat import completion_create_params as chat_reference
 from serving import HELLO, error_in, schema_format
 
 from outlines_mlx.server import Server, limits
-from outlines_mlx.server.bodies import ChatBody, CompletionBody
+from outlines_mlx.server.chat import ChatBody
+from outlines_mlx.server.completions import CompletionBody
 
 JSON = {"content-type": "application/json"}
 PAIR = {"choice": ["a", "b"]}
@@ -42,6 +43,8 @@ def user(content):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "differ"),
         ({"temperature": -1}, "temperature"),
+        ({"min_p": 2}, "min_p: Input should be between 0 and 1"),
+        ({"seed": "1"}, "seed: Input should be an integer"),
         ({"n": limits.SAMPLES + 1}, "less than or equal to 128"),
         ({"stop": ["a"] * 65}, "at most 64"),
         ({"logit_bias": {"yes": 1}}, "logit_bias"),

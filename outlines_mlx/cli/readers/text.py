@@ -76,7 +76,8 @@ def _sample(path: Path) -> bytes:
     first = b""
     with path.open("rb") as file:
         while block := bytearray(file.read(_SAMPLE_BYTES)):
-            while not block[-2:].isascii() and (more := file.read(4)):  # End between characters.
+            # End between characters: on a space, punctuation or digit, at a multiple of 4 bytes.
+            while block[-1] > ord("9") and (more := file.read(4)):
                 block += more
             if not block.isascii():
                 return bytes(block)
