@@ -82,7 +82,7 @@ class Rule(NamedTuple):
     placeholder: str | None = None
 
 
-class Option(NamedTuple):
+class Declaration(NamedTuple):
     default: Any
     rule: Rule
     help: str
@@ -90,7 +90,7 @@ class Option(NamedTuple):
 
 
 def _option(default: Any, rule: Rule, help: str, *, served: bool = False) -> Any:
-    metadata = {"option": Option(default, rule, help, served)}
+    metadata = {"option": Declaration(default, rule, help, served)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -217,4 +217,6 @@ class Options:
         return cls(**values)
 
 
-OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Options)}
+OPTIONS: dict[str, Declaration] = {
+    field.name: field.metadata["option"] for field in dataclasses.fields(Options)
+}

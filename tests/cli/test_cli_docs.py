@@ -1,25 +1,44 @@
-"""The examples in the manual and in `--help` run, and the manual names every flag."""
+"""The examples in the manual and in `--help` run and print what is shown; every flag is named."""
 
+import csv
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
-from cli_support import SCHEMA
+from cli_support import SCHEMA, read_output
 
 from outlines_mlx.cli import arguments
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text("utf-8")
+TICKETS, LABELS = re.findall(r"```csv\n(.*?)```", MANUAL, re.DOTALL)
+
+
+@pytest.mark.real_model
+def test_the_examples_print_what_is_shown(smollm, cli, monkeypatch):
+    monkeypatch.setattr("outlines_mlx.loading.load", lambda *args, **kwargs: smollm)
+    Path("tickets.csv").write_text(TICKETS)
+    examples = re.findall(r"```sh\noutlines-mlx ([^`]*)```\n\n```text\n([^`]*)```", MANUAL)
+    assert len(examples) == 2
+    monkeypatch.setenv("NO_COLOR", "1")
+    for (command, shown), is_terminal in zip(examples, [False, True], strict=True):
+        monkeypatch.setattr(sys.stdout, "isatty", lambda answer=is_terminal: answer)
+        assert cli(*shlex.split(command.replace("\\\n", ""))).out == shown
+    for row, shown in zip(
+        read_output("labels.csv"), csv.DictReader(LABELS.splitlines()), strict=True
+    ):
+        written, rounded = (float(each.pop("probability") or 0) for each in (row, shown))
+        assert (row, written) == (shown, pytest.approx(rounded, abs=0.011))
 
 
 def test_the_examples_run(cli):
     Path("ticket.json").write_text(json.dumps(SCHEMA))
-    Path("topics.txt").write_text("billing\nshipping\nother\n")
+    Path("topics.txt").write_text("billing\nshipping\n")
     Path("more.jsonl").write_text('{"text": "Hello"}\n')
-    Path("tickets.csv").write_text(
-        "subject,text,topic,reply\nBill,Charged twice,billing,Sorry\nBox,It is late,shipping,Soon\n"
-    )
+    Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}\n')
+    Path("tickets.csv").write_text(TICKETS.removesuffix(",shipping\n"))
     script = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)).replace("\\\n", "")
     lines = script.splitlines()
     assert len(lines) > 10
@@ -27,7 +46,8 @@ def test_the_examples_run(cli):
     for line in lines + re.findall(r"^  (outlines-mlx .*)", shown, re.MULTILINE):
         _, words = re.split(r"outlines[-_]mlx ", line)  # The launcher has tests of its own.
         done = cli(*shlex.split(words))
-        assert done.status == 0, (line, done.err)
+        is_cut_short = line.endswith("--max-tokens 1")  # To show --retry-failed.
+        assert done.status == (3 if is_cut_short else 0), (line, done.err)
 
 
 @pytest.mark.parametrize("command", ["choice", "generate", "score", "serve"])

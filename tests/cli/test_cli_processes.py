@@ -101,6 +101,15 @@ def test_a_job_that_loses_a_rank_says_so_and_is_finished_by_one(cli, job):
     assert_same(read_output(), read_output("calm.jsonl"))
 
 
+def test_two_ranks_retry_the_rows_that_failed(cli, job):
+    command = [word for word in job if word not in ("--prior", "batch")]
+    assert cli(*command, "--output", "plain.jsonl").json["failed"] == 1
+    assert 1 < cli(*command, "--context-length", 24).json["failed"] < ROWS
+    done = launch([*command, "--retry-failed"])
+    assert json.loads(done.stdout)["failed"] == 1, done.stderr
+    assert_same(read_output(), read_output("plain.jsonl"))
+
+
 def test_ranks_with_different_inputs_do_no_work(cli, job, monkeypatch):
     def gather(_group, settings):
         return [settings, settings | {"input": "another digest"}]

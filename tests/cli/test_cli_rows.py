@@ -134,7 +134,7 @@ def test_memory_is_bounded_when_parquet_rows_share_a_huge_value(cli, size, faile
     tracemalloc.stop()
     assert summary["failed"] == failed
     assert peak < 60e6
-    assert pa.default_memory_pool().max_memory() <= max(before, 100e6)
+    assert pa.default_memory_pool().max_memory() <= max(before, 200e6)
 
 
 def test_parquet_values_beyond_pythons_types_fail_only_where_they_are_used(cli):

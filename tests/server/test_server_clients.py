@@ -12,7 +12,7 @@ import outlines
 import pytest
 from outlines.types import CFG, Choice, JsonSchema, Regex
 from pydantic import BaseModel
-from serving import HELLO, THINK, served_toy
+from serving import HELLO, THINK, served, served_toy
 
 DOCS = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
 
@@ -51,6 +51,18 @@ def run_recipe(heading, client):
         compile(code.replace("http://127.0.0.1:8080", client.url), heading, "exec", 0, True), names
     )
     return names
+
+
+@pytest.mark.real_model
+def test_the_first_example_gets_the_reply_that_is_shown(smollm):
+    body = json.loads(re.search(r"-d '(.*?)'\n", DOCS, re.DOTALL)[1])
+    shown = json.loads(re.search(r"```json\n(.*?)```", DOCS, re.DOTALL)[1])
+    with served(smollm) as client:
+        choice = client.choice(**body)
+    assert shown["message"].items() <= choice["message"].items()
+    assert choice["finish_reason"] == shown["finish_reason"]
+    candidates = [pytest.approx(each, abs=0.02) for each in shown["ranking"]["candidates"]]
+    assert choice["ranking"]["candidates"] == candidates
 
 
 def test_the_openai_recipe(client, capsys):

@@ -102,7 +102,7 @@ class InputFile:
                 raise CommandError(f"{self.path} has more than {_MOST_COLUMNS:,} column names")
             for name in filter(None, [self._text_column, self._prompt_column]):
                 if _is_chat(value := value_in(record.values, name)):
-                    self.settings["chats"] = True  # Version 0.1.0 gave the model their JSON text.
+                    self.settings["chats"] = True  # A job file without it read them as text.
                 spells_chats |= isinstance(value, str) and bool(_SPELT_CHAT.match(value))
         if not columns:
             raise CommandError(

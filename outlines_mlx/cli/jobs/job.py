@@ -45,7 +45,7 @@ def run(command: Command, args: argparse.Namespace) -> Status:
         elif group.size > 1:  # The launcher reports success whatever its processes do.
             error.add_note(f"the job is unfinished (rank {group.rank})")
         raise
-    return job.report(summary) if summary else Status.OK
+    return job.print_summary(summary) if summary else Status.OK
 
 
 class FileJob:
@@ -146,12 +146,12 @@ class FileJob:
         self,
         title: str,
         numbers: Collection[int],
-        digest: Callable[[InputRow, Result | Exception], T],
+        report: Callable[[InputRow, Result | Exception], T],
         done: int = 0,
     ) -> Iterator[tuple[int, T]]:
-        """Run these rows, each process its share. Gives all their digests (JSON data) in order."""
+        """Run these rows, each process its share. Gives each row's `report`, as JSON, in order."""
 
-        def own_digests() -> Iterator[T]:
+        def own_reports() -> Iterator[T]:
             own = (r for r in self.input if r.number in numbers and self.group.owns(r.number))
             for chunk in chunks(own, lambda row: row.size):
                 steps = [self._sampled_ranking(row.number) or row.query for row in chunk]
@@ -159,11 +159,11 @@ class FileJob:
                 for row, step in zip(chunk, steps, strict=True):
                     outcome = next(answers) if isinstance(step, Query) else step
                     self.input.check_unchanged()
-                    yield digest(row, outcome)
+                    yield report(row, outcome)
             self.input.check_unchanged()  # The rows may have ended early.
 
         ordered = numbers if isinstance(numbers, range) else sorted(numbers)
-        rows = self.group.in_order(ordered, own_digests())
+        rows = self.group.in_order(ordered, own_reports())
         return progress(rows, title, done + len(numbers), done) if self.group.leads else rows
 
     def _sampled_ranking(self, number: int) -> Ranking | None:
@@ -196,7 +196,7 @@ class FileJob:
         output.note(finished=True, summary=summary)
         return summary
 
-    def report(self, summary: dict[str, float | None]) -> Status:
+    def print_summary(self, summary: dict[str, float | None]) -> Status:
         figures = {**summary, "output": str(self.args.output)}
         if self.args.json:
             print(json.dumps(figures))

@@ -9,24 +9,30 @@ import pyarrow.parquet as pq
 
 from .records import Record, Unreadable, distinct, require_columns, tidy
 
+# Few, since rows can share one huge value, and so the file does not tell the size of a batch.
+_BATCH_ROWS = 8
+
 
 def read(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
         given = [tidy(name) for name in file.schema_arrow.names]
         require_columns(given, wanted, str(path))
         names = distinct(given)
-        # A row at a time: rows can share a huge value, so the file does not tell a batch's size.
-        for batch in file.iter_batches(1, use_threads=False):
-            yield Record(dict(zip(names, map(_cell, batch.columns), strict=True)))
+        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+            for cells in zip(*map(_short_floats, batch.columns), strict=True):
+                yield Record(dict(zip(names, map(_cell, cells), strict=True)))
 
 
-def _cell(column: pa.Array) -> object:
-    if column.type == pa.float32():  # Widened directly, 0.1 would become 0.10000000149.
-        column = column.cast("string").cast("float64")
+def _short_floats(column: pa.Array) -> pa.Array:
+    """Widened directly, a 32-bit 0.1 would become 0.10000000149."""
+    return column.cast("string").cast("float64") if column.type == pa.float32() else column
+
+
+def _cell(scalar: pa.Scalar) -> object:
     try:
-        return _plain(column[0])
+        return _plain(scalar)
     except (ValueError, ArithmeticError, LookupError, pa.ArrowException) as error:
-        return Unreadable(f"<unreadable {column.type}>").because(f"cannot be read: {error}")
+        return Unreadable(f"<unreadable {scalar.type}>").because(f"cannot be read: {error}")
 
 
 def _plain(scalar: pa.Scalar) -> object:

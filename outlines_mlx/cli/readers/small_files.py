@@ -65,7 +65,7 @@ def read_prior(path: Path, choices: Sequence[str]) -> tuple[dict[str, float], di
     scores, made_with = stored, {}
     if isinstance(stored, dict) and isinstance(stored.get("scores"), dict):
         if (version := stored.get("version")) != PRIOR_VERSION:
-            raise CommandError(f"{path} has version {version!r}; not {PRIOR_VERSION}")
+            raise CommandError(f"{path} has version {version!r}, not {PRIOR_VERSION}")
         scores, made_with = stored["scores"], stored.get("made_with", {})
     if not isinstance(scores, dict) or not isinstance(made_with, dict):
         raise CommandError(f'{path}: a prior maps choices to scores, like {{"yes": -1.5}}')

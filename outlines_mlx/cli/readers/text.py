@@ -17,7 +17,7 @@ _NAME_IT = "name its encoding with --encoding"
 
 def _encoding_of(data: bytes, name: str, remedy: str) -> str:
     # Offered more, the library takes UTF-8 such as "naïve café €5" for Windows-1252, and short
-    # texts for UTF-16. Without its byte-order mark, that is known by its zero bytes.
+    # texts for UTF-16. Real UTF-16 has a byte-order mark or zero bytes.
     offered = ["utf_8" if data.decode(errors="ignore").encode() == data else "cp1252"]
     offered += ["utf_16", "utf_32", *["utf_16_le", "utf_16_be"] * (b"\0" in data)]
     match = charset_normalizer.from_bytes(data, cp_isolation=offered).best()
