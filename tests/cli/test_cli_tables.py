@@ -96,6 +96,8 @@ def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_l
         ("a.csv", "id,text\n1,a|text|b\n2,c\n", ["a|text|b", "c"]),
         ("a.csv", "id;Good, bad, or neither?;text\n1;a;b, c\n", ["b, c"]),
         ("a.csv", 'id,"Two\nlines; or more",text\n1,a,b\n', ["b"]),
+        ("a.csv", 'Text\n\n"Two\nlines";text\na;b\n', ["b"]),
+        ("a.csv", "Export; final\nid|text\n1|a\n2|text\n", ["a", "text"]),
         ("a.csv", "'tis,text,'twas'\n1,'a',b\n", ["'a'"]),
         ("a.csv", 'id,text\n0,"naïve café €5"\n', ["naïve café €5"]),
         ("a.txt", "50°C\n", ["50°C"]),

@@ -26,14 +26,16 @@ def table(file: TextFile, wanted: Sequence[str], is_tsv: bool, notify: Notify) -
     top = [line[:_LONGEST_HEADER] for line in itertools.islice(file.lines(), HEAD_ROWS)]
     if not any(map(str.strip, top)):
         raise CommandError(f"{file.path} holds no rows")
-    # A title above the header need not be in the table's dialect, so each line gets its own.
-    dialects = [_sniff(top, start, wanted, is_tsv) for start in range(len(top))]
-    head = [_line_at(top, start, dialect) for start, dialect in enumerate(dialects)]
-    header = find_header(head, wanted)
-    require_columns(header.names if header else likely_names(head), wanted, str(file.path))
-    if header is None:
-        raise CommandError(f"{file.path} has no header in its first {HEAD_ROWS} lines")
-    dialect = dialects[header.number - 1]
+    separator, header = _find_separator(top, wanted, str(file.path))
+    require_columns(header.names, wanted, str(file.path))
+    # With one column, a comma in a line is part of the text.
+    dialect: Dialect = {"delimiter": "\t" if is_tsv else _NO_SEPARATOR}
+    if len(header.cells) > 1:
+        # The sniffer sees the header without quotes, since it takes apostrophes for quotes too.
+        end = header.number + "".join(header.cells).count("\n")
+        sample = re.sub("[\"'\n]", "_", "".join(top[header.number - 1 : end]))
+        is_padded = csv.Sniffer().sniff(sample, separator).skipinitialspace
+        dialect = {"delimiter": separator, "skipinitialspace": is_padded}
     if dialect["delimiter"] == "\t" and not _uses_quoting(file, dialect, notify):
         dialect["quoting"] = csv.QUOTE_NONE
 
@@ -46,23 +48,26 @@ def table(file: TextFile, wanted: Sequence[str], is_tsv: bool, notify: Notify) -
     return records
 
 
-def _sniff(top: list[str], start: int, wanted: Sequence[str], is_tsv: bool) -> Dialect:
-    """The dialect of one line, among those under which it names the wanted columns, if any."""
-    fitting = "".join(
-        each
-        for each in _SEPARATORS
-        if _line_at(top, start, {"delimiter": each, "skipinitialspace": True}).has_names(wanted)
-    )
-    try:
-        # With its quotes hidden, because the sniffer takes apostrophes for quotes too.
-        found = csv.Sniffer().sniff(re.sub("[\"']", "_", top[start]), fitting or _SEPARATORS)
-    except csv.Error:  # There is one column, so a comma in a row is part of the text.
-        return {"delimiter": "\t" if is_tsv else _NO_SEPARATOR}
-    return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
+def _find_separator(top: list[str], wanted: Sequence[str], name: str) -> tuple[str, Line]:
+    """The one under which a header names the wanted columns. Free text misleads a sniffer."""
+    heads = {each: list(_head(top, each)) for each in _SEPARATORS}
+    found = [(each, line) for each, head in heads.items() if (line := find_header(head, wanted))]
+    if not found:
+        require_columns(likely_names(itertools.chain(*heads.values())), wanted, name)
+        raise CommandError(f"{name} has no header in its first {HEAD_ROWS} lines")
+    highest = min((line for _, line in found), key=lambda line: (line.number, -line.filled))
+    last = highest.number
+    if highest.filled == 1:  # It may be a title that happens to be the column's name.
+        last = next((n for n, line in enumerate(top[last:], last + 1) if line.strip()), last)
+    # The widest, since a wrong separator splits nothing.
+    return max((it for it in found if it[1].number <= last), key=lambda it: len(it[1].cells))
 
 
-def _line_at(top: list[str], start: int, dialect: Dialect) -> Line:
-    return Line(start + 1, next(csv.reader(top[start:], **dialect)))
+def _head(top: list[str], separator: str) -> Iterator[Line]:
+    reader, number = csv.reader(top, delimiter=separator, skipinitialspace=True), 1
+    for cells in reader:
+        yield Line(number, cells)
+        number = reader.line_num + 1
 
 
 def _lines(file: TextFile, dialect: Dialect) -> Iterator[Line]:
