@@ -1,14 +1,9 @@
 """Everything the library raises or warns on purpose."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .results import Completion
+from typing import Any
 
 
 class OutlinesMLXError(Exception):
@@ -47,7 +42,8 @@ class OutOfMemoryError(OutlinesMLXError, MemoryError):
 
 
 class _OutputError(OutlinesMLXError):
-    def __init__(self, message: str, completion: Completion) -> None:
+    # The completion is a `Completion`. Results raise these errors, so that cannot be imported here.
+    def __init__(self, message: str, completion: Any) -> None:
         super().__init__(message)
         self.completion = completion
 

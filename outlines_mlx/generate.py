@@ -14,8 +14,8 @@ from outlines.types import CFG, Regex
 
 from . import batches
 from .constraints.constraint import Constraint, language_of
-from .constraints.json_types import json_type
-from .constraints.schemas import load_schema
+from .constraints.python_types.json_types import json_type
+from .constraints.schema.compiling import load_schema
 from .errors import ConstraintError, TruncatedError
 from .loading import from_mlxlm
 from .model import Model

@@ -15,7 +15,7 @@ from . import batches
 from .batches import TokenStream, rows_of, stream_text, text_of
 from .calls import Calls
 from .constraints.constraint import Constraint
-from .constraints.schemas import JsonStyle
+from .constraints.schema.compiling import JsonStyle
 from .engine.kv.prefix_cache import PrefixCache
 from .engine.selfcheck import FastPaths
 from .errors import warn

@@ -6,9 +6,9 @@ from outlines.backends.llguidance import LLGuidanceLogitsProcessor
 from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
 from outlines.processors import OutlinesLogitsProcessor
 
+from .constraints.backends.llguidance.matcher import Grammar
+from .constraints.backends.outlines_core import StockIndex
 from .constraints.constraint import Constraint, Language, State, language_of
-from .constraints.core import StockIndex
-from .constraints.guidance import Grammar
 from .engine import numerics
 from .errors import ConstraintError
 from .text.vocabulary import Vocabulary

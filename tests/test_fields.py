@@ -9,7 +9,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from test_json import object_of
+from schema_helpers import object_of
 
 from outlines_mlx.results.json_spans import pointer_to, spans
 

@@ -17,11 +17,13 @@ _PREFERENCE = {byte: rank for rank, byte in enumerate(dict.fromkeys(_PREFERRED))
 _DETOUR = 8
 
 
-class _Path(NamedTuple):
+class _Prefix(NamedTuple):
+    """The start of an ending. `detours` counts its escapes and wide characters."""
+
     data: bytes
     state: State
-    # States cannot be compared, so what they allow next stands in for them.
-    outlook: bytes
+    # States cannot be compared, so their mask and forced bytes stand in for them.
+    signature: bytes
     visits: Counter[bytes]
     detours: int
 
@@ -29,62 +31,62 @@ class _Path(NamedTuple):
 def shortest_ending(state: State, rejected: Collection[bytes] = ()) -> bytes | None:
     """The shortest ending that a narrow beam finds. After `rejected` ones, the filler varies.
 
-    The beam prefers the outlooks that a path has met least, which leads out of loops and still
-    lets it count up to a `minLength`.
+    The beam prefers the states that a path has met least often, which leads out of loops and
+    still lets it count up to a `minLength`.
     """
     if state.accepting() and b"" not in rejected:
         return b""
-    moves = _Moves(random.Random(len(rejected)) if rejected else None)
+    successors = _Successors(random.Random(len(rejected)) if rejected else None)
     best: bytes | None = None
-    beam = [_Path(b"", state, state.mask(), Counter(), 0)]
+    beam = [_Prefix(b"", state, state.mask(), Counter(), 0)]
     while beam:
-        reached: dict[bytes, tuple[int, _Path]] = {}
-        for child in (child for path in beam for child in moves.children(path)):
+        reached: dict[bytes, tuple[int, _Prefix]] = {}
+        for child in (child for path in beam for child in successors.children(path)):
             if len(child.data) > (LONGEST_ENDING if best is None else len(best) - 1):
                 continue
-            cost = child.visits[child.outlook] + _DETOUR * child.detours
+            cost = child.visits[child.signature] + _DETOUR * child.detours
             if child.state.accepting() and child.data not in rejected:
                 best = child.data
-            elif child.outlook not in reached or cost < reached[child.outlook][0]:
-                reached[child.outlook] = cost, child
+            elif child.signature not in reached or cost < reached[child.signature][0]:
+                reached[child.signature] = cost, child
         cheapest = [path for _, path in sorted(reached.values(), key=lambda entry: entry[0])]
-        # The many outlooks inside escapes must not crowd out a path that is counting up.
+        # The many signatures inside escapes must not crowd out a path that is counting up.
         plainest = sorted(cheapest, key=lambda path: path.detours)
-        kept = {path.outlook: path for path in cheapest[:_BEAM] + plainest[:_BEAM]}
+        kept = {path.signature: path for path in cheapest[:_BEAM] + plainest[:_BEAM]}
         beam = [path._replace(visits=path.visits + Counter([seen])) for seen, path in kept.items()]
     return best
 
 
-class _Moves:
-    """Bytes that led to one outlook are taken to do so again, so one of each kind is tried."""
+class _Successors:
+    """Groups the bytes that lead to like states, and tries one byte of each group."""
 
     def __init__(self, chance: random.Random | None) -> None:
         self._chance = chance
-        self._kinds: dict[bytes, list[list[bytes]]] = {}
+        self._groups: dict[bytes, list[list[bytes]]] = {}
 
-    def children(self, path: _Path) -> Iterator[_Path]:
+    def children(self, path: _Prefix) -> Iterator[_Prefix]:
         shortcuts = []
-        if path.outlook not in self._kinds:
-            kinds = defaultdict(list)
+        if path.signature not in self._groups:
+            groups = defaultdict(list)
             for byte in sorted(next_bytes(path.state), key=_PREFERENCE.__getitem__):
                 if child := _extend(path, bytes([byte])):
-                    kinds[child.outlook].append(bytes([byte]))
-            self._kinds[path.outlook] = list(kinds.values())
-        if path.visits[path.outlook] <= 1:
-            # Inside `.*END`, neither E nor N changes the outlook.
+                    groups[child.signature].append(bytes([byte]))
+            self._groups[path.signature] = list(groups.values())
+        if path.visits[path.signature] <= 1:
+            # Inside `.*END`, neither E nor N changes the signature.
             shortcuts = path.state.shortcuts()
-        moves = [kind[0] for kind in self._kinds[path.outlook]]
+        moves = [group[0] for group in self._groups[path.signature]]
         if self._chance:
-            moves = [self._chance.choice(kind) for kind in self._kinds[path.outlook]]
+            moves = [self._chance.choice(group) for group in self._groups[path.signature]]
             self._chance.shuffle(moves)
         return filter(None, (_extend(path, move) for move in moves + shortcuts))
 
 
-def _extend(path: _Path, move: bytes) -> _Path | None:
+def _extend(path: _Prefix, move: bytes) -> _Prefix | None:
     state = path.state.fork()
     if not all(map(state.advance, move)):
         return None
     forced = state.forced_bytes()
     state = after(state, forced) if forced else state
     detours = path.detours + (move[0] == ord("\\") or move[0] >= 0xC0)
-    return _Path(path.data + move + forced, state, state.mask() + forced, path.visits, detours)
+    return _Prefix(path.data + move + forced, state, state.mask() + forced, path.visits, detours)

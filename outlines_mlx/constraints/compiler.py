@@ -3,17 +3,16 @@
 import json
 import pickle
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any
 
+from cachetools import LRUCache
 from outlines.types import dsl
 
 from ..errors import ConstraintError
 from ..text.vocabulary import Vocabulary
 from .constraint import Constraint, Language, language_of
-from .output_types import to_language
-from .schemas import JsonStyle
+from .output_types import OutputType, to_language
+from .schema.compiling import JsonStyle
 
 BACKENDS = ("llguidance", "outlines_core")
 _CACHED_CONSTRAINTS = 64
@@ -22,11 +21,12 @@ _CACHED_CONSTRAINTS = 64
 class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._cache: OrderedDict[Hashable, Constraint] = OrderedDict()
+        # An entry holds its output type too, so that no other object can take over its `id`.
+        self._cache = LRUCache[Hashable, tuple[Constraint, OutputType]](_CACHED_CONSTRAINTS)
         self._lock = threading.Lock()
 
     def compile(
-        self, output_type: Any, style: JsonStyle | None = None, backend: str | None = None
+        self, output_type: OutputType, style: JsonStyle | None = None, backend: str | None = None
     ) -> Constraint:
         style = style or JsonStyle()
         if backend is not None and backend not in BACKENDS:
@@ -39,20 +39,16 @@ class Compiler:
             return self.bind(language_of(output_type))
 
         identity = _identity(output_type)
-        key = (identity, style, backend)
         with self._lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-                return self._cache[key]
+            if cached := self._cache.get((identity, style, backend)):
+                return cached[0]
         try:
             constraint = self.bind(to_language(output_type, style, backend))
         except RecursionError:
             raise ConstraintError("the output type is nested too deeply") from None
         if identity is not None:
             with self._lock:
-                self._cache[key] = constraint
-                if len(self._cache) > _CACHED_CONSTRAINTS:
-                    self._cache.popitem(last=False)
+                self._cache[identity, style, backend] = constraint, output_type
         return constraint
 
     def bind(self, language: Language) -> Constraint:
@@ -62,24 +58,11 @@ class Compiler:
         return Constraint(language, self._vocabulary)
 
 
-class _Same:
-    """Equal only to the very same object, which it keeps alive."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
-
-
-def _identity(output_type: Any) -> Hashable | None:
+def _identity(output_type: object) -> Hashable | None:
     """A cache key. Equality will not do: `1 == True`, and schemas ignore the order of keys."""
     try:
-        if hasattr(type(output_type), "to_schema"):
-            return json.dumps(output_type.to_schema())
+        if to_schema := getattr(type(output_type), "to_schema", None):
+            return json.dumps(to_schema(output_type))
         if isinstance(output_type, dict):
             return json.dumps(output_type)
         if isinstance(output_type, dsl.Term | list | tuple | set):
@@ -89,4 +72,4 @@ def _identity(output_type: Any) -> Hashable | None:
             return output_type, repr(output_type)
     except (TypeError, ValueError, AttributeError, RecursionError, pickle.PicklingError):
         return None
-    return _Same(output_type)
+    return id(output_type)

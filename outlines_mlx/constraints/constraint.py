@@ -46,7 +46,7 @@ class FreeText(State):
     def __init__(self, mask: Mask | None) -> None:
         self._mask = mask
 
-    def mask(self) -> Any:
+    def mask(self) -> Mask | None:  # type: ignore[override]
         return self._mask
 
     def accepting(self) -> bool:
@@ -60,7 +60,7 @@ class FreeText(State):
 
 
 class Source(Protocol):
-    """An immutable language."""
+    """A set of texts, which can be followed token by token under any vocabulary."""
 
     def start(self, vocabulary: Vocabulary) -> State: ...
 

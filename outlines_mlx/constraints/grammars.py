@@ -7,8 +7,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from .. import limits
 from ..errors import ConstraintError
+from .backends.llguidance.matcher import Grammar
 from .constraint import Language
-from .guidance import Grammar
 
 _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 # In Lark, a < outside strings, comments and regexes names a token: <|im_start|> or <[7]>.

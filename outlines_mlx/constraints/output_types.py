@@ -2,26 +2,50 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from types import UnionType
+from typing import Any, Protocol, TypeAlias
 
 import interegular.fsm
 from llguidance import LLMatcher
 from outlines.types import dsl
 
 from ..errors import ConstraintError, warn
-from . import core, values
-from .choices import choice_language, listed_values, ranked_language
-from .constraint import Language, Source, Violation, matches
-from .fsm import automaton_from_fsm
+from .backends import outlines_core
+from .backends.fsm import automaton_from_fsm
+from .backends.llguidance.matcher import Grammar
+from .constraint import Constraint, Language, Source, Violation, matches
 from .grammars import grammar_language
-from .guidance import Grammar
-from .json_types import ANY_OBJECT, JsonType, is_json, json_type
-from .schemas import CompiledSchema, JsonStyle, compile_schema, load_schema, whitespace_regex
-from .terms import contains_schema, samples, term_of, to_lark, to_rust
+from .python_types import values
+from .python_types.choices import choice_language, listed_values, ranked_language
+from .python_types.json_types import ANY_OBJECT, JsonType, is_json, json_type
+from .python_types.terms import contains_schema, samples, term_of, to_lark, to_rust
+from .schema.compiling import (
+    CompiledSchema,
+    JsonStyle,
+    compile_schema,
+    load_schema,
+    whitespace_regex,
+)
 
 _SYNTAX = frozenset("\\[{|*")
+
+
+class _SchemaBuilder(Protocol):
+    def to_schema(self) -> dict[str, Any]: ...
+
+
+# Type checkers see `Literal[...]`, `Optional[...]` and their like as callables or as unions.
+OutputType: TypeAlias = (
+    Constraint
+    | Callable[..., object]  # A class or a function.
+    | UnionType
+    | Collection[object]  # Choices, a JSON Schema as a dict, or literal text.
+    | float
+    | dsl.Term
+    | interegular.fsm.FSM
+    | _SchemaBuilder
+)
 
 
 def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Language:
@@ -63,14 +87,16 @@ def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Lan
     source: Source
     if backend == "outlines_core":
         whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
-        source = core.automaton_from_schema(json.dumps(load_schema(kind.schema)), whitespace)
+        source = outlines_core.automaton_from_schema(load_schema(kind.schema), whitespace)
         afterwards = (*afterwards, "all that outlines_core ignores")
     else:
         source = compiled.grammar
     return Language(source, compiled.parse, afterwards, is_json=True)
 
 
-def _term_language(output_type: Any, term: Any, style: JsonStyle, backend: str | None) -> Language:
+def _term_language(
+    output_type: object, term: dsl.Term, style: JsonStyle, backend: str | None
+) -> Language:
     members = _Members(style)
     parser = values.Parser(output_type, members.parser)
     parse = parser if parser.is_readable else str
@@ -89,7 +115,7 @@ def _term_language(output_type: Any, term: Any, style: JsonStyle, backend: str |
     pattern = to_rust(term)
     source: Source
     if backend == "outlines_core":
-        source = core.automaton_from_regex(pattern)
+        source = outlines_core.automaton_from_regex(pattern)
     else:
         source = Grammar(LLMatcher.grammar_from_regex(pattern), "regex", lambda: samples(term))
     return Language(source, parse, tuple(afterwards))
@@ -100,12 +126,12 @@ class _Members:
 
     def __init__(self, style: JsonStyle) -> None:
         self._style = style
-        self._compiled: list[tuple[Any, CompiledSchema]] = []  # By Outlines' term for the type.
+        self._compiled: list[tuple[dsl.Term, CompiledSchema]] = []
 
     def __iter__(self) -> Iterator[CompiledSchema]:
         return (compiled for _, compiled in self._compiled)
 
-    def parser(self, kind: Any) -> Callable[[str], Any] | None:
+    def parser(self, kind: object) -> Callable[[str], Any] | None:
         if not (found := json_type(kind)):
             return None
         compiled = self._add(term_of(kind), found)
@@ -118,12 +144,12 @@ class _Members:
 
         return parse
 
-    def mask_of(self, term: Any) -> dict[str, Any]:
+    def mask_of(self, term: dsl.Term) -> dict[str, Any]:
         known = (each for other, each in self._compiled if _spelling(other) == _spelling(term))
         kind = JsonType(getattr(term, "schema", ANY_OBJECT))
         return (next(known, None) or self._add(term, kind)).masked
 
-    def _add(self, term: Any, kind: JsonType) -> CompiledSchema:
+    def _add(self, term: dsl.Term, kind: JsonType) -> CompiledSchema:
         style = self._style
         if (whitespace := getattr(term, "whitespace_pattern", None)) is not None:
             style = JsonStyle(style.extra_keys, whitespace)
@@ -131,6 +157,6 @@ class _Members:
         return self._compiled[-1][1]
 
 
-def _spelling(term: Any) -> tuple[Any, ...]:
+def _spelling(term: dsl.Term) -> tuple[str | None, str | None]:
     """A `JsonSchema` equals one with other whitespace, or with its keys in another order."""
     return getattr(term, "schema", None), getattr(term, "whitespace_pattern", None)

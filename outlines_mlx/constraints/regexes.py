@@ -17,10 +17,10 @@ import regex
 from .. import limits
 from ..errors import ConstraintError
 
-Ranges = tuple[tuple[int, int], ...]  # Code points, both ends included.
+CodePoints = tuple[tuple[int, int], ...]  # Ranges, with both ends included.
 
-_ANY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
-JSON_WHITESPACE: Ranges = ((9, 10), (13, 13), (32, 32))
+_ANY: CodePoints = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+JSON_WHITESPACE: CodePoints = ((9, 10), (13, 13), (32, 32))
 NOTHING = r"[^\x{0}-\x{10FFFF}]"
 _MOST_SAMPLES, _LONGEST_SAMPLE = 16, 64
 _REFUSED = {
@@ -41,10 +41,10 @@ _REFUSED = {
 _LEXEME = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\.|\[:\^?\w+:\]|\[\^?\]?|\(\?<(?=\w)|.", re.DOTALL)
 
 
-def to_rust(pattern: str, within: Ranges = _ANY) -> str:
+def to_rust(pattern: str, within: CodePoints = _ANY) -> str:
     """A Rust regex for the strings that `pattern` matches in full, of characters `within`."""
     tree = _parse(pattern)
-    text = _Writer(within).sequence(tree, tree.state.flags, first=True, last=True)
+    text = _Translator(within).sequence(tree, tree.state.flags, first=True, last=True)
     limits.SHORTEST_MATCH.check(tree.getwidth()[0])  # Nested repetitions multiply.
     return text or "(?:)"
 
@@ -66,7 +66,7 @@ def literal_alternatives(pattern: str) -> list[str] | None:
     return list(dict.fromkeys(_strings(_parse(pattern))))
 
 
-def _strings(items: Any) -> list[str]:
+def _strings(items: _parser.SubPattern) -> list[str]:
     parts = []
     for op, argument in items:
         if op.name == "LITERAL":
@@ -88,7 +88,7 @@ def samples(pattern: str) -> list[str]:
         return []
 
 
-def _samples(items: Any) -> list[str]:
+def _samples(items: _parser.SubPattern) -> list[str]:
     texts = [""]
     for op, argument in items:
         options = [""]
@@ -107,7 +107,7 @@ def _samples(items: Any) -> list[str]:
     return texts
 
 
-def _parse(pattern: str) -> Any:
+def _parse(pattern: str) -> _parser.SubPattern:
     if not isinstance(pattern, str):
         raise ConstraintError(f"a regex must be a str, not {type(pattern).__name__}")
     limits.REGEX_SIZE.check(len(pattern))
@@ -141,12 +141,12 @@ def _to_python(pattern: str) -> str:
     return "".join(parts)
 
 
-class _Writer:
-    def __init__(self, within: Ranges) -> None:
+class _Translator:
+    def __init__(self, within: CodePoints) -> None:
         self._within = within
         self._size = 0
 
-    def sequence(self, items: Any, flags: int, first: bool, last: bool) -> str:
+    def sequence(self, items: _parser.SubPattern, flags: int, first: bool, last: bool) -> str:
         """`first` and `last`: nothing can be matched before, or after, these items."""
         solid = [index for index, (op, _) in enumerate(items) if op.name != "AT"] or [-1]
         head = solid[0] if solid[0] >= 0 else len(items)
@@ -185,9 +185,9 @@ def _frozen(argument: Any) -> Any:
     return tuple(argument) if isinstance(argument, list) else argument
 
 
-def _characters(op: str, argument: Any, flags: int, within: Ranges) -> Ranges:
+def _characters(op: str, argument: Any, flags: int, within: CodePoints) -> CodePoints:
     """What an item that matches one character matches."""
-    listed: Ranges
+    listed: CodePoints
     if op == "ANY":
         negated, listed = True, () if flags & re.DOTALL else ((10, 10),)
     elif op == "IN":
@@ -203,7 +203,7 @@ def _characters(op: str, argument: Any, flags: int, within: Ranges) -> Ranges:
 
 
 @functools.lru_cache(1024)
-def _class(op: str, argument: Any, flags: int, within: Ranges) -> str:
+def _class(op: str, argument: Any, flags: int, within: CodePoints) -> str:
     ranges = _characters(op, argument, flags, within)
     if not ranges:
         return NOTHING
@@ -212,7 +212,7 @@ def _class(op: str, argument: Any, flags: int, within: Ranges) -> str:
     return "[" + "".join(f"{_char(low)}-{_char(high)}" for low, high in ranges) + "]"
 
 
-def _ranges(kind: Any, item: Any, flags: int) -> Ranges:
+def _ranges(kind: Any, item: Any, flags: int) -> CodePoints:
     if kind.name == "LITERAL":
         return ((item, item),)
     if kind.name == "RANGE":
@@ -223,19 +223,19 @@ def _ranges(kind: Any, item: Any, flags: int) -> Ranges:
 
 
 @functools.cache
-def _category(letter: str, ascii_only: bool) -> Ranges:
+def _category(letter: str, ascii_only: bool) -> CodePoints:
     return _scan(re.compile(rf"\{letter}+", re.ASCII if ascii_only else 0))
 
 
 @functools.lru_cache(64)
-def _property(escape: str) -> Ranges:
+def _property(escape: str) -> CodePoints:
     try:
         return _scan(regex.compile(escape + "+"))
     except regex.error:
         raise ConstraintError(f"bad regex: unknown Unicode property {escape}") from None
 
 
-def _scan(matcher: Any) -> Ranges:
+def _scan(matcher: re.Pattern[str]) -> CodePoints:
     return tuple((run.start(), run.end() - 1) for run in matcher.finditer(_all_characters()))
 
 
@@ -248,7 +248,7 @@ def _cased() -> str:
     return "".join(c for c in _all_characters()[:0x20000] if c.lower() != c or c.upper() != c)
 
 
-def _union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+def _union(ranges: Iterable[tuple[int, int]]) -> CodePoints:
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged and low <= merged[-1][1] + 1:
@@ -258,12 +258,12 @@ def _union(ranges: Iterable[tuple[int, int]]) -> Ranges:
     return tuple(merged)
 
 
-def _complement(ranges: Ranges) -> Ranges:
+def _complement(ranges: CodePoints) -> CodePoints:
     gaps = itertools.pairwise([(-1, -1), *ranges, (0x110000, 0x110000)])
     return tuple((left + 1, right - 1) for (_, left), (right, _) in gaps if right - left > 1)
 
 
-def _members(ranges: Ranges) -> str:
+def _members(ranges: CodePoints) -> str:
     return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
 
 

@@ -12,9 +12,9 @@ from ..constraints import walks
 from ..constraints.constraint import Source, State
 from ..engine.protocol import Move, Policy, Read, Reading
 from ..results import Candidate, Ranking
-from ..results.completion import NOT_NULL
 from ..results.json_spans import is_number
 from ..results.logspace import log_sum
+from ..results.ranking import NOT_NULL
 from ..text.speller import Speller
 from ..text.vocabulary import Mask, count_tokens
 from .field_options import Decision, FieldFinder, Option

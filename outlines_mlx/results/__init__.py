@@ -1,7 +1,9 @@
 """What calls return: plain frozen values that need no model, tokenizer or MLX."""
 
-from .completion import Candidate, Completion, Field, Ranking, from_dict
+from .completion import Completion, Field
 from .corpus import bits_per_byte, perplexity
+from .ranking import Candidate, Ranking
+from .storage import from_dict
 from .tokens import Alternative, Token, Usage
 
 __all__ = [

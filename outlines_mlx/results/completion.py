@@ -1,30 +1,21 @@
-"""Completions, their fields, and rankings. They refer to each other, so they share a file."""
+"""A generated or scored text, and the fields of one that is JSON."""
 
 from __future__ import annotations
 
 import bisect
-import dataclasses
-import enum
 import functools
 import json
 import math
-import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 from ..errors import TruncatedError
 from . import html
 from .json_spans import is_number, spans
-from .logspace import exp_or_inf, from_json, to_json
-from .tokens import Token, Usage, pack_token, unpack_token
-
-FORMAT_VERSION = 1
-# The candidate that stands for all the other values of a field that may be null.
-NOT_NULL = "not null"
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 70
+from .logspace import exp_or_inf
+from .ranking import NOT_NULL, Ranking, brief, not_among
+from .tokens import Token, Usage
 
 
 def _total(logs: Iterable[float | None]) -> float:
@@ -114,56 +105,16 @@ class Completion:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON that `from_dict` reloads without the model."""
-        return {"version": FORMAT_VERSION, "type": "completion", **self._pack()}
+        from .storage import to_dict
+
+        return to_dict(self)
 
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> Completion:
         """Reload `to_dict()`. `value` comes back as plain JSON data."""
-        return _reload(stored, "completion", Completion._unpack)
+        from .storage import load
 
-    def _pack(self) -> dict[str, Any]:
-        optional = {
-            "end": self.end and pack_token(self.end),
-            "reasoning": self.reasoning,
-            "stop_string": self.stop_string,
-            "truncated": self.truncated or None,
-            "json": self._is_json or None,
-            "field_rankings": {k: v._pack() for k, v in self._field_rankings.items()} or None,
-        }
-        return {
-            "text": self.text,
-            "value": self._plain_value(),
-            "logprob": to_json(self.logprob),
-            "finish_reason": self.finish_reason,
-            "usage": dataclasses.asdict(self.usage),
-            "tokens": [pack_token(token) for token in self.tokens],
-            **{key: value for key, value in optional.items() if value is not None},
-        }
-
-    def _plain_value(self) -> Any:
-        if self._is_json and not self.truncated:
-            return _plain(json.loads(self.text, strict=False))
-        return _plain(self._value)
-
-    @staticmethod
-    def _unpack(stored: Mapping[str, Any]) -> Completion:
-        tokens, offset = [], 0
-        for packed in stored["tokens"]:
-            tokens.append(unpack_token(packed, offset))
-            offset += len(tokens[-1].text)
-        return Completion(
-            stored["text"],
-            tuple(tokens),
-            unpack_token(stored["end"], offset) if "end" in stored else None,
-            stored["finish_reason"],
-            Usage(**stored["usage"]),
-            stored.get("reasoning"),
-            stored.get("stop_string"),
-            stored.get("truncated", False),
-            stored["value"],
-            stored.get("json", False),
-            {k: Ranking._unpack(v) for k, v in stored.get("field_rankings", {}).items()},
-        )
+        return load(stored, "completion")
 
     def to_html(self) -> str:
         """A stand-alone page of the tokens, coloured by probability."""
@@ -174,7 +125,7 @@ class Completion:
 
     def __repr__(self) -> str:
         return (
-            f"Completion({_brief.repr(self.text)}, logprob={self.logprob:.3f}, "
+            f"Completion({brief(self.text)}, logprob={self.logprob:.3f}, "
             f"tokens={len(self.tokens)}, finish_reason={self.finish_reason!r})"
         )
 
@@ -223,165 +174,9 @@ class Field:
         return min(token.allowed_mass or 0.0 for token in self.tokens)
 
     def __repr__(self) -> str:
-        return f"Field({_brief.repr(self.value)}, probability={self.probability:.3f})"
+        return f"Field({brief(self.value)}, probability={self.probability:.3f})"
 
 
 class _Fields(dict[str, Field]):
     def __missing__(self, pointer: str) -> Field:
-        raise _not_among(pointer, self)
-
-
-@dataclass(frozen=True, repr=False)
-class Candidate:
-    """One answer in a ranking.
-
-    `score` is what it is ranked by. `probability` is the softmax of the scores of all the
-    choices, and `None` when some were never scored.
-    """
-
-    value: Any = field(compare=False)
-    text: str
-    logprob: float
-    score: float
-    probability: float | None
-    completion: Completion
-
-    def __repr__(self) -> str:
-        share = "None" if self.probability is None else f"{self.probability:.3f}"
-        return (
-            f"Candidate({_brief.repr(self.value)}, probability={share}, logprob={self.logprob:.3f})"
-        )
-
-
-@dataclass(frozen=True, repr=False)
-class Ranking(Sequence[Candidate]):
-    """Candidates, best first.
-
-    `coverage` is the total probability that the model gave the candidates listed. `exact` says
-    that the order is proven, not a search's best effort.
-    """
-
-    candidates: tuple[Candidate, ...]
-    coverage: float
-    exact: bool
-
-    @property
-    def best(self) -> Candidate:
-        return self.candidates[0]
-
-    @property
-    def usage(self) -> Usage:
-        """The cost of the whole ranking; `completion_tokens` are those of the best candidate."""
-        return self.best.completion.usage
-
-    @overload
-    def __getitem__(self, index: int | str | enum.Enum) -> Candidate: ...
-    @overload
-    def __getitem__(self, index: slice) -> tuple[Candidate, ...]: ...
-    def __getitem__(self, index: Any) -> Candidate | tuple[Candidate, ...]:
-        """By place; or, with a string, a boolean or an Enum, by a candidate's text or value."""
-        if not isinstance(index, str | bool | enum.Enum):
-            return self.candidates[index]
-        index = getattr(index, "value", index)
-        for name in ("text", "value"):
-            if found := next((each for each in self if getattr(each, name) == index), None):
-                return found
-        raise _not_among(index, (each.text for each in self))
-
-    def __len__(self) -> int:
-        return len(self.candidates)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Strict JSON that `from_dict` reloads without the model."""
-        return {"version": FORMAT_VERSION, "type": "ranking", **self._pack()}
-
-    @staticmethod
-    def from_dict(stored: Mapping[str, Any]) -> Ranking:
-        """Reload `to_dict()`. Values come back as plain JSON data."""
-        return _reload(stored, "ranking", Ranking._unpack)
-
-    def _pack(self) -> dict[str, Any]:
-        candidates = [
-            {
-                "value": each.completion._plain_value(),
-                "text": each.text,
-                "probability": each.probability,
-                "logprob": to_json(each.logprob),
-                "score": to_json(each.score),
-                "completion": each.completion._pack(),
-            }
-            for each in self
-        ]
-        return {"coverage": self.coverage, "exact": self.exact, "candidates": candidates}
-
-    @staticmethod
-    def _unpack(stored: Mapping[str, Any]) -> Ranking:
-        candidates = tuple(
-            Candidate(
-                each["value"],
-                each["text"],
-                from_json(each["logprob"]),
-                from_json(each["score"]),
-                each["probability"],
-                Completion._unpack(each["completion"]),
-            )
-            for each in stored["candidates"]
-        )
-        return Ranking(candidates, stored["coverage"], stored["exact"])
-
-    def to_html(self) -> str:
-        """A stand-alone page of the candidates as bars."""
-        return html.page(self._repr_html_())
-
-    def _repr_html_(self) -> str:
-        return html.ranking_view(self)
-
-    def __repr__(self) -> str:
-        shown = [
-            f"{_brief.repr(each.text)} "
-            + (f"{each.score:.2f}" if each.probability is None else f"{each.probability:.1%}")
-            for each in self[:5]
-        ]
-        if len(self) > 5:
-            shown.append(f"... {len(self) - 5} more")
-        return f"Ranking({', '.join(shown)}; coverage={self.coverage:.3g})"
-
-
-def from_dict(stored: Mapping[str, Any]) -> Completion | Ranking:
-    """Reload the `to_dict()` of either kind of result."""
-    kind = stored.get("type") if isinstance(stored, Mapping) else None
-    if kind not in ("completion", "ranking"):
-        raise ValueError(
-            f"not the to_dict() of a result: {_brief.repr(stored)}; "
-            'parse text with json.loads first, and of a job\'s row take the "result"'
-        )
-    return Ranking.from_dict(stored) if kind == "ranking" else Completion.from_dict(stored)
-
-
-def _not_among(key: str, keys: Iterable[str]) -> KeyError:
-    error = KeyError(key)
-    error.add_note(f"{key!r} is not among {_brief.repr(list(keys))}")
-    return error
-
-
-def _reload(stored: Any, kind: str, unpack: Any) -> Any:
-    if not isinstance(stored, Mapping) or stored.get("type") != kind:
-        raise ValueError(f"not the to_dict() of a {kind}: {_brief.repr(stored)}")
-    if stored.get("version") != FORMAT_VERSION:
-        raise ValueError(
-            f"the result has format version {stored.get('version')!r}; "
-            f"this release of outlines_mlx reads version {FORMAT_VERSION}"
-        )
-    try:
-        return unpack(stored)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"the stored {kind} is damaged: {error!r}") from error
-
-
-def _plain(value: Any) -> Any:
-    """`value` as strict JSON data. What JSON cannot hold becomes text."""
-    if isinstance(value, str):
-        return value
-    from pydantic_core import to_json as dump  # Slow to import, and most values are text.
-
-    return json.loads(dump(value, inf_nan_mode="strings", serialize_unknown=True))
+        raise not_among(pointer, self)

@@ -8,7 +8,8 @@ from html import escape
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .completion import Completion, Ranking
+    from .completion import Completion
+    from .ranking import Ranking
     from .tokens import Token
 
 _STYLE = """<style>

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class _Container:
     key: str | int | None  # The index in an array; in an object, None while a key is awaited.
 
 
-def pointer_to(path: Iterator[str | int] | list[str | int]) -> str:
+def pointer_to(path: Iterable[str | int]) -> str:
     return "".join("/" + str(part).replace("~", "~0").replace("/", "~1") for part in path)
 
 

@@ -1,11 +1,7 @@
-"""Arithmetic on log-probabilities, and their form in strict JSON."""
+"""Arithmetic on log-probabilities."""
 
 import math
 from collections.abc import Iterable
-from typing import Any
-
-# JSON has no infinity. The lowest float32 stands for the log of zero.
-_LOG_ZERO = -3.4028234663852886e38
 
 
 def log_sum(logs: Iterable[float]) -> float:
@@ -22,13 +18,3 @@ def exp_or_inf(exponent: float) -> float:
         return math.exp(exponent)
     except OverflowError:
         return math.inf
-
-
-def to_json(number: float | None) -> float | None:
-    if number is None or math.isnan(number):
-        return None
-    return min(max(number, _LOG_ZERO), -_LOG_ZERO)
-
-
-def from_json(number: Any) -> Any:
-    return -math.inf if number == _LOG_ZERO else number

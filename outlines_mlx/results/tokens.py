@@ -1,13 +1,8 @@
 """One step of a text: the token, what else could have stood there, and what it all cost."""
 
-from __future__ import annotations
-
 import builtins
 import math
 from dataclasses import dataclass
-from typing import Any
-
-from .logspace import from_json, to_json
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -64,40 +59,3 @@ class Usage:
     completion_tokens: int
     forward_passes: int
     attempts: int
-
-
-def pack_token(token: Token) -> list[Any]:
-    """The stored form. A list, because a result holds many; see `docs/results.md`."""
-    alternatives = [
-        [each.id, each.text, to_json(each.logprob), to_json(each.constrained_logprob), *_hex(each)]
-        for each in token.alternatives
-    ]
-    return [
-        token.id,
-        token.text,
-        to_json(token.logprob),
-        to_json(token.constrained_logprob),
-        token.allowed_mass,
-        token.rank,
-        token.forced,
-        alternatives,
-        *_hex(token),
-    ]
-
-
-def unpack_token(packed: list[Any], offset: int) -> Token:
-    id_, text, logprob, constrained, mass, rank, forced, others, *spelling = packed
-    alternatives = tuple(
-        Alternative(other, _unhex(shown, spelt), shown, from_json(raw), from_json(masked))
-        for other, shown, raw, masked, *spelt in others
-    )
-    scores = from_json(logprob), from_json(constrained), mass, rank
-    return Token(id_, _unhex(text, spelling), text, offset, *scores, forced, alternatives)
-
-
-def _hex(token: Token | Alternative) -> list[str]:
-    return [] if token.bytes == token.text.encode() else [token.bytes.hex()]
-
-
-def _unhex(text: str, spelling: list[str]) -> bytes:
-    return bytes.fromhex(spelling[0]) if spelling else text.encode()

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ..constraints.choices import choice_language
 from ..constraints.constraint import Language
+from ..constraints.python_types.choices import choice_language
 from ..engine.protocol import Policy
 from ..policies.rank import pick, rank
 from ..policies.task import Task

@@ -7,13 +7,13 @@ from typing import Any
 from outlines import grammars
 from outlines.types import dsl
 
-from .. import limits
-from ..errors import ConstraintError
-from . import regexes
+from ... import limits
+from ...errors import ConstraintError
+from .. import regexes
 from .json_types import backported
 
 
-def term_of(output_type: Any) -> Any:
+def term_of(output_type: object) -> dsl.Term:
     try:
         return dsl.python_types_to_terms(backported(output_type))
     except (TypeError, ValueError, RecursionError) as error:
@@ -22,7 +22,7 @@ def term_of(output_type: Any) -> Any:
 
 
 def contains_schema(term: dsl.Term) -> bool:
-    return _is_schema(term) or any(map(contains_schema, _children(term)))
+    return _is_schema(term) or any(map(contains_schema, children(term)))
 
 
 def to_rust(term: dsl.Term) -> str:
@@ -31,14 +31,14 @@ def to_rust(term: dsl.Term) -> str:
         return regexes.to_rust(term.pattern)
     if isinstance(term, dsl.String):
         return regexes.literal(term.value) or "(?:)"
-    return _combine(term, [f"(?:{to_rust(child)})" for child in _children(term)], "")
+    return _combine(term, [f"(?:{to_rust(child)})" for child in children(term)], "")
 
 
 def samples(term: dsl.Term) -> list[str]:
     return regexes.samples(term.pattern if isinstance(term, dsl.Regex) else dsl.to_regex(term))
 
 
-def to_lark(term: dsl.Term, embed: Callable[[Any], dict[str, Any]]) -> str:
+def to_lark(term: dsl.Term, embed: Callable[[dsl.Term], dict[str, Any]]) -> str:
     """`embed` gives the schema that llguidance is to enforce for a JSON term."""
     rules: dict[str, str] = {}
 
@@ -47,7 +47,7 @@ def to_lark(term: dsl.Term, embed: Callable[[Any], dict[str, Any]]) -> str:
             return rules.setdefault(f"%json {json.dumps(embed(term))}", f"json{len(rules)}")
         if not contains_schema(term):
             return f"/{to_rust(term)}/"
-        return _combine(term, [f"({expression(child)})" for child in _children(term)], " ")
+        return _combine(term, [f"({expression(child)})" for child in children(term)], " ")
 
     start = expression(term)
     return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in rules.items())])
@@ -58,7 +58,7 @@ def _is_schema(term: dsl.Term) -> bool:
     return isinstance(term, dsl.JsonSchema) or term == dsl.CFG(grammars.json)
 
 
-def _children(term: dsl.Term) -> list[dsl.Term]:
+def children(term: dsl.Term) -> list[dsl.Term]:
     if isinstance(term, dsl.Choice):
         return [dsl.python_types_to_terms(item) for item in term.items]
     return [term.term] if hasattr(term, "term") else getattr(term, "terms", [])

@@ -10,25 +10,16 @@ from typing import Any
 import pydantic
 from llguidance import LLMatcher
 
-from .. import limits
-from ..errors import ConstraintError, warn
-from ..results.json_spans import pointer_to
-from . import regexes
-from .constraint import Violation
-from .guidance import Grammar, problem_with
-from .json_types import JsonType
-from .maskable import Maskable
-from .relaxing import Keys, Relaxation
+from ... import limits
+from ...errors import ConstraintError, warn
+from ...results.json_spans import pointer_to
+from .. import regexes
+from ..backends.llguidance.keywords import Maskable
+from ..backends.llguidance.matcher import Grammar, problem_with
+from ..constraint import Violation
+from ..python_types.json_types import JsonType
+from .relaxing import ExtraKeys, Relaxation
 from .validation import KEYWORDS, Validator
-
-# Keywords that llguidance takes in some uses only, by a phrase in its complaint.
-_SOMETIMES_MASKABLE = {
-    "oneOf": {"oneOf"},
-    "min/maxProperties": {"minProperties", "maxProperties"},
-    "patternPropert": {"patternProperties"},
-    "multipleOf": {"multipleOf"},
-    "multiple of": {"multipleOf"},
-}
 
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
 # The parts of Pydantic that check no more than their JSON Schema says.
@@ -120,7 +111,7 @@ def compile_schema(kind: JsonType, style: JsonStyle) -> CompiledSchema:
             value = adapter.validate_json(text) if adapter else document
         except pydantic.ValidationError as error:
             first = error.errors()[0]
-            pointer = pointer_to(list(first["loc"]))
+            pointer = pointer_to(first["loc"])
             where = pointer or "the root"
             raise Violation(f"a validator fails at {where}: {first['msg']}", pointer) from None
         return value if kind.makes_value else document
@@ -132,7 +123,7 @@ def _strongest_mask(schema: Any, validator: Validator, style: JsonStyle) -> tupl
     """Give up one keyword after another until llguidance takes the schema."""
     can_mask = Maskable(_objects_in(schema))
     given_up = can_mask.given_up
-    keys = Keys.OPEN if style.extra_keys else Keys.CLOSED
+    keys = ExtraKeys.OPEN if style.extra_keys else ExtraKeys.CLOSED
 
     while True:
         try:
@@ -146,12 +137,10 @@ def _strongest_mask(schema: Any, validator: Validator, style: JsonStyle) -> tupl
         problem = problem_with(LLMatcher.grammar_from_json_schema(masked))
         if not problem:
             return masked, relaxed.dropped | (given_up & {"oneOf"})
-        blamed = {k for hint, ks in _SOMETIMES_MASKABLE.items() if hint in problem for k in ks}
-        if blamed <= given_up:
+        if not can_mask.give_up_on(problem):
             if "Unsatisfiable" in problem:
                 raise ConstraintError(f"nothing can satisfy the schema: {problem}")
             raise ConstraintError(f"the schema cannot be compiled: {problem}")
-        given_up.update(blamed)
 
 
 def _layout(whitespace_pattern: str | None) -> dict[str, Any]:

@@ -9,9 +9,10 @@ from collections.abc import Hashable, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import cached
 
-from ..text.vocabulary import Mask, Vocabulary, count_tokens
-from .constraint import dead_end
+from ...text.vocabulary import Mask, Vocabulary, count_tokens
+from ..constraint import dead_end
 
 Edges = Mapping[Hashable, Mapping[int, Hashable]]
 
@@ -45,8 +46,8 @@ class Automaton:
             self.table[number[state], list(row)] = [number.get(t, _DEAD) for t in row.values()]
         self.options = functools.lru_cache(_CACHED_STATES)(self._options)
 
-    def start(self, vocabulary: Vocabulary) -> _Position:
-        return _Position(self, vocabulary, self.initial)
+    def start(self, vocabulary: Vocabulary) -> _AutomatonState:
+        return _AutomatonState(self, vocabulary, self.initial)
 
     def forced_bytes(self, state: int) -> bytes:
         forced = bytearray()
@@ -59,7 +60,7 @@ class Automaton:
         return bytes(forced)
 
     def shortest_ending(self, state: int) -> bytes:
-        """States are numbered by their distance from a final one, so the way is downhill."""
+        """States are numbered by distance from a final one, so the lowest target is the nearest."""
         ending = bytearray()
         while state not in self.finals:
             targets = self.table[state]
@@ -92,7 +93,7 @@ class Automaton:
         return vocabulary.mask(np.append(tokens[found], ends)), None
 
 
-class _Position:
+class _AutomatonState:
     def __init__(self, automaton: Automaton, vocabulary: Vocabulary, state: int) -> None:
         self._automaton = automaton
         self._vocabulary = vocabulary
@@ -127,8 +128,8 @@ class _Position:
         self._state = state
         return True
 
-    def fork(self) -> _Position:
-        return _Position(self._automaton, self._vocabulary, self._state)
+    def fork(self) -> _AutomatonState:
+        return _AutomatonState(self._automaton, self._vocabulary, self._state)
 
 
 class _Flat(NamedTuple):
@@ -140,13 +141,9 @@ class _Flat(NamedTuple):
     data: np.ndarray
 
 
-_flattened: weakref.WeakKeyDictionary[Vocabulary, _Flat] = weakref.WeakKeyDictionary()
-
-
+@cached(weakref.WeakKeyDictionary(), key=lambda vocabulary: vocabulary)
 def _flatten(vocabulary: Vocabulary) -> _Flat:
-    if vocabulary not in _flattened:
-        tokens = vocabulary.text_tokens
-        sizes = np.array([len(vocabulary.spellings[token]) for token in tokens])
-        data = np.frombuffer(vocabulary.decode(tokens), np.uint8)
-        _flattened[vocabulary] = _Flat(np.array(tokens), sizes, np.cumsum(sizes) - sizes, data)
-    return _flattened[vocabulary]
+    tokens = vocabulary.text_tokens
+    sizes = np.array([len(vocabulary.spellings[token]) for token in tokens])
+    data = np.frombuffer(vocabulary.decode(tokens), np.uint8)
+    return _Flat(np.array(tokens), sizes, np.cumsum(sizes) - sizes, data)

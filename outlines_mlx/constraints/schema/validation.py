@@ -13,11 +13,11 @@ import referencing.jsonschema
 import regex
 from llguidance import LLMatcher
 
-from ..errors import ConstraintError
-from ..results.json_spans import pointer_to
-from .constraint import Violation, matches
-from .guidance import Grammar
-from .relaxing import FORMATS
+from ...errors import ConstraintError
+from ...results.json_spans import pointer_to
+from ..backends.llguidance.keywords import FORMATS
+from ..backends.llguidance.matcher import Grammar
+from ..constraint import Violation, matches
 
 # For a schema that names no draft: the newest under which it is well-formed.
 _DRAFTS = (
@@ -70,17 +70,12 @@ def _draft_of(schema: Any) -> Any:
         raise ConstraintError("the schema's $schema is draft 3; use draft 4 or later")
     errors = []
     for draft in dict.fromkeys(filter(None, (declared, *_DRAFTS))):
-        error = next(_meta_validator(draft).iter_errors(schema), None)
+        error = next(draft(draft.META_SCHEMA).iter_errors(schema), None)
         if error is None:
             return draft
         errors.append(jsonschema.exceptions.best_match([error]))
-    where = pointer_to(list(errors[0].absolute_path)) or "the root"
+    where = pointer_to(errors[0].absolute_path) or "the root"
     raise ConstraintError(f"bad schema at {where}: {errors[0].message[:300]}")
-
-
-@functools.cache
-def _meta_validator(draft: Any) -> Any:
-    return draft(draft.META_SCHEMA)
 
 
 @functools.cache
@@ -88,7 +83,7 @@ def _exact(draft: Any) -> Any:
     return jsonschema.validators.extend(draft, {"pattern": _pattern, "multipleOf": _multiple_of})
 
 
-def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
+def _pattern(validator: object, pattern: str, value: object, schema: object) -> Iterator[Exception]:
     r"""Schemas use `\p{L}`, which `re` lacks; and `re` cannot be stopped when it backtracks."""
     try:
         if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_TIMEOUT_S):
@@ -105,7 +100,7 @@ def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterat
         yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step!r}")
 
 
-def _has_format(grammar: Grammar, value: Any) -> bool:
+def _has_format(grammar: Grammar, value: object) -> bool:
     """Ask the mask engine, so that both sides agree on what a format means."""
     if not isinstance(value, str):
         return True

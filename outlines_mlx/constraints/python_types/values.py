@@ -15,7 +15,7 @@ from typing import Any
 from outlines import types
 from outlines.types import utils
 
-from .constraint import Violation
+from ..constraint import Violation
 
 # Reads a value at an index of a text, and returns it with the index after it.
 Reader = Callable[[str, int], tuple[Any, int]]
@@ -36,7 +36,7 @@ _SCALARS: list[tuple[Callable[[Any], bool], types.Regex, Callable[[str], Any]]] 
 class Parser:
     """Called with a text of the type's language, returns its value or raises `Violation`."""
 
-    def __init__(self, python_type: Any, json_parser: JsonParser) -> None:
+    def __init__(self, python_type: object, json_parser: JsonParser) -> None:
         self.has_dates = False
         # Not if the type holds a regex or a grammar, whose text has no other value than itself.
         self.is_readable = True
@@ -77,7 +77,7 @@ class Parser:
         return _longest([])
 
 
-def _is_member_function(kind: enum.EnumMeta, attribute: Any) -> bool:
+def _is_member_function(kind: enum.EnumMeta, attribute: object) -> bool:
     """Python makes no member of a plain function in an Enum, but Outlines counts it as one."""
     name = getattr(attribute, "__qualname__", "")
     is_method = name.startswith((f"{kind.__qualname__}.", "Enum.", "StrEnum.", "Flag."))
@@ -99,7 +99,7 @@ def _scalar(pattern: str, convert: Callable[[str], Any]) -> Reader:
     return read
 
 
-def _constant(spelling: str, value: Any) -> Reader:
+def _constant(spelling: str, value: object) -> Reader:
     return _scalar(re.escape(spelling), lambda _: value)
 
 

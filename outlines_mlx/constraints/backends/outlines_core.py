@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Hashable
-from typing import Any
 
 import outlines_core
 from outlines_core.json_schema import build_regex_from_schema
 
-from .. import limits
-from ..errors import ConstraintError
-from ..text.vocabulary import BYTES, Mask, Vocabulary, count_tokens
+from ... import limits
+from ...errors import ConstraintError
+from ...text.vocabulary import BYTES, Mask, Vocabulary, count_tokens
+from ..constraint import State, dead_end
 from .automaton import Automaton
-from .constraint import State, dead_end
 
 
 def automaton_from_regex(pattern: str) -> Automaton:
@@ -34,9 +34,9 @@ def automaton_from_regex(pattern: str) -> Automaton:
     return Automaton(edges, initial, set(index.get_final_states()))
 
 
-def automaton_from_schema(schema: str, whitespace: str | None) -> Automaton:
+def automaton_from_schema(schema: object, whitespace: str | None) -> Automaton:
     try:
-        pattern = build_regex_from_schema(schema, whitespace)
+        pattern = build_regex_from_schema(json.dumps(schema), whitespace)
     except (TypeError, ValueError) as error:
         raise ConstraintError(f"outlines_core cannot compile the schema: {error}") from error
     return automaton_from_regex(pattern)
@@ -45,17 +45,17 @@ def automaton_from_schema(schema: str, whitespace: str | None) -> Automaton:
 class StockIndex:
     """An `Index` that Outlines built over this model's tokens, followed as it is."""
 
-    def __init__(self, index: Any) -> None:
+    def __init__(self, index: outlines_core.Index) -> None:
         self._index = index
 
-    def start(self, vocabulary: Vocabulary) -> _Position:
+    def start(self, vocabulary: Vocabulary) -> _IndexState:
         if vocabulary is BYTES:
             raise ConstraintError("an outlines_core processor cannot be explored; pass its type")
-        return _Position(self._index, vocabulary, self._index.get_initial_state())
+        return _IndexState(self._index, vocabulary, self._index.get_initial_state())
 
 
-class _Position(State):
-    def __init__(self, index: Any, vocabulary: Vocabulary, state: int) -> None:
+class _IndexState(State):
+    def __init__(self, index: outlines_core.Index, vocabulary: Vocabulary, state: int) -> None:
         self._index = index
         self._vocabulary = vocabulary
         self._state = state
@@ -70,7 +70,7 @@ class _Position(State):
         return mask
 
     def accepting(self) -> bool:
-        return bool(self._index.is_final_state(self._state))
+        return self._index.is_final_state(self._state)
 
     def advance(self, token: int) -> bool:
         state = self._index.get_next_state(self._state, token)
@@ -78,5 +78,5 @@ class _Position(State):
             self._state = state
         return state is not None
 
-    def fork(self) -> _Position:
-        return _Position(self._index, self._vocabulary, self._state)
+    def fork(self) -> _IndexState:
+        return _IndexState(self._index, self._vocabulary, self._state)

@@ -6,19 +6,17 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from types import SimpleNamespace
 
+from cachetools import cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from ..errors import ConstraintError
-from ..text.vocabulary import BYTES, Mask, Vocabulary, allows
-from .constraint import dead_end
+from ....errors import ConstraintError
+from ....text.vocabulary import BYTES, Mask, Vocabulary, allows
+from ...constraint import dead_end
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MOST_SHORTCUTS = 512
 _TOKENS_PER_BUDGET = 64
-_tokenizers: weakref.WeakKeyDictionary[Vocabulary, LLTokenizer] = weakref.WeakKeyDictionary()
-_building = threading.Lock()
 
 
 class TooComplexError(ConstraintError):
@@ -28,7 +26,7 @@ class TooComplexError(ConstraintError):
 class Grammar:
     """A grammar in llguidance's own format. `what` names it in errors.
 
-    `samples` gives short strings that the regexes in it match, for closing to try.
+    `samples` gives short strings that its regexes match, which help to end a text at its limit.
     """
 
     def __init__(
@@ -46,7 +44,7 @@ class Grammar:
         self._lock = threading.Lock()
         self.tokens_since_mask = 0
 
-    def start(self, vocabulary: Vocabulary) -> _Matcher:
+    def start(self, vocabulary: Vocabulary) -> _GrammarState:
         if self._names_tokens and vocabulary is BYTES:
             raise ConstraintError("a grammar that names tokens cannot be explored or closed")
         with self._lock:
@@ -56,7 +54,7 @@ class Grammar:
                 if matcher.is_error():
                     raise ConstraintError(f"bad {self._what}: {_one_line(matcher.get_error())}")
                 self._fresh[vocabulary] = matcher
-            return _Matcher(self, self._fresh[vocabulary].deep_copy(), vocabulary)
+            return _GrammarState(self, self._fresh[vocabulary].deep_copy(), vocabulary)
 
     @functools.cached_property
     def shortcuts(self) -> list[bytes]:
@@ -71,22 +69,22 @@ class Grammar:
         return TooComplexError(f"the {self._what} is too complex to follow: {_one_line(message)}")
 
 
-class _Matcher:
-    """llguidance never raises: after an error it offers the end token, as after a clean stop."""
+class _GrammarState:
+    """Checks every call, as a failed matcher raises nothing and just offers the end token."""
 
     def __init__(self, grammar: Grammar, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
         self._grammar = grammar
         self._matcher = matcher
         self._vocabulary = vocabulary
 
-    def _checked(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             raise self._grammar.failure(self._matcher.get_error())
 
     def mask(self) -> Mask:
         self._grammar.tokens_since_mask = 0
         mask = self._matcher.compute_bitmask()
-        self._checked()
+        self._raise_if_failed()
         if any(allows(mask, end) for end in self._vocabulary.end_tokens) and not self.accepting():
             raise ConstraintError(
                 "the grammar names an end token; leave it out, as one follows every whole output"
@@ -108,27 +106,27 @@ class _Matcher:
 
     def advance(self, token: int) -> bool:
         if self._matcher.is_stopped():
-            self._checked()
+            self._raise_if_failed()
             return False
-        self._keep_budget()
+        self._renew_budget()
         consumed = self._matcher.try_consume_tokens([token]) == 1
-        self._checked()
+        self._raise_if_failed()
         if not consumed:
-            # A lexer past its limits refuses every token, and says why only to one who insists.
-            insisting = self._matcher.deep_copy()
-            if not insisting.consume_token(token) and insisting.get_error().startswith("lexer"):
-                raise self._grammar.failure(insisting.get_error())
+            # Past its limits the lexer refuses every token. Only `consume_token` tells why.
+            probe = self._matcher.deep_copy()
+            if not probe.consume_token(token) and probe.get_error().startswith("lexer"):
+                raise self._grammar.failure(probe.get_error())
         return consumed
 
-    def _keep_budget(self) -> None:
+    def _renew_budget(self) -> None:
         """The lexer's budget is for one step, and only computing a mask renews it."""
         self._grammar.tokens_since_mask += 1
         if self._grammar.tokens_since_mask > _TOKENS_PER_BUDGET:
             self._grammar.tokens_since_mask = 0
             self._matcher.deep_copy().compute_bitmask()
 
-    def fork(self) -> _Matcher:
-        return _Matcher(self._grammar, self._matcher.deep_copy(), self._vocabulary)
+    def fork(self) -> _GrammarState:
+        return _GrammarState(self._grammar, self._matcher.deep_copy(), self._vocabulary)
 
 
 def problem_with(grammar: str) -> str:
@@ -141,26 +139,21 @@ def _one_line(message: str) -> str:
     return " ".join(message.split("<state>")[0].split())[:400]
 
 
-class _Spellings(SimpleNamespace):
-    """A vocabulary in the shape that llguidance wraps."""
+class _Spellings:
+    """A vocabulary in the shape that llguidance's `TokenizerWrapper` takes."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        # A first byte of 0xFF marks a control token, so the text token for it has to go.
+        self.tokens = [b"" if s.startswith(b"\xff") else s for s in vocabulary.spellings]
+        self.special_token_ids = sorted(vocabulary.control)
+        self.eos_token_id, self.bos_token_id = vocabulary.end_tokens[0], None
+        self._vocabulary = weakref.proxy(vocabulary)
 
     def __call__(self, data: bytes) -> list[int]:
-        return self.vocabulary.encode(data)
+        return self._vocabulary.encode(data)
 
 
+@cached(weakref.WeakKeyDictionary(), lambda vocabulary: vocabulary, condition=threading.Condition())
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
-    with _building:
-        if vocabulary not in _tokenizers:
-            # A first byte of 0xFF marks a control token, so the text token for it has to go.
-            tokens = [b"" if s.startswith(b"\xff") else s for s in vocabulary.spellings]
-            spellings = _Spellings(
-                vocabulary=weakref.proxy(vocabulary),
-                tokens=tokens,
-                special_token_ids=sorted(vocabulary.control),
-                eos_token_id=vocabulary.end_tokens[0],
-                bos_token_id=None,
-            )
-            _tokenizers[vocabulary] = LLTokenizer(
-                TokenizerWrapper(spellings), eos_token=list(vocabulary.end_tokens)
-            )
-        return _tokenizers[vocabulary]
+    wrapper = TokenizerWrapper(_Spellings(vocabulary))
+    return LLTokenizer(wrapper, eos_token=list(vocabulary.end_tokens))

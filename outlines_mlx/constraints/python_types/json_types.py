@@ -4,6 +4,7 @@ import inspect
 import sys
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pydantic
@@ -11,7 +12,7 @@ import typing_extensions
 from outlines.types import dsl, utils
 from pydantic.json_schema import GenerateJsonSchema
 
-from ..errors import ConstraintError
+from ...errors import ConstraintError
 
 ANY_OBJECT = {"type": "object"}
 _DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -21,7 +22,7 @@ _LOCAL_DATE_TIME = (
 
 
 class JsonType(NamedTuple):
-    schema: Any
+    schema: Any  # Data, or its JSON text.
     # Checks the finished text, and makes its value unless the type only describes arguments.
     adapter: pydantic.TypeAdapter[Any] | None = None
     makes_value: bool = True
@@ -50,7 +51,7 @@ def json_type(kind: Any) -> JsonType | None:
         raise ConstraintError(f"{kind!r:.80} has no JSON Schema: {error}") from error
 
 
-def _arguments_of(function: Any) -> type[pydantic.BaseModel]:
+def _arguments_of(function: Callable[..., object]) -> type[pydantic.BaseModel]:
     fields: dict[str, Any] = {}
     for name, each in inspect.signature(function, eval_str=True).parameters.items():
         if each.annotation is each.empty:
@@ -60,7 +61,7 @@ def _arguments_of(function: Any) -> type[pydantic.BaseModel]:
     return pydantic.create_model("Arguments", **fields)
 
 
-def is_json(kind: Any, at_root: bool = True) -> bool:
+def is_json(kind: object, at_root: bool = True) -> bool:
     """Lists and unions of JSON types are JSON too. At the root, `None` may stand in their place."""
     members = typing.get_args(kind)
     if utils.is_union(kind) and at_root:
@@ -109,11 +110,11 @@ class _Satisfiable(GenerateJsonSchema):
         return super().datetime_schema(schema)
 
 
-def _is_key(path: Any) -> bool:
+def _is_key(path: object) -> bool:
     return isinstance(path, list) and len(path) == 1 and isinstance(path[0], str)
 
 
-def _is_bounded(kind: Any) -> bool:
+def _is_bounded(kind: object) -> bool:
     """Outlines drops the bounds in `Annotated[int, Field(le=5)]`. Their schema keeps them."""
     if typing.get_origin(kind) is typing.Annotated:
         return True

@@ -1,12 +1,11 @@
 """An `interegular` FSM, which reads characters, as an automaton that reads UTF-8."""
 
 from collections.abc import Hashable
-from typing import Any
 
-from interegular.fsm import anything_else
+from interegular.fsm import FSM, State, TransitionKey, anything_else
 
-from .. import limits
-from ..errors import ConstraintError
+from ... import limits
+from ...errors import ConstraintError
 from .automaton import Automaton
 
 _CONTINUATION = range(0x80, 0xC0)
@@ -20,9 +19,9 @@ _SECOND = {
 _LEADS = (*range(0x80), *range(0xC2, 0xF5))
 
 
-def automaton_from_fsm(fsm: Any) -> Automaton:
+def automaton_from_fsm(fsm: FSM) -> Automaton:
     limits.FSM_STATES.check(len(fsm.states))
-    named: dict[bytes, Any] = {}
+    named: dict[bytes, TransitionKey] = {}
     for symbol, key in fsm.alphabet.items():
         if symbol is anything_else:
             continue
@@ -35,6 +34,7 @@ def automaton_from_fsm(fsm: Any) -> Automaton:
             named[symbol.encode()] = key
     begun = {spelling[:size] for spelling in named for size in range(1, len(spelling))}
     other_key = fsm.alphabet[anything_else]
+    # A state is between two characters, inside a named one, or skipping the rest of another.
     edges: dict[Hashable, dict[int, Hashable]] = {}
 
     def skip(allowed: range, left: int, target: Hashable) -> Hashable:
@@ -46,7 +46,7 @@ def automaton_from_fsm(fsm: Any) -> Automaton:
             edges[node] = dict.fromkeys(allowed, skip(_CONTINUATION, left - 1, target))
         return node
 
-    def expand(state: Hashable, prefix: bytes) -> dict[int, Hashable]:
+    def expand(state: State, prefix: bytes) -> dict[int, Hashable]:
         """The edges after `prefix`, the start of at least one named character."""
         targets = fsm.map.get(state, {})
         row: dict[int, Hashable] = {}

@@ -8,15 +8,15 @@ from typing import Any
 from llguidance import LLMatcher
 from outlines.types import dsl, utils
 
-from .. import limits
-from ..errors import ConstraintError
-from . import regexes
-from .constraint import Language
-from .guidance import Grammar
-from .terms import term_of
+from ... import limits
+from ...errors import ConstraintError
+from .. import regexes
+from ..backends.llguidance.matcher import Grammar
+from ..constraint import Language
+from .terms import children, term_of
 
 
-def choice_language(choices: Collection[Any]) -> Language:
+def choice_language(choices: Collection[object]) -> Language:
     limits.CHOICES.check(len(choices))
     by_text: dict[str, Any] = {}
     for choice in sorted(choices, key=str) if isinstance(choices, set | frozenset) else choices:
@@ -46,7 +46,7 @@ def ranked_language(by_text: dict[str, Any], is_json: bool = False) -> Language:
     return Language(source, by_text.__getitem__, is_json=is_json, choices=by_text)
 
 
-def listed_values(kind: Any) -> list[Any] | None:
+def listed_values(kind: object) -> list[Any] | None:
     """The values of a type that merely lists them; None for any other type."""
     members: Iterable[Any]
     if kind is bool or kind is type(None):
@@ -55,7 +55,7 @@ def listed_values(kind: Any) -> list[Any] | None:
         members = list(kind)
         if not all(_is_plain(member.value) for member in members):
             return None
-        if len(term_of(kind).terms) != len(kind):  # It has functions beside its members.
+        if len(children(term_of(kind))) != len(kind):  # It has functions beside its members.
             return None
     elif utils.is_literal(kind) or utils.is_union(kind):
         members = typing.get_args(kind)
@@ -75,5 +75,5 @@ def listed_values(kind: Any) -> list[Any] | None:
     return listed
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return value is None or isinstance(value, str | int | float)

@@ -13,29 +13,12 @@ from typing import Any
 import referencing
 import referencing.exceptions
 
-from .. import limits
-from ..errors import ConstraintError
-from .multiples import list_multiples
-from .ranges import BOUNDS, restate_range
+from ... import limits
+from ...errors import ConstraintError
+from ..backends.llguidance.keywords import FORMAT_PATTERNS, FORMATS, NUMERIC
+from ..backends.llguidance.multiples import list_multiples
+from ..backends.llguidance.ranges import restate_range
 
-FORMATS = frozenset(
-    ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"]
-)
-
-# Formats that llguidance lacks, and its dates, which have 29 February every year and a year 0.
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
-_DATE = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
-_UUID = "^H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}$".replace("H", "[0-9a-fA-F]")
-_FORMAT_PATTERNS = {f"uuid{version}": _UUID.replace("V", version) for version in "1345678"}
-_FORMAT_PATTERNS |= {"date": _DATE, "date-time": _DATE}
-_FORMAT_PATTERNS["uri-template"] = r"^([^{}<> ]|\{[^{}<> ]+\})*$"
-
-NUMERIC = {
-    *BOUNDS,
-    "multipleOf",
-    *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
-}
 _PLAIN = {"type", "enum", "const", "required", "pattern", *NUMERIC}
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _UNMASKABLE_SCHEMAS = {
@@ -56,7 +39,7 @@ _KINDS: dict[str, Any] = {
 }
 
 
-class Keys(Enum):
+class ExtraKeys(Enum):
     """Whether an object that lists its properties may have others."""
 
     CLOSED = auto()
@@ -74,16 +57,16 @@ class Relaxation:
         self,
         root: Any,
         specification: referencing.Specification[Any],
-        keys: Keys,
+        keys: ExtraKeys,
         can_mask: Callable[[dict[str, Any], str], bool],
     ) -> None:
         self.dropped: set[str] = set()
         self._specification = specification
         self._ref_hides_siblings = specification.name.startswith("draft-0")
         self._can_mask = can_mask
-        self._names: dict[tuple[int, Keys], str] = {}
-        self._weights: dict[int, int] = {}
-        self._pending: list[tuple[str, Any, Any, Keys]] = []
+        self._names: dict[tuple[int, ExtraKeys], str] = {}
+        self._branch_counts: dict[int, int] = {}
+        self._pending: list[tuple[str, Any, Any, ExtraKeys]] = []
 
         resolver = referencing.Registry().resolver_with_root(specification.create_resource(root))
         converted = self._convert(root, resolver, keys)
@@ -93,21 +76,23 @@ class Relaxation:
             definitions[name] = self._convert(target, resolver, keys, entered=True)
         self.schema = {**converted, "$defs": definitions} if definitions else converted
 
-    def _convert(self, node: Any, resolver: Any, keys: Keys, entered: bool = False) -> Any:
+    def _convert(self, node: Any, resolver: Any, keys: ExtraKeys, entered: bool = False) -> Any:
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
             raise ConstraintError(
                 f"bad schema: {json.dumps(node):.60} stands where a schema should"
             )
-        self._weigh(node, resolver, entered)
+        self._count_branches(node, resolver, entered)
         node, resolver = self._enter(node, resolver, entered)
         node = list_multiples(node)
 
         sources = [key for key in ("$ref", *_COMBINERS) if key in node]
         delegates = len(sources) == 1 and len(node.get("allOf", ())) <= 1
         delegates = delegates and not node.keys() & {"properties", "required", "if"}
-        parts = [] if delegates or keys is Keys.OPEN else list(self._parts(node, resolver, set()))
+        parts = (
+            [] if delegates or keys is ExtraKeys.OPEN else list(self._parts(node, resolver, set()))
+        )
         # Closing each of two descriptions of one nested object would rule out both.
         nested = Counter(
             name
@@ -115,8 +100,12 @@ class Relaxation:
             for name, value in part.get("properties", {}).items()
             if isinstance(value, dict) and value.keys() & {"properties", "items", "$ref"}
         )
-        below = Keys.OPEN if keys is Keys.OPEN or max(nested.values(), default=0) > 1 else None
-        beside = keys if delegates else below or Keys.OPEN_HERE
+        below = (
+            ExtraKeys.OPEN
+            if keys is ExtraKeys.OPEN or max(nested.values(), default=0) > 1
+            else None
+        )
+        beside = keys if delegates else below or ExtraKeys.OPEN_HERE
 
         out: dict[str, Any] = {}
         for key, value in node.items():
@@ -125,14 +114,16 @@ class Relaxation:
             elif key in _COMBINERS:
                 out[key] = [self._convert(each, resolver, beside) for each in value]
             else:
-                out |= self._keyword(node, key, resolver, below or Keys.CLOSED)
+                out |= self._keyword(node, key, resolver, below or ExtraKeys.CLOSED)
         if "patternProperties" in node and "patternProperties" not in out:
             out.pop("additionalProperties", None)
-        elif keys is Keys.CLOSED:
+        elif keys is ExtraKeys.CLOSED:
             _close(out, parts)
         return restate_range(out)
 
-    def _keyword(self, node: dict[str, Any], key: str, resolver: Any, keys: Keys) -> dict[str, Any]:
+    def _keyword(
+        self, node: dict[str, Any], key: str, resolver: Any, keys: ExtraKeys
+    ) -> dict[str, Any]:
         value = node[key]
 
         def convert(schema: Any) -> Any:
@@ -168,8 +159,8 @@ class Relaxation:
             return {key: value}
         if key == "format":
             known = {key: value} if value in FORMATS else {}
-            has_pattern = value in _FORMAT_PATTERNS and "pattern" not in node
-            return known | ({"pattern": _FORMAT_PATTERNS[value]} if has_pattern else {})
+            has_pattern = value in FORMAT_PATTERNS and "pattern" not in node
+            return known | ({"pattern": FORMAT_PATTERNS[value]} if has_pattern else {})
         if key in ("properties", "patternProperties"):
             return {key: {name: convert(each) for name, each in value.items()}}
         if key == "prefixItems" or (key == "items" and isinstance(value, list)):
@@ -190,7 +181,7 @@ class Relaxation:
             node = {"$ref": node["$ref"]}
         return node, resolver
 
-    def _reference(self, reference: str, resolver: Any, keys: Keys) -> str:
+    def _reference(self, reference: str, resolver: Any, keys: ExtraKeys) -> str:
         target = _look_up(reference, resolver)
         identity = (id(target.contents), keys)
         if identity not in self._names:
@@ -206,17 +197,19 @@ class Relaxation:
                 seen.add(id(child))
                 yield from self._parts(*self._enter(child, scope, key == "$ref"), seen)
 
-    def _weigh(self, original: dict[str, Any], resolver: Any, entered: bool) -> int:
+    def _count_branches(self, original: dict[str, Any], resolver: Any, entered: bool) -> int:
         """How many schemas apply to one value. Through `$ref`s, a few lines can make billions."""
-        if id(original) not in self._weights:
-            self._weights[id(original)] = 0
+        if id(original) not in self._branch_counts:
+            self._branch_counts[id(original)] = 0
             children = self._beside(*self._enter(original, resolver, entered))
-            weight = 1 + sum(self._weigh(c, scope, key == "$ref") for key, c, scope in children)
-            limits.SCHEMA_BRANCHES.check(weight)
-            self._weights[id(original)] = weight
-        if not self._weights[id(original)]:
+            count = 1 + sum(
+                self._count_branches(c, scope, key == "$ref") for key, c, scope in children
+            )
+            limits.SCHEMA_BRANCHES.check(count)
+            self._branch_counts[id(original)] = count
+        if not self._branch_counts[id(original)]:
             raise ConstraintError("bad schema: a $ref refers to itself for the very same value")
-        return self._weights[id(original)]
+        return self._branch_counts[id(original)]
 
     def _beside(self, node: Any, resolver: Any) -> Iterator[tuple[str, dict[str, Any], Any]]:
         """The schemas that apply to the same value as `node`: keyword, schema and resolver."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import enum
 import json
 import math
 import pickle
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 from outlines.types import Regex
-from test_json import object_of
+from schema_helpers import object_of
 
 import outlines_mlx
 from outlines_mlx import Completion, Ranking, TruncatedError
@@ -21,7 +22,7 @@ SCHEMA = object_of(
     kind={"enum": ["a", "b"]},
     n={"type": "integer", "maximum": 9, "minimum": 0},
 )
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def round_trip(result):
@@ -61,6 +62,26 @@ def test_results_stored_in_format_1_open_whole():
     assert completion.fields["/kind"].alternatives.best.probability == pytest.approx(0.75, rel=1e-4)
     assert [(each.value, each.logprob > -9) for each in ranking] == [("b", True), ("z", False)]
     assert [completion.to_dict(), ranking.to_dict()] == stored
+
+
+STORED = json.loads((FIXTURES / "results_v1_kinds.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("kind", STORED)
+def test_every_kind_of_result_that_the_first_release_stored_opens_whole(kind):
+    result = outlines_mlx.from_dict(STORED[kind]["stored"])
+    assert (repr(result), result.to_dict()) == (STORED[kind]["repr"], STORED[kind]["stored"])
+    assert result.to_html().endswith("</html>\n")
+
+
+def test_a_ranking_contains_what_it_can_be_indexed_by(model):
+    ranking = model.rank("?", [5, "six", True])
+    size = enum.Enum("Size", {"FIVE": 5, "TEN": 10})
+    for key in ("5", "six", "True", True, size.FIVE):
+        assert key in ranking and ranking[key] in ranking
+    assert 5 in ranking and not any(key in ranking for key in ("7", 2, size.TEN, False, None, []))
+    with pytest.raises(KeyError):
+        ranking["7"]
 
 
 @pytest.mark.parametrize(

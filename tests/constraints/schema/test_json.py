@@ -17,19 +17,11 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, PastDate, create_model, field_validator
+from schema_helpers import accepts, object_of
 
 from outlines_mlx import ConstraintError, RejectedError, TruncatedError, TruncationWarning
 from outlines_mlx.constraints.constraint import language_of, matches
 from outlines_mlx.text.vocabulary import BYTES
-
-
-def object_of(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
-
-
-def accepts(constraint, document):
-    return constraint.accepts(json.dumps(document, ensure_ascii=False))
-
 
 # Each schema comes with a strategy for its valid documents.
 LEAVES = st.sampled_from(

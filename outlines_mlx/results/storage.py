@@ -1,0 +1,169 @@
+"""Results as strict JSON, and back. `docs/results.md` describes the format.
+
+The results import this module only when they are stored or loaded, since it imports them.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from .completion import Completion
+from .ranking import Candidate, Ranking, brief
+from .tokens import Alternative, Token, Usage
+
+FORMAT_VERSION = 1
+# JSON has no infinity. The lowest float32 stands for the log of zero.
+_LOG_ZERO = -3.4028234663852886e38
+
+
+def to_dict(result: Completion | Ranking) -> dict[str, Any]:
+    if isinstance(result, Ranking):
+        return {"version": FORMAT_VERSION, "type": "ranking", **_pack_ranking(result)}
+    return {"version": FORMAT_VERSION, "type": "completion", **_pack_completion(result)}
+
+
+def from_dict(stored: Mapping[str, Any]) -> Completion | Ranking:
+    """Reload the `to_dict()` of either kind of result."""
+    return load(stored, "completion", "ranking")
+
+
+def load(stored: object, *kinds: str) -> Any:
+    """The result in `stored`, which must be of one of the `kinds`."""
+    if not isinstance(stored, Mapping) or (kind := stored.get("type")) not in kinds:
+        raise ValueError(
+            f"not the to_dict() of a {'result' if kinds[1:] else kinds[0]}: {brief(stored)}; "
+            'parse text with json.loads first, and of a job\'s row take the "result"'
+        )
+    if stored.get("version") != FORMAT_VERSION:
+        raise ValueError(
+            f"the result has format version {stored.get('version')!r}; "
+            f"this release of outlines_mlx reads version {FORMAT_VERSION}"
+        )
+    try:
+        return _unpack_ranking(stored) if kind == "ranking" else _unpack_completion(stored)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"the stored {kind} is damaged: {error!r}") from error
+
+
+def _pack_completion(completion: Completion) -> dict[str, Any]:
+    rankings = {key: _pack_ranking(each) for key, each in completion._field_rankings.items()}
+    optional = {
+        "end": completion.end and _pack_token(completion.end),
+        "reasoning": completion.reasoning,
+        "stop_string": completion.stop_string,
+        "truncated": completion.truncated or None,
+        "json": completion._is_json or None,
+        "field_rankings": rankings or None,
+    }
+    return {
+        "text": completion.text,
+        "value": _pack_value(completion),
+        "logprob": _pack_log(completion.logprob),
+        "finish_reason": completion.finish_reason,
+        "usage": dataclasses.asdict(completion.usage),
+        "tokens": [_pack_token(token) for token in completion.tokens],
+        **{key: value for key, value in optional.items() if value is not None},
+    }
+
+
+def _unpack_completion(stored: Mapping[str, Any]) -> Completion:
+    tokens, offset = [], 0
+    for packed in stored["tokens"]:
+        tokens.append(_unpack_token(packed, offset))
+        offset += len(tokens[-1].text)
+    return Completion(
+        stored["text"],
+        tuple(tokens),
+        _unpack_token(stored["end"], offset) if "end" in stored else None,
+        stored["finish_reason"],
+        Usage(**stored["usage"]),
+        stored.get("reasoning"),
+        stored.get("stop_string"),
+        stored.get("truncated", False),
+        stored["value"],
+        stored.get("json", False),
+        {key: _unpack_ranking(each) for key, each in stored.get("field_rankings", {}).items()},
+    )
+
+
+def _pack_ranking(ranking: Ranking) -> dict[str, Any]:
+    candidates = [
+        {
+            "value": _pack_value(each.completion),
+            "text": each.text,
+            "probability": each.probability,
+            "logprob": _pack_log(each.logprob),
+            "score": _pack_log(each.score),
+            "completion": _pack_completion(each.completion),
+        }
+        for each in ranking
+    ]
+    return {"coverage": ranking.coverage, "exact": ranking.exact, "candidates": candidates}
+
+
+def _unpack_ranking(stored: Mapping[str, Any]) -> Ranking:
+    candidates = tuple(
+        Candidate(
+            each["value"],
+            each["text"],
+            _unpack_log(each["logprob"]),
+            _unpack_log(each["score"]),
+            each["probability"],
+            _unpack_completion(each["completion"]),
+        )
+        for each in stored["candidates"]
+    )
+    return Ranking(candidates, stored["coverage"], stored["exact"])
+
+
+def _pack_token(token: Token) -> list[Any]:
+    """A list and no dict, because a result holds many tokens."""
+    others = [[*_pack_scored(each), *_hex(each)] for each in token.alternatives]
+    figures = token.allowed_mass, token.rank, token.forced
+    return [*_pack_scored(token), *figures, others, *_hex(token)]
+
+
+def _pack_scored(token: Token | Alternative) -> list[Any]:
+    return [token.id, token.text, _pack_log(token.logprob), _pack_log(token.constrained_logprob)]
+
+
+def _unpack_token(packed: list[Any], offset: int) -> Token:
+    id_, text, logprob, constrained, mass, rank, forced, others, *spelling = packed
+    alternatives = tuple(
+        Alternative(other, _unhex(shown, spelt), shown, _unpack_log(raw), _unpack_log(masked))
+        for other, shown, raw, masked, *spelt in others
+    )
+    scores = _unpack_log(logprob), _unpack_log(constrained), mass, rank
+    return Token(id_, _unhex(text, spelling), text, offset, *scores, forced, alternatives)
+
+
+def _hex(token: Token | Alternative) -> list[str]:
+    return [] if token.bytes == token.text.encode() else [token.bytes.hex()]
+
+
+def _unhex(text: str, spelling: list[str]) -> bytes:
+    return bytes.fromhex(spelling[0]) if spelling else text.encode()
+
+
+def _pack_log(number: float | None) -> float | None:
+    if number is None or math.isnan(number):
+        return None
+    return min(max(number, _LOG_ZERO), -_LOG_ZERO)
+
+
+def _unpack_log(number: Any) -> Any:
+    return -math.inf if number == _LOG_ZERO else number
+
+
+def _pack_value(completion: Completion) -> Any:
+    """The value as strict JSON data. What JSON cannot hold becomes text."""
+    value = completion._value
+    if completion._is_json and not completion.truncated:
+        value = json.loads(completion.text, strict=False)
+    if isinstance(value, str):
+        return value
+    from pydantic_core import to_json  # Slow to import, and most values are text.
+
+    return json.loads(to_json(value, inf_nan_mode="strings", serialize_unknown=True))
