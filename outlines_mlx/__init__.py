@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import host, outlines_hooks
+from .compat import hooks, host
 from .errors import (
     ConstraintError,
     ContextLengthError,
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .constraints.constraint import Constraint
     from .loading import from_mlxlm, load
     from .model import Model
+    from .policies.custom import Probe
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "NumericalError",
     "OutOfMemoryError",
     "OutlinesMLXError",
+    "Probe",
     "PromptError",
     "Ranking",
     "RejectedError",
@@ -71,6 +73,7 @@ __all__ = [
 _LAZY_NAMES = {
     "Constraint": ".constraints.constraint",
     "Model": ".model",
+    "Probe": ".policies.custom",
     "TokenStream": ".batches",
     "from_mlxlm": ".loading",
     "load": ".loading",
@@ -91,4 +94,4 @@ def __dir__() -> list[str]:
 
 host.preload_openblas()
 host.quieten_transformers()
-outlines_hooks.install()
+hooks.install()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from tqdm import tqdm
 
+from .constraints.compiler import is_collection, is_table
 from .engine.engine import Engine
 from .engine.jobs import Job
 from .engine.protocol import Request, Result
@@ -139,17 +140,22 @@ def text_of(completion: Completion, row: str = "") -> str:
     return completion.text
 
 
-def is_table(rows: Any) -> bool:
-    """Iterating over a data frame gives its columns, which would pass for rows."""
-    return hasattr(type(rows), "columns")
-
-
 def rows_of(rows: Any) -> Iterable[Any]:
     if is_table(rows):
         raise PromptError('a batch call takes one column of a table, such as table["text"]')
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise PromptError(f"a batch call takes a list of rows, not a {type(rows).__name__}")
     return rows
+
+
+def peek_at_choices(choices: Any) -> tuple[Any, bool]:
+    """`choices`, still whole, and whether it holds a list of choices for each prompt."""
+    if not is_collection(choices) or is_table(choices):
+        return choices, False
+    rest = iter(choices)
+    head = list(itertools.islice(rest, 1))
+    is_each = any(isinstance(each, list | tuple) or getattr(each, "ndim", 0) for each in head)
+    return choices if isinstance(choices, Sized) else itertools.chain(head, rest), is_each
 
 
 def paired(first: Iterable[Any], second: Iterable[Any], what: str) -> Iterable[tuple[Any, Any]]:

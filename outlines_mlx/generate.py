@@ -86,7 +86,7 @@ class Generator:
         options, samples = self._sampling(options)
         is_batch = _is_batch(prompts)
         streams = [
-            batches.stream_text(self.model._calls.stream(prompt, self.constraint, options, sample))
+            batches.stream_text(self.model._stream(prompt, self.constraint, options, sample))
             for prompt in (prompts if is_batch else [prompts])
             for sample in range(samples)
         ]
@@ -108,7 +108,7 @@ class Generator:
         if not is_batch:
             return self.model.search(prompts, self.constraint, k=k, **options)
         return_errors = options.pop("return_errors", False)
-        outcomes = self.model._calls.search(prompts, self.constraint, k, options)
+        outcomes = self.model._search(prompts, self.constraint, k, options)
         return batches.collect(outcomes, len(prompts), return_errors)
 
     def _sampling(self, options: dict[str, Any]) -> tuple[dict[str, Any], int]:
@@ -124,13 +124,13 @@ class Generator:
         if isinstance(self.sampler, BeamSearchSampler):
             count = self.sampler.beams
             options.pop("seed", None)  # As under greedy, nothing is drawn.
-            rankings = self.model._calls.search(rows, self.constraint, count, options)
+            rankings = self.model._search(rows, self.constraint, count, options)
             groups = (
                 [c.completion for c in r] if isinstance(r, Ranking) else [r] for r in rankings
             )
         else:
             options, count = self._sampling(options)
-            outcomes = self.model._calls.complete(rows, self.constraint, options, count)
+            outcomes = self.model._complete(rows, self.constraint, options, count)
             groups = (list(itertools.islice(outcomes, count)) for _ in rows)
 
         def result(group: list[Completion | Exception]) -> Any:
@@ -161,7 +161,7 @@ def choice(model: MLXLM, choices: Any, sampler: Sampler | None = None) -> Genera
     ours = _ours(model)
     if isinstance(choices, enum.EnumMeta):
         return Generator(ours, ours.compile(choices), sampler)
-    return Generator(ours, ours._calls.choices(choices), sampler)
+    return Generator(ours, ours._compiler.compile_choices(choices), sampler)
 
 
 def regex(model: MLXLM, regex_str: str | Regex, sampler: Sampler | None = None) -> Generator:

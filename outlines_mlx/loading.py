@@ -8,17 +8,15 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from . import host
-from .calls import Calls
+from .chat.prompts import PromptEncoder
+from .chat.template import ChatTemplate
+from .compat import host
 from .engine.engine import Engine
 from .errors import LoadError
 from .model import Model
 from .options import is_integer
-from .requests import Requests
-from .text import checkpoint
-from .text.chat import ChatTemplate
-from .text.prompts import PromptEncoder
-from .text.vocabulary import Vocabulary
+from .tokens import checkpoint
+from .tokens.vocabulary import Vocabulary
 
 mlx_lm = host.import_mlx_lm()
 
@@ -120,5 +118,4 @@ def from_mlxlm(
         raise LoadError("the checkpoint names no end token; pass end_tokens")
 
     vocabulary = Vocabulary.from_tokenizer(backend, width, control.values(), ends)
-    prompts = PromptEncoder(tokenizer, template, vocabulary)
-    return Model(Calls(engine, Requests(vocabulary, prompts, context_length)), tokenizer)
+    return Model(engine, PromptEncoder(tokenizer, template, vocabulary, context_length), tokenizer)

@@ -1,28 +1,56 @@
-"""The Outlines model, with every public call."""
+"""The Outlines model, with every public call.
+
+A call checks its arguments once, and runs a policy for each row. An argument that is bad for all
+rows raises at once; a row's own error takes the place of its result.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 from outlines.models.mlxlm import MLXLM, MLXLMTypeAdapter
 from outlines.models.transformers import TransformerTokenizer
+from outlines.types import Regex
 
 from . import batches
-from .batches import TokenStream, rows_of, stream_text, text_of
-from .calls import Calls
-from .constraints.constraint import Constraint
+from .batches import TokenStream, collect, lazily, only, rows_of, stream_text, text_of
+from .chat.prompts import Prompt, PromptEncoder
+from .compat.processor import ConstraintProcessor, language_in
+from .constraints.compiler import Compiler
+from .constraints.constraint import Constraint, Language, language_of
+from .constraints.output_types import OutputType
 from .constraints.schema.compiling import JsonStyle
+from .engine.engine import Engine
 from .engine.kv.prefix_cache import PrefixCache
+from .engine.protocol import Policy, Progress, Request, Result
 from .engine.selfcheck import FastPaths
 from .errors import warn
-from .options import CompleteOptions, Options, RankOptions, ScoreOptions, SearchOptions, is_integer
+from .options import (
+    CompleteOptions,
+    Options,
+    PromptLike,
+    PromptOptions,
+    RankOptions,
+    ScoreOptions,
+    SearchOptions,
+    TextLike,
+    is_integer,
+)
+from .policies.custom import CustomPolicy, run_custom
+from .policies.generate import generate, think
 from .policies.priors import mean_scores, with_prior
-from .processor import ConstraintProcessor, language_in
+from .policies.rank import rank
+from .policies.score import score
+from .policies.search import search
+from .policies.task import Task, check_options
 from .results import Completion, Ranking
+
+_ANY_TEXT = Regex("(?s).*")
 
 
 class Model(MLXLM):
@@ -31,12 +59,14 @@ class Model(MLXLM):
     `model` is the network and `mlx_tokenizer` its tokenizer. Any thread may use it.
     """
 
-    def __init__(self, calls: Calls, tokenizer: Any) -> None:
+    def __init__(self, engine: Engine, encoder: PromptEncoder, tokenizer: Any) -> None:
         # MLXLM.__init__ is passed over because it sets a pad token on the caller's tokenizer.
-        self.model = calls.engine.network.module
+        self.model = engine.network.module
         self.mlx_tokenizer = tokenizer
         self.type_adapter = MLXLMTypeAdapter(tokenizer, tokenizer.has_chat_template)
-        self._calls = calls
+        self._engine = engine
+        self._encoder = encoder
+        self._compiler = Compiler(encoder.vocabulary)
 
     @functools.cached_property
     def tokenizer(self) -> TransformerTokenizer:  # type: ignore[override]
@@ -46,62 +76,69 @@ class Model(MLXLM):
     @property
     def end_token_ids(self) -> frozenset[int]:
         """The tokens that end a generation."""
-        return frozenset(self._calls.requests.vocabulary.end_tokens)
+        return frozenset(self._encoder.vocabulary.end_tokens)
 
     @property
     def context_length(self) -> int | None:
-        return self._calls.engine.context_length
+        return self._engine.context_length
 
     @property
     def has_chat_template(self) -> bool:
-        return self._calls.requests.prompts.template.exists
+        return self._encoder.template.exists
 
     @property
     def fast_paths(self) -> FastPaths:
         """Which fast paths gave the right numbers on this network, and so are in use."""
-        return self._calls.engine.profile.paths
+        return self._engine.profile.paths
 
     @property
     def prefix_cache(self) -> PrefixCache:
         """The caches of recent prompts: set its `max_bytes`, or `clear()` it."""
-        return self._calls.engine.prefix_cache
+        return self._engine.prefix_cache
 
     @property
     def batch_bytes(self) -> int:
         """The memory that one batch's caches may take. Long rows run fewer at once."""
-        return self._calls.engine.batch_bytes
+        return self._engine.batch_bytes
 
     @batch_bytes.setter
     def batch_bytes(self, size: int) -> None:
         if not is_integer(size) or size < 1:
             raise ValueError(f"batch_bytes must be a positive integer, not {size!r}")
-        self._calls.engine.batch_bytes = size
+        self._engine.batch_bytes = size
 
     @property
     def max_batch_size(self) -> int:
         """How many rows may share a pass. Until it is set, it follows the device and its memory."""
-        return self._calls.engine.max_batch_size
+        return self._engine.max_batch_size
 
     @max_batch_size.setter
     def max_batch_size(self, size: int | None) -> None:
         if size is not None and not (is_integer(size) and size > 0):
             raise ValueError(f"max_batch_size must be a positive integer or None, not {size!r}")
-        self._calls.engine.chosen_batch_size = size and int(size)
+        self._engine.chosen_batch_size = size and int(size)
 
     def __repr__(self) -> str:
         name = self.mlx_tokenizer.name_or_path or type(self.model).__module__
         return f"outlines_mlx.Model({name!r})"
 
     def compile(
-        self, output_type: Any, *, extra_keys: bool = False, whitespace_pattern: str | None = None
+        self,
+        output_type: OutputType,
+        *,
+        extra_keys: bool = False,
+        whitespace_pattern: str | None = None,
     ) -> Constraint:
         """Compile an output type now, or with options for JSON. Other calls compile as needed."""
-        return self._calls.compiler.compile(output_type, JsonStyle(extra_keys, whitespace_pattern))
+        return self._compiler.compile(output_type, JsonStyle(extra_keys, whitespace_pattern))
 
     # Generating
 
     def complete(
-        self, prompt: Any, output_type: Any = None, **options: Unpack[CompleteOptions]
+        self,
+        prompt: PromptLike,
+        output_type: OutputType | None = None,
+        **options: Unpack[CompleteOptions],
     ) -> Completion:
         """Generate text, or a value of `output_type`, with the likelihood of every token.
 
@@ -109,12 +146,12 @@ class Model(MLXLM):
         alternatives, `rank_fields` decides JSON values with few options whole, and
         `on_limit="close"` ends the output validly at `max_tokens`. `docs/api.md` has every option.
         """
-        return batches.only(self._calls.complete([prompt], output_type, options))
+        return only(self._complete([prompt], output_type, options))
 
     def complete_batch(
         self,
-        prompts: Iterable[Any],
-        output_type: Any = None,
+        prompts: Iterable[PromptLike],
+        output_type: OutputType | None = None,
         *,
         return_errors: bool = False,
         **options: Unpack[CompleteOptions],
@@ -125,74 +162,77 @@ class Model(MLXLM):
         `return_errors` it takes the row's place instead.
         """
         prompts = list(rows_of(prompts))
-        outcomes = self._calls.complete(prompts, output_type, options)
-        return batches.collect(outcomes, len(prompts), return_errors)
+        outcomes = self._complete(prompts, output_type, options)
+        return collect(outcomes, len(prompts), return_errors)
 
     def iter_complete(
         self,
-        prompts: Iterable[Any],
-        output_type: Any = None,
+        prompts: Iterable[PromptLike],
+        output_type: OutputType | None = None,
         *,
         return_errors: bool = False,
         **options: Unpack[CompleteOptions],
     ) -> Iterator[Completion]:
         """`complete_batch` for any iterable: lazily, in order and in bounded memory."""
-        return batches.lazily(self._calls.complete(prompts, output_type, options), return_errors)
+        return lazily(self._complete(prompts, output_type, options), return_errors)
 
     def stream_tokens(
-        self, prompt: Any, output_type: Any = None, **options: Unpack[CompleteOptions]
+        self,
+        prompt: PromptLike,
+        output_type: OutputType | None = None,
+        **options: Unpack[CompleteOptions],
     ) -> TokenStream:
         """`complete`, a token at a time."""
-        return self._calls.stream(prompt, output_type, options)
+        return self._stream(prompt, output_type, options)
 
     # Scoring
 
     def score(
-        self, text: Any, *, prompt: Any = None, **options: Unpack[ScoreOptions]
+        self, text: TextLike, *, prompt: PromptLike | None = None, **options: Unpack[ScoreOptions]
     ) -> Completion:
         """The likelihood of `text` (or token ids), on its own or as the answer to `prompt`."""
-        return batches.only(self._calls.score([text], [prompt], options))
+        return only(self._score([text], [prompt], options))
 
     def score_batch(
         self,
-        texts: Iterable[Any],
+        texts: Iterable[TextLike],
         *,
-        prompts: Iterable[Any] | None = None,
+        prompts: Iterable[PromptLike | None] | None = None,
         return_errors: bool = False,
         **options: Unpack[ScoreOptions],
     ) -> list[Completion]:
         """`score` for each text, with errors as in `complete_batch`."""
         texts = list(rows_of(texts))
-        return batches.collect(
-            self._calls.score(texts, prompts, options), len(texts), return_errors
-        )
+        return collect(self._score(texts, prompts, options), len(texts), return_errors)
 
     def iter_score(
         self,
-        texts: Iterable[Any],
+        texts: Iterable[TextLike],
         *,
-        prompts: Iterable[Any] | None = None,
+        prompts: Iterable[PromptLike | None] | None = None,
         return_errors: bool = False,
         **options: Unpack[ScoreOptions],
     ) -> Iterator[Completion]:
         """`score_batch` for any iterable: lazily, in order and in bounded memory."""
-        return batches.lazily(self._calls.score(texts, prompts, options), return_errors)
+        return lazily(self._score(texts, prompts, options), return_errors)
 
     # Ranking
 
-    def rank(self, prompt: Any, choices: Any, **options: Unpack[RankOptions]) -> Ranking:
+    def rank(
+        self, prompt: PromptLike, choices: OutputType, **options: Unpack[RankOptions]
+    ) -> Ranking:
         """Order `choices` by the likelihood of each as the whole answer to `prompt`.
 
         `k` keeps the best few, `prior` corrects for a favourite label (see `estimate_prior`), `by`
         ranks by a mean instead of the sum, and `end` says whether stopping afterwards counts.
         """
         parsed = Options.parse(options, RankOptions)
-        return batches.only(self._calls.rank([prompt], self._calls.choices(choices), parsed))
+        return only(self._rank([prompt], self._compiler.compile_choices(choices), parsed))
 
     def rank_batch(
         self,
-        prompts: Iterable[Any],
-        choices: Any,
+        prompts: Iterable[PromptLike],
+        choices: OutputType | Iterable[OutputType],
         *,
         return_errors: bool = False,
         **options: Unpack[RankOptions],
@@ -204,32 +244,30 @@ class Model(MLXLM):
         """
         prompts, parsed = list(rows_of(prompts)), Options.parse(options, RankOptions)
         if parsed.prior != "batch":
-            outcomes = self._calls.rank(prompts, choices, parsed)
-            return batches.collect(outcomes, len(prompts), return_errors)
+            outcomes = self._rank(prompts, choices, parsed)
+            return collect(outcomes, len(prompts), return_errors)
         if len(prompts) < 2:
             raise ValueError('prior="batch" needs at least two prompts')
-        outcomes = self._calls.rank(
-            prompts, choices, dataclasses.replace(parsed, prior=None, k=None)
-        )
-        plain = batches.collect(outcomes, len(prompts), return_errors=True)
+        outcomes = self._rank(prompts, choices, dataclasses.replace(parsed, prior=None, k=None))
+        plain = collect(outcomes, len(prompts), return_errors=True)
         prior = mean_scores(each for each in plain if isinstance(each, Ranking))
         corrected = [with_prior(r, prior, parsed.k) if isinstance(r, Ranking) else r for r in plain]
-        return batches.collect(corrected, len(prompts), return_errors)
+        return collect(corrected, len(prompts), return_errors)
 
     def iter_rank(
         self,
-        prompts: Iterable[Any],
-        choices: Any,
+        prompts: Iterable[PromptLike],
+        choices: OutputType | Iterable[OutputType],
         *,
         return_errors: bool = False,
         **options: Unpack[RankOptions],
     ) -> Iterator[Ranking]:
         """`rank_batch` for any iterable: lazily, in order and in bounded memory."""
         parsed = Options.parse(options, RankOptions)
-        return batches.lazily(self._calls.rank(prompts, choices, parsed), return_errors)
+        return lazily(self._rank(prompts, choices, parsed), return_errors)
 
     def estimate_prior(
-        self, prompts: Iterable[Any], choices: Any, **options: Unpack[RankOptions]
+        self, prompts: Iterable[PromptLike], choices: OutputType, **options: Unpack[RankOptions]
     ) -> dict[str, float]:
         """Each choice's mean score over `prompts`, to store and pass as `prior`.
 
@@ -245,10 +283,163 @@ class Model(MLXLM):
         return prior
 
     def search(
-        self, prompt: Any, output_type: Any, *, k: int, **options: Unpack[SearchOptions]
+        self,
+        prompt: PromptLike,
+        output_type: OutputType | None,
+        *,
+        k: int,
+        **options: Unpack[SearchOptions],
     ) -> Ranking:
         """The `k` likeliest distinct outputs of `output_type`, the end token counted."""
-        return batches.only(self._calls.search([prompt], output_type, k, options))
+        return only(self._search([prompt], output_type, k, options))
+
+    # Policies of your own
+
+    def run(
+        self, policy: CustomPolicy[Result], prompt: PromptLike, **options: Unpack[PromptOptions]
+    ) -> Result:
+        """What `policy` returns: a generator that gets the prompt's ids, and yields `Probe`s."""
+        return only(self._run(policy, [prompt], options))
+
+    def run_batch(
+        self,
+        policy: CustomPolicy[Result],
+        prompts: Iterable[PromptLike],
+        *,
+        return_errors: bool = False,
+        **options: Unpack[PromptOptions],
+    ) -> list[Result]:
+        """`run` for each prompt, in shared passes, with errors as in `complete_batch`."""
+        prompts = list(rows_of(prompts))
+        return collect(self._run(policy, prompts, options), len(prompts), return_errors)
+
+    # From a call to its policy
+
+    def _complete(
+        self,
+        prompts: Iterable[PromptLike],
+        output_type: OutputType | None,
+        given: Mapping[str, object],
+        samples: int = 1,
+    ) -> Iterator[Completion | Exception]:
+        language, options = self._prepare(output_type, Options.parse(given, CompleteOptions))
+        stateful = [each for each in options.logits_processors if hasattr(each, "reset")]
+
+        def policy(task: Task) -> Policy[Completion]:
+            for processor in stateful:
+                processor.reset()
+            return generate(task, language)
+
+        requests = (
+            self._request(policy, prompt, options, sample=sample, is_free=language is None)
+            for prompt in rows_of(prompts)
+            for sample in range(samples)
+        )
+        return batches.in_order(self._engine, requests, one_at_a_time=bool(stateful))
+
+    def _stream(
+        self,
+        prompt: PromptLike,
+        output_type: OutputType | None,
+        given: Mapping[str, object],
+        sample: int = 0,
+    ) -> TokenStream:
+        language, options = self._prepare(output_type, Options.parse(given, CompleteOptions))
+        policy = functools.partial(generate, language=language)
+        details = {"sample": sample, "is_free": language is None, "streams": True}
+        return TokenStream(self._engine, self._request(policy, prompt, options, **details))
+
+    def _score(
+        self,
+        texts: Iterable[TextLike],
+        prompts: Iterable[PromptLike | None] | None,
+        given: Mapping[str, object],
+    ) -> Iterator[Completion | Exception]:
+        options = Options.parse(given, ScoreOptions)
+        self._prepare(None, dataclasses.replace(options, end=None))
+        pairs: Iterable[tuple[TextLike, Any]] = zip(rows_of(texts), itertools.repeat(None))
+        if prompts is not None:
+            pairs = batches.paired(rows_of(texts), rows_of(prompts), "texts and prompts")
+
+        def request(text: TextLike, prompt: PromptLike | None) -> Request:
+            before = Prompt([]) if prompt is None else prompt
+            return self._request(lambda task: score(task, text), before, options, is_free=True)
+
+        return batches.in_order(self._engine, itertools.starmap(request, pairs))
+
+    def _rank(
+        self, prompts: Iterable[PromptLike], choices: Any, options: Options
+    ) -> Iterator[Ranking | Exception]:
+        """`choices` is one list for all prompts, or a list for each."""
+        prepare = functools.lru_cache(16)(lambda constraint: self._prepare(constraint, options))
+        choices, is_each = batches.peek_at_choices(choices)
+        if is_each:
+            pairs = batches.paired(rows_of(prompts), choices, "prompts and lists of choices")
+        else:
+            prepare(shared := self._compiler.compile_choices(choices))
+            pairs = zip(rows_of(prompts), itertools.repeat(shared))
+
+        def request(prompt: PromptLike, own: OutputType) -> Request:
+            def policy(task: Task) -> Policy[Ranking]:
+                # Compiled inside the job, so that bad choices fail one row.
+                language, checked = prepare(self._compiler.compile_choices(own))
+                assert language is not None
+                task = yield from think(dataclasses.replace(task, options=checked))
+                return (yield from rank(task, language, checked.k))
+
+            return self._request(policy, prompt, options)
+
+        return batches.in_order(self._engine, itertools.starmap(request, pairs))
+
+    def _search(
+        self,
+        prompts: Iterable[PromptLike],
+        output_type: OutputType | None,
+        k: int,
+        given: Mapping[str, object],
+    ) -> Iterator[Ranking | Exception]:
+        if not is_integer(k) or k < 1:
+            raise ValueError(f"k must be an integer of at least 1, not {k!r}")
+        wanted = _ANY_TEXT if output_type is None else output_type
+        language, options = self._prepare(wanted, Options.parse(given, SearchOptions))
+        assert language is not None
+        policy = functools.partial(search, language=language, k=k)
+        return batches.in_order(self._engine, (self._request(policy, p, options) for p in prompts))
+
+    def _run(
+        self, custom: CustomPolicy[Result], prompts: list[PromptLike], given: Mapping[str, object]
+    ) -> Iterator[Result | Exception]:
+        _, options = self._prepare(None, Options.parse(given, PromptOptions))
+        policy = functools.partial(run_custom, policy=custom)
+        return batches.in_order(self._engine, (self._request(policy, p, options) for p in prompts))
+
+    def _prepare(
+        self, output_type: OutputType | None, options: Options
+    ) -> tuple[Language | None, Options]:
+        """Compile and check. A content-free prompt as prior is replaced by the scores it gives."""
+        constraint = None if output_type is None else self._compiler.compile(output_type)
+        language = None if constraint is None else language_of(constraint)
+        check_options(options, language, self._encoder)
+        if options.prior is None or isinstance(options.prior, Mapping):
+            return language, options
+        plain = dataclasses.replace(options, prior=None, k=None, top_logprobs=0)
+        prior = mean_scores([only(self._rank([options.prior], constraint, plain))])
+        return language, dataclasses.replace(options, prior=prior)
+
+    def _request(
+        self,
+        policy: Callable[[Task], Policy[Any]],
+        prompt: PromptLike | Prompt,
+        options: Options,
+        **details: Any,
+    ) -> Request:
+        """Nothing is tokenised until the job starts, so a bad prompt fails its own row alone."""
+
+        def start(progress: Progress) -> Policy[Any]:
+            task = Task.begin(self._encoder, prompt, options, progress, **details)
+            return (yield from policy(task))
+
+        return start
 
     # Outlines 1.x: `model(prompt, T)`, `batch` and `stream` build a generator, which calls these.
 
@@ -258,13 +449,13 @@ class Model(MLXLM):
         if backend == "xgrammar":
             warn("xgrammar needs PyTorch; llguidance computes its masks")
             backend = "llguidance"
-        constraint = self._calls.compiler.compile(output_type, backend=backend)
-        return ConstraintProcessor(constraint, self._calls.requests.vocabulary)
+        constraint = self._compiler.compile(output_type, backend=backend)
+        return ConstraintProcessor(constraint, self._encoder.vocabulary)
 
     def _from_processor(self, processor: Any, options: dict[str, Any]) -> Any:
         """The output type that `processor` stands for. Any other processor joins the options."""
         if language := language_in(processor):
-            return self._calls.compiler.bind(language)
+            return self._compiler.bind(language)
         if hasattr(processor, "reset"):
             options["logits_processors"] = [processor, *(options.get("logits_processors") or ())]
             return None

@@ -13,7 +13,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict, get_args
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict, get_args
 
 DEFAULT_THINKING_BUDGET = 1024
 
@@ -22,13 +22,32 @@ OnLimit = Literal["stop", "close"]
 # Both work on MLX arrays, as mlx-lm's do.
 Sampler = Callable[[Any], Any]
 LogitsProcessor = Callable[[Any, Any], Any]
-# Scores by choice, "batch", or a content-free prompt of any kind.
-Prior = Any
 
 
-class _Common(TypedDict, total=False):
-    top_logprobs: int
+class _Chat(Protocol):
+    """Outlines' `Chat`, which would take seconds to import."""
+
+    @property
+    def messages(self) -> Sequence[Mapping[str, object]]: ...
+
+
+class _Array(Protocol):
+    def tolist(self) -> object: ...
+
+
+# Text, or token ids.
+TextLike = str | Sequence[int] | _Array
+PromptLike = TextLike | Sequence[Mapping[str, object]] | _Chat
+# Scores by choice, "batch", or a content-free prompt.
+Prior = Mapping[Any, float] | PromptLike | None
+
+
+class PromptOptions(TypedDict, total=False):
     chat: bool | None
+
+
+class _Common(PromptOptions, total=False):
+    top_logprobs: int
 
 
 class SamplingOptions(TypedDict, total=False):

@@ -79,7 +79,7 @@ def test_constraints_are_compiled_once_and_not_kept_for_ever(model):
 def test_a_model_that_is_dropped_frees_its_vocabulary():
     model = tiny.model()
     model("?", DIGITS)
-    vocabulary = weakref.ref(model._calls.requests.vocabulary)
+    vocabulary = weakref.ref(model._encoder.vocabulary)
     del model
     gc.collect()
     assert vocabulary() is None
@@ -192,7 +192,7 @@ def test_openblas_can_be_declined_and_its_absence_is_explained_once():
 import ctypes
 def absent(*args, **kwargs): raise OSError
 ctypes.CDLL = absent
-from outlines_mlx import host
+from outlines_mlx.compat import host
 host.advise_on_blas(), host.advise_on_blas()"""
     (line,) = run(missing, OUTLINES_MLX_NO_OPENBLAS="0").splitlines()
     assert "libopenblas0-pthread" in line

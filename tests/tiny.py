@@ -17,6 +17,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import outlines_mlx
+from outlines_mlx.options import CompleteOptions, Options
+from outlines_mlx.policies.generate import generate
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -162,9 +164,15 @@ def model(architecture="llama", tokenizer=None, *, padding=0, context_length=Non
 
 def set_limits(model, **limits):
     """Size the passes as on another device."""
-    engine = model._calls.engine
+    engine = model._engine
     engine.limits = dataclasses.replace(engine.limits, **limits)
     return model
+
+
+def add_job(scheduler, model, prompt, output_type=None, policy=generate, **options):
+    """As `complete`, or another `policy`, but on a scheduler that the test steps itself."""
+    language, parsed = model._prepare(output_type, Options.parse(options, CompleteOptions))
+    return scheduler.add(model._request(lambda task: policy(task, language), prompt, parsed))
 
 
 def save_checkpoint(folder, tokenizer=None, architecture="llama", **overrides):

@@ -3,13 +3,14 @@
 import json
 import pickle
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 from cachetools import LRUCache
 from outlines.types import dsl
 
 from ..errors import ConstraintError
-from ..text.vocabulary import Vocabulary
+from ..tokens.vocabulary import Vocabulary
 from .constraint import Constraint, Language, language_of
 from .output_types import OutputType, to_language
 from .schema.compiling import JsonStyle
@@ -38,6 +39,7 @@ class Compiler:
                 return output_type
             return self.bind(language_of(output_type))
 
+        output_type = _without_arrays(output_type)
         identity = _identity(output_type)
         with self._lock:
             if cached := self._cache.get((identity, style, backend)):
@@ -51,11 +53,38 @@ class Compiler:
                 self._cache[identity, style, backend] = constraint, output_type
         return constraint
 
+    def compile_choices(self, choices: Any) -> Constraint:
+        """An output type that lists its values, or any iterable of them."""
+        if isinstance(choices, str | Mapping) or is_table(choices):
+            raise ConstraintError(f"choices must be a list, not a {type(choices).__name__}")
+        constraint = self.compile(list(choices) if is_collection(choices) else choices)
+        if not language_of(constraint).choices:
+            raise ConstraintError("this output type is no list of choices; use search to rank it")
+        return constraint
+
     def bind(self, language: Language) -> Constraint:
         if not language.choices:
             # The first mask shows a malformed or empty language before any forward pass.
             language.source.start(self._vocabulary).mask()
         return Constraint(language, self._vocabulary)
+
+
+def is_table(rows: object) -> bool:
+    """Iterating over a data frame gives its columns, which would pass for rows."""
+    return hasattr(type(rows), "columns")
+
+
+def is_collection(choices: object) -> bool:
+    """Enums and `Literal[...]` can be iterated too, but they are output types."""
+    is_type = isinstance(choices, type | str | Mapping | set) or hasattr(choices, "__origin__")
+    return isinstance(choices, Iterable) and not is_type and not hasattr(choices, "__args__")
+
+
+def _without_arrays(output_type: Any) -> Any:
+    """Choices that came as an array, or out of one, as a list of plain values."""
+    if isinstance(output_type, list | tuple) or getattr(output_type, "ndim", None) == 1:
+        return [each.item() if getattr(each, "ndim", None) == 0 else each for each in output_type]
+    return output_type
 
 
 def _identity(output_type: object) -> Hashable | None:

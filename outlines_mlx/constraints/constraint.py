@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..errors import ConstraintError
-from ..text.vocabulary import BYTES, Mask, Vocabulary
+from ..tokens.vocabulary import BYTES, Mask, Vocabulary
 
 
 class State(Protocol):

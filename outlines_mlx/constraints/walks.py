@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ..errors import ConstraintError
-from ..text.vocabulary import BYTES, Vocabulary, tokens_in
+from ..tokens.vocabulary import BYTES, Vocabulary, tokens_in
 from .constraint import Source, State
 
 _LONGEST_LISTED = 256  # bytes

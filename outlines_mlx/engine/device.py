@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import get_total_parameters, maybe_set_recommended_wired_limit
 
-from .. import host
+from ..compat import host
 
 # Guards the stream, and all that the calls on a model share.
 LOCK = threading.RLock()

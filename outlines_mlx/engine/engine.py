@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import host
+from ..compat import host
 from . import device
 from .kv.caches import arrays_in
 from .kv.prefix_cache import PrefixCache

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..options import Options
-from ..text.vocabulary import Mask
+from ..tokens.vocabulary import Mask
 
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 # [256, 8]: for each byte of a mask, the bias of its eight tokens.

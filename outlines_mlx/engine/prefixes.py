@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..text.joining import shared_length
+from ..tokens.vocabulary import shared_length
 from .engine import Engine
 from .kv.caches import Pick
 from .kv.lanes import Lanes

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..options import Options
 from ..results.logspace import log_sum
-from ..text.vocabulary import Mask
+from ..tokens.vocabulary import Mask
 
 # Every node of a tree attends over all the others' slots, so trees grow in parts of this size.
 NODES_AT_ONCE = 128

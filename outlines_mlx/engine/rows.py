@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from ..text.joining import shared_length
+from ..tokens.vocabulary import shared_length
 from .kv.caches import Cache, Pick
 from .layout import Feed
 from .protocol import NODES_AT_ONCE, Draft, Move, Read

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..errors import NumericalError
-from ..text.vocabulary import Mask, allows, count_tokens
+from ..tokens.vocabulary import Mask, allows, count_tokens
 from . import numerics
 from .protocol import Draw, Read, Reading
 

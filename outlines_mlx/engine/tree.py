@@ -1,6 +1,6 @@
 """The branches that a row holds after its trunk, a slot for each node."""
 
-from ..text.joining import shared_length
+from ..tokens.vocabulary import shared_length
 
 
 class Tree:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..engine.protocol import NODES_AT_ONCE, Move, Read, Reading
-from ..text.speller import Speller
+from ..tokens.speller import Speller
 from .task import Task
 
 Path = tuple[int, ...]

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..results import Ranking
-from ..results.logspace import log_sum
-from .task import softmax
+from ..results.logspace import log_sum, softmax
 
 
 def prior_scores(prior: Mapping[Any, float] | None, choices: Mapping[str, Any]) -> list[float]:

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from ..chat.joining import join
 from ..constraints.constraint import Language
 from ..engine.protocol import NODES_KEPT, Policy
 from ..results import Candidate, Completion, Ranking
-from ..results.logspace import log_sum
-from ..text.joining import join
-from ..text.speller import Speller
+from ..results.logspace import log_sum, softmax
+from ..tokens.speller import Speller
 from .path_tree import Path, PathTree
 from .priors import prior_scores
-from .task import Task, softmax
+from .task import Task
 
 # About as many nodes cost as much as one more pass, so smaller trees are read whole.
 _SMALL_TREE = 24
@@ -57,13 +57,14 @@ class _Contest:
         self.texts = list(choices)
         self._context, self.paths, self.overlap = join(task.vocabulary, task.prompt, self.texts)
         longest = len(self._context) + max(map(len, self.paths))
-        task.check_fits("the prompt with its longest choice", longest)
+        task.encoder.check_fits("the prompt with its longest choice", longest)
         end = task.options.end
         self.end = (task.prompt.is_chat or "" in choices) if end is None else end
         if "" in choices and not self.end:
             raise ValueError("an empty choice is nothing but the end token, so it needs end=True")
         self.tree = PathTree(task, self.paths)
-        self._priors = prior_scores(task.options.prior, choices)
+        prior = task.options.prior
+        self._priors = prior_scores(prior if isinstance(prior, Mapping) else None, choices)
         self._sizes = [
             {"sum": 1, "token_mean": len(path) + self.end, "byte_mean": len(text.encode()) or 1}[
                 task.options.by

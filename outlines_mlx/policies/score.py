@@ -1,13 +1,55 @@
 """The likelihood of a given text."""
 
+import dataclasses
+from typing import Any
+
+from ..chat.joining import join
+from ..chat.prompts import Prompt, PromptEncoder
 from ..engine.protocol import Move, Policy, Read
+from ..errors import PromptError
+from ..options import TextLike, is_integer
 from ..results import Completion, Token
-from ..text.speller import Speller
-from ..text.vocabulary import Mask
+from ..tokens.speller import Speller
+from ..tokens.vocabulary import Mask
 from .task import Task
 
 
-def score(
+def score(task: Task, text: TextLike) -> Policy[Completion]:
+    """`text` as the answer to the task's prompt, or as a document if that has no tokens."""
+    encoder, context = task.encoder, task.prompt.tokens
+    given: Any = text.tolist() if hasattr(text, "tolist") else text
+    is_ids = isinstance(given, list | tuple) and all(map(is_integer, given[:1]))
+    if not (is_ids or isinstance(given, str)):
+        raise PromptError(f"only text or token ids can be scored, not {given!r:.60}")
+    if not given and not (task.options.end and context):
+        raise PromptError("the text to score is empty")
+    if not context and task.options.chat:
+        raise ValueError("a text without a prompt is scored raw, so it excludes chat=True")
+
+    if is_ids:
+        tokens, overlap = encoder.check_ids(given), 0
+    elif context:
+        context, (path,), overlap = join(task.vocabulary, task.prompt, [given])
+        tokens = list(path)
+    else:
+        context, tokens, overlap = _split_document(encoder, given)
+        task = dataclasses.replace(task, prompt=Prompt(context))
+    bos = encoder.start if (context + tokens)[:1] == encoder.start else []
+    return (yield from _read_windows(task, context, tokens, overlap, bos))
+
+
+def _split_document(encoder: PromptEncoder, text: str) -> tuple[list[int], list[int], int]:
+    """The BOS that the tokenizer adds, the text's tokens, and 1 if it adds a space before them."""
+    tokens, bos = encoder.encode_raw(text), encoder.start
+    if text.encode().startswith(encoder.vocabulary.decode(bos)):
+        bos = []
+    tokens = tokens[len(bos) :]
+    spelt, wanted = encoder.vocabulary.decode(tokens), text.encode()
+    added = len(spelt) - len(spelt.lstrip(b" ")) > len(wanted) - len(wanted.lstrip(b" "))
+    return bos, tokens, int(added)
+
+
+def _read_windows(
     task: Task, context: list[int], given: list[int], overlap: int, bos: list[int]
 ) -> Policy[Completion]:
     """Score `given` after `context`. Its first `overlap` bytes are not part of the text.
@@ -17,7 +59,7 @@ def score(
     """
     vocabulary, options = task.vocabulary, task.options
     tokens = context + given
-    size = task.context_length or len(tokens) + 1
+    size = task.encoder.context_length or len(tokens) + 1
     stride = options.stride or max(1, size // 2)
 
     speller = Speller(skip=overlap)

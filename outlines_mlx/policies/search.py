@@ -14,8 +14,9 @@ from ..constraints.constraint import Language, State, Violation
 from ..engine.protocol import NODES_AT_ONCE, NODES_KEPT, Move, Policy, Read, Reading
 from ..errors import ConstraintError
 from ..results import Candidate, Ranking
-from ..text.speller import Speller
-from ..text.vocabulary import BYTES, Vocabulary
+from ..tokens.speller import Speller
+from ..tokens.vocabulary import BYTES, Vocabulary
+from .generate import think
 from .path_tree import Path
 from .rank import rank
 from .task import Task
@@ -26,6 +27,7 @@ _FIRST_CHILDREN = 16
 
 
 def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
+    task = yield from think(task)
     if choices := _all_strings(task, language):
         options = dataclasses.replace(task.options, end=True)
         # A search is over what generation can write, and that has no space before it.

@@ -3,28 +3,30 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
+from ..chat.prompts import Prompt, PromptEncoder
+from ..constraints.constraint import Language
 from ..engine import numerics
 from ..engine.protocol import Progress, Reading
-from ..errors import ContextLengthError, NumericalError
-from ..options import Options
+from ..options import Options, PromptLike
 from ..results import Alternative, Completion, Token, Usage
 from ..results.logspace import log_sum
-from ..text.prompts import Prompt, ThinkMarkers
-from ..text.speller import Speller
-from ..text.vocabulary import Vocabulary
+from ..tokens.speller import Speller
+from ..tokens.vocabulary import Vocabulary
+from .priors import prior_scores
 
 
 @dataclass(frozen=True)
 class Task:
-    vocabulary: Vocabulary
-    context_length: int | None
-    think: ThinkMarkers | None
+    """One row of a call."""
+
+    encoder: PromptEncoder
     prompt: Prompt
     options: Options
     progress: Progress
@@ -35,15 +37,29 @@ class Task:
     reasoning: str | None = None
     reasoning_tokens: int = 0
 
+    @classmethod
+    def begin(
+        cls,
+        encoder: PromptEncoder,
+        prompt: PromptLike | Prompt,
+        options: Options,
+        progress: Progress,
+        is_free: bool = False,
+        **details: Any,
+    ) -> "Task":
+        if not isinstance(prompt, Prompt):
+            prompt = encoder.encode(prompt, options.chat, options.thinking is not None, not is_free)
+        encoder.check_fits("the prompt", len(prompt.tokens))
+        seed = secrets.randbits(64) if options.seed is None else options.seed
+        return cls(encoder, prompt, options, progress, seed, **details)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.encoder.vocabulary
+
     def room(self, used: int) -> float:
         """How many tokens fit after `used`."""
-        return self.context_length - used if self.context_length else math.inf
-
-    def check_fits(self, what: str, length: int) -> None:
-        if self.room(length) < 0:
-            raise ContextLengthError(
-                f"{what} has {length:,} tokens, but the context holds {self.context_length:,}"
-            )
+        return (self.encoder.context_length or math.inf) - used
 
     def key(self, *step: object) -> int:
         """The random key of a draw. It depends on nothing that batching can change."""
@@ -129,8 +145,26 @@ class Task:
         )
 
 
-def softmax(scores: Sequence[float]) -> list[float]:
-    total = log_sum(scores)
-    if total == -math.inf:
-        raise NumericalError("the network gives every candidate a probability of zero")
-    return [math.exp(score - total) for score in scores]
+def check_options(options: Options, language: Language | None, encoder: PromptEncoder) -> None:
+    """Refuse options that this model, or this kind of output, cannot honour."""
+    context_length, width = encoder.context_length, encoder.vocabulary.width
+    if options.thinking is not None and not encoder.think:
+        raise ValueError("thinking needs a model with think tokens, and this one has none")
+    if options.stride and context_length and options.stride > context_length:
+        raise ValueError(f"stride must be at most the context length, {context_length:,}")
+    if (token := max(options.logit_bias, default=0)) >= width:
+        raise ValueError(f"logit_bias names token {token}, but ids end at {width - 1}")
+    is_choice = bool(language and language.choices)
+    if not is_choice and (options.end, options.by, options.prior) != (None, "sum", None):
+        raise ValueError("end, by and prior apply to choices only")
+    if options.rank_fields and not (language and language.is_json):
+        raise ValueError("rank_fields applies to JSON output types only")
+    if options.logits_processors and (is_choice or options.rank_fields):
+        raise ValueError(
+            "logits_processors work token by token, so they cannot steer a ranking of whole "
+            "choices; use logit_bias or prior"
+        )
+    if options.prior == "batch":
+        raise ValueError('prior="batch" is for rank_batch; elsewhere use estimate_prior')
+    if language and isinstance(options.prior, Mapping):
+        prior_scores(options.prior, language.choices)

@@ -1,7 +1,9 @@
 """Arithmetic on log-probabilities."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from ..errors import NumericalError
 
 
 def log_sum(logs: Iterable[float]) -> float:
@@ -11,6 +13,13 @@ def log_sum(logs: Iterable[float]) -> float:
     if math.isinf(peak):
         return peak
     return peak + math.log(math.fsum(math.exp(value - peak) for value in values))
+
+
+def softmax(scores: Sequence[float]) -> list[float]:
+    total = log_sum(scores)
+    if total == -math.inf:
+        raise NumericalError("the network gives every candidate a probability of zero")
+    return [math.exp(score - total) for score in scores]
 
 
 def exp_or_inf(exponent: float) -> float:

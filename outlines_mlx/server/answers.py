@@ -4,15 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..chat.prompts import Prompt
 from ..constraints.constraint import Language
-from ..engine.protocol import Policy, Progress, Result
+from ..engine.protocol import Policy, Progress
 from ..options import Options
-from ..policies.generate import generate
+from ..policies.generate import generate, think
 from ..policies.rank import pick, rank
 from ..policies.task import Task
-from ..policies.thinking import think
 from ..results import Completion, Ranking, Token
-from ..text.prompts import Prompt
 from .backend import Backend
 from .tools import begin_call
 
@@ -70,14 +69,12 @@ def answer(
 
     An answer that is written token by token streams its `Opening` and then its tokens.
     """
-    task = backend.task(question.prompt, question.options, progress)
+    task = Task.begin(backend.encoder, question.prompt, question.options, progress)
     given = question.given
     echo = given if isinstance(given, str) else backend.spell(given)
     scored: tuple[Token, ...] = ()
     if question.prompt_top is not None:
-        scoring = backend.score(given, question.prompt_top, progress)
-        longest = min(task.options.max_tokens, task.room(len(task.prompt.tokens)))
-        scored = yield from _reserving(scoring, int(longest))
+        scored = yield from backend.score(given, question.prompt_top, progress)
         echo = "".join(token.text for token in scored)
 
     task = yield from _think(dataclasses.replace(task, sample=samples[0]))
@@ -107,13 +104,3 @@ def _think(task: Task) -> Policy[Task]:
 
     task = yield from think(after(task, options.thinking or 0))
     return after(task, task.reasoning_tokens)
-
-
-def _reserving(policy: Policy[Result], tokens: int) -> Policy[Result]:
-    """The loop admits a job by its first move, so that must leave room for what comes after."""
-    try:
-        move = next(policy)
-        while True:
-            move = policy.send((yield dataclasses.replace(move, reserve=tokens)))
-    except StopIteration as stop:
-        return stop.value

@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..chat.prompts import Prompt
 from ..constraints.constraint import Language, language_of
 from ..engine.protocol import Policy, Progress
 from ..engine.scheduler import Scheduler
 from ..errors import ContextLengthError
 from ..model import Model
-from ..options import Options
+from ..options import CompleteOptions, Options
+from ..policies.score import score
 from ..policies.task import Task
 from ..results import Token
-from ..text.prompts import Prompt
 
 
 class Backend:
@@ -19,30 +20,26 @@ class Backend:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._requests = model._calls.requests
-        self._prompts = model._calls.requests.prompts
+        self.encoder = model._encoder
         self.context_length = model.context_length
-        self.can_think = self._prompts.think is not None
+        self.can_think = self.encoder.think is not None
 
-    def new_loop(self) -> Scheduler:
-        return Scheduler(self._model._calls.engine)
+    def new_scheduler(self) -> Scheduler:
+        return Scheduler(self._model._engine)
 
     def language(self, output_type: Any, whitespace_pattern: str | None = None) -> Language:
         return language_of(self._model.compile(output_type, whitespace_pattern=whitespace_pattern))
 
     def options(self, given: Mapping[str, Any]) -> Options:
-        return self._model._calls.prepare(None, given)[1]
+        return self._model._prepare(None, Options.parse(given, CompleteOptions))[1]
 
     def raw_prompt(self, given: str | list[int], constrained: bool) -> Prompt:
-        if isinstance(given, str):
-            self.check_characters("the prompt", len(given))
-        else:
+        if not isinstance(given, str):
             self.check_fits(len(given))
-        return self._prompts.encode(given, chat=False, constrained=constrained)
+        return self.encoder.encode(given, chat=False, constrained=constrained)
 
     def chat_prompt(self, messages: list[dict[str, str]], thinking: bool) -> Prompt:
-        self.check_characters("the prompt", sum(len(each["content"]) for each in messages))
-        return self._prompts.encode(messages, chat=True, thinking=thinking)
+        return self.encoder.encode(messages, chat=True, thinking=thinking)
 
     def check_fits(self, length: int, is_answered: bool = False) -> None:
         if self.context_length and length + is_answered > self.context_length:
@@ -51,39 +48,28 @@ class Backend:
                 + ", the answer included" * is_answered
             )
 
-    def check_characters(self, what: str, count: int) -> None:
-        """Megabytes take seconds to tokenise, so what cannot possibly fit is refused before."""
-        if self.context_length and count > self.context_length * self._requests.vocabulary.longest:
-            raise ContextLengthError(
-                f"{what} has {count:,} characters, "
-                f"but the context holds {self.context_length:,} tokens"
-            )
-
-    def task(self, prompt: Prompt, options: Options, progress: Progress) -> Task:
-        return self._requests.task(prompt, options, progress)
-
     def score(
         self, given: str | list[int], top: int, progress: Progress
     ) -> Policy[tuple[Token, ...]]:
         """One token for each of a raw prompt's, the first without a log-probability."""
-        options = Options(top_logprobs=top, chat=False)
-        tokens = (yield from self._requests.score(given, None, options)(progress)).tokens
+        task = Task.begin(self.encoder, Prompt([]), Options(top_logprobs=top), progress)
+        tokens = (yield from score(task, given)).tokens
         if tokens and tokens[0].logprob is None:
             return tokens
-        (bos,) = self._prompts.start  # The library leaves out a BOS that it has added.
+        (bos,) = self.encoder.start  # The library leaves out a BOS that it has added.
         return Token(bos, b"", "", 0, None, None, None, None, False, ()), *tokens
 
     def spell(self, tokens: Sequence[int]) -> str:
         """The exact text of `tokens`, as it would stand in the middle of a document."""
-        return self._requests.vocabulary.decode(tokens).decode(errors="replace")
+        return self.encoder.vocabulary.decode(tokens).decode(errors="replace")
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens = self._model.mlx_tokenizer.encode(text, add_special_tokens=False)
-        start = self._prompts.start
+        start = self.encoder.start
         return start + tokens if add_special_tokens and tokens[:1] != start else tokens
 
     def detokenize(self, tokens: list[int]) -> str:
-        return self._model.mlx_tokenizer.decode(self._prompts.check_ids(tokens))
+        return self._model.mlx_tokenizer.decode(self.encoder.check_ids(tokens))
 
     def tokenizer_info(self) -> dict[str, str | None]:
         tokenizer = self._model.mlx_tokenizer
@@ -91,5 +77,5 @@ class Backend:
             "eos_token": tokenizer.eos_token or self.spell([min(self._model.end_token_ids)]),
             "bos_token": tokenizer.bos_token,
             "pad_token": tokenizer.pad_token,
-            "chat_template": self._prompts.template.source or None,
+            "chat_template": self.encoder.template.source or None,
         }

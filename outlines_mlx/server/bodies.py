@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self
 from outlines.types import CFG, Regex
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
+from ..chat.prompts import Prompt
 from ..constraints.constraint import Language
 from ..options import OPTIONS, Options, Rule
-from ..text.prompts import Prompt
 from . import limits
 from .backend import Backend
 from .errors import ApiError, blaming
@@ -193,7 +193,7 @@ class Generation(_ServedOptions):
         if len(language.choices) > limits.RANKED_CHOICES:
             raise ApiError(f"{param}: past the limit of {limits.RANKED_CHOICES:,} choices", param)
         with blaming(param):  # Here, because choices are tokenised on the model's thread.
-            backend.check_characters("a choice", max(map(len, language.choices), default=0))
+            backend.encoder.check_size("a choice", max(language.choices, key=len, default=""))
         if language.choices and (penalty := self._penalty):
             raise ApiError(f"{penalty} works token by token, but choices are ranked whole", penalty)
         return language

@@ -38,7 +38,7 @@ class Server(uvicorn.Server):
             raise ValueError("the API key must not be empty, nor begin or end with a space")
         backend = Backend(model)
         self.name = name or model.mlx_tokenizer.name_or_path or "model"
-        self._worker = Worker(backend.new_loop)
+        self._worker = Worker(backend.new_scheduler)
         self._listener = _listen(host, port)
         address, port = self._listener.getsockname()[:2]
         self.is_loopback = ipaddress.ip_address(address).is_loopback

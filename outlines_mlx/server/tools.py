@@ -193,6 +193,6 @@ def begin_call(
 
 def _continued(task: Task, text: str) -> Task:
     tokens = task.prompt.tokens + task.vocabulary.encode((task.prompt.lead + text).encode())
-    task.check_fits("the prompt with the start of its call", len(tokens))
+    task.encoder.check_fits("the prompt with the start of its call", len(tokens))
     prompt = dataclasses.replace(task.prompt, tokens=tokens, lead="")
     return dataclasses.replace(task, prompt=prompt)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .. import host
+from ..compat import host
 from ..engine.jobs import Job
 from ..engine.protocol import Request
 from ..engine.scheduler import Scheduler
@@ -41,9 +41,9 @@ class Feed:
 class Worker:
     """Only `_run` and what it calls touch the scheduler. Other threads post errands to it."""
 
-    def __init__(self, new_loop: Callable[[], Scheduler]) -> None:
-        self._new_loop = new_loop
-        self._scheduler = new_loop()
+    def __init__(self, new_scheduler: Callable[[], Scheduler]) -> None:
+        self._new_scheduler = new_scheduler
+        self._scheduler = new_scheduler()
         self._jobs: dict[Job, tuple[Feed, int]] = {}
         self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
@@ -118,4 +118,4 @@ class Worker:
     def _abandon(self, error: Exception) -> None:
         for feed, index in self._jobs.values():
             feed.put(index, error)
-        self._jobs, self._scheduler = {}, self._new_loop()
+        self._jobs, self._scheduler = {}, self._new_scheduler()

@@ -1,4 +1,4 @@
-"""Batches, lazy iteration, the prefix cache and guessing, as callers see them."""
+"""Batches, lazy iteration, the prefix cache and speculation, as callers see them."""
 
 import io
 import itertools
@@ -12,6 +12,7 @@ from outlines.types import Regex
 from outlines_mlx import ContextLengthError, PromptError, batches
 from outlines_mlx.engine.engine import Engine
 from outlines_mlx.engine.scheduler import Scheduler
+from outlines_mlx.policies.rank import rank
 
 PREAMBLE = "You sort the messages that customers send to a shop. " * 4
 
@@ -24,13 +25,10 @@ def test_rows_with_different_constraints_share_passes(model, passes):
     ]
     alone = [model.complete(prompt, kind, max_tokens=9) for prompt, kind in jobs]
     passes.clear()
-    loop = Scheduler(model._calls.engine)
-    started = [
-        loop.add(model._calls.requests.complete(p, *model._calls.prepare(t, {"max_tokens": 9})))
-        for p, t in jobs
-    ]
-    while len(loop):
-        loop.step()
+    scheduler = Scheduler(model._engine)
+    started = [tiny.add_job(scheduler, model, p, t, max_tokens=9) for p, t in jobs]
+    while len(scheduler):
+        scheduler.step()
     assert [job.result.text for job in started] == [each.text for each in alone]
     assert len(passes) < sum(each.usage.forward_passes for each in alone)
 
@@ -93,7 +91,7 @@ def test_the_batch_follows_the_memory_budget(passes):
     wide = model.batch(prompts, max_tokens=4, chat=False)
     assert max(rows for rows, _, _ in passes) == 12
     passes.clear()
-    model.batch_bytes = 3 * Engine.row_bytes(model._calls.engine, 10)
+    model.batch_bytes = 3 * Engine.row_bytes(model._engine, 10)
     assert model.batch(prompts, max_tokens=4, chat=False) == wide
     assert 1 < max(rows for rows, _, _ in passes) <= 4
 
@@ -101,19 +99,19 @@ def test_the_batch_follows_the_memory_budget(passes):
 @pytest.mark.parametrize("k", [None, 1])
 def test_trees_count_towards_the_memory_budget(passes, k):
     model = tiny.model()
-    model.batch_bytes = Engine.row_bytes(model._calls.engine, 800)
+    model.batch_bytes = Engine.row_bytes(model._engine, 800)
     passes.clear()
     model.rank_batch([[5, 6, 7 + n] for n in range(16)], [f"{n:03}" for n in range(200)], k=k)
     assert 1 < max(rows for rows, _, _ in passes) <= 800 // 128
 
 
 def test_a_large_ranking_does_not_hold_up_a_generation(model):
-    calls, loop = model._calls, Scheduler(model._calls.engine)
+    scheduler = Scheduler(model._engine)
     choices = [f"{n:04}" for n in range(4000)]
-    ranking = loop.add(calls.requests.rank([5, 6], *calls.prepare(choices, {"end": True})))
-    text = loop.add(calls.requests.complete([7, 8], *calls.prepare(Regex("[zq]{4}"), {})))
+    ranking = tiny.add_job(scheduler, model, [5, 6], choices, rank, end=True)
+    text = tiny.add_job(scheduler, model, [7, 8], Regex("[zq]{4}"))
     while not text.done:
-        loop.step()
+        scheduler.step()
     assert len(text.result.text) == 4 and not ranking.done
 
 
@@ -192,7 +190,7 @@ def test_text_copied_from_the_prompt_is_checked_many_tokens_at_a_time():
     assert copied.usage.forward_passes <= unseen.usage.forward_passes / 2
 
 
-def test_a_wrong_guess_cannot_fail_the_output():
+def test_a_wrong_draft_cannot_fail_the_output():
     model = tiny.toy({"*": {"q": 0.9}, "q": {"a": 0.9}, "a": {"<end>": 0.9}})
     model.model.table[model.mlx_tokenizer.encode("w")[0]] = float("nan")
     assert model("qwerty?", Regex("[a-z]+")) == "qa"

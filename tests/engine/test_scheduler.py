@@ -19,7 +19,8 @@ from outlines_mlx.engine import runner, sampler
 from outlines_mlx.engine.kv.caches import SlotCache, arrays_in
 from outlines_mlx.engine.network import Network
 from outlines_mlx.engine.scheduler import Scheduler
-from outlines_mlx.text.joining import shared_length
+from outlines_mlx.policies.rank import rank
+from outlines_mlx.tokens.vocabulary import shared_length
 
 
 def random_prompts(count, length):
@@ -35,11 +36,6 @@ def assert_exact(model, prompt, completion):
     table = tiny.reference_logprobs(model, prompt + [token.id for token in tokens])
     expected = [row[token.id] for row, token in zip(table[len(prompt) - 1 :], tokens, strict=False)]
     assert [token.logprob for token in tokens] == approx(expected, abs=2e-3)
-
-
-def add(scheduler, model, prompt, output_type=None, **options):
-    calls = model._calls
-    return scheduler.add(calls.requests.complete(prompt, *calls.prepare(output_type, options)))
 
 
 @pytest.fixture
@@ -110,8 +106,8 @@ def test_rows_of_one_pass_keep_their_own_seeds_and_settings(model):
         {"sampler": lambda logprobs: mx.argsort(-logprobs)[:, 1]},
         {"logits_processors": [lambda history, logits: -logits]},
     ]
-    scheduler = Scheduler(model._calls.engine)
-    jobs = [add(scheduler, model, "hello", max_tokens=12, **each) for each in settings]
+    scheduler = Scheduler(model._engine)
+    jobs = [tiny.add_job(scheduler, model, "hello", max_tokens=12, **each) for each in settings]
     while len(scheduler):
         scheduler.step()
     alone = [model.complete("hello", max_tokens=12, **each).text for each in settings]
@@ -153,11 +149,11 @@ def test_a_step_does_not_compare_the_context_again(model, monkeypatch):
 def test_rows_leave_and_join_without_a_copy_of_the_others(copied):
     model = tiny.set_limits(tiny.model(), pass_cost=4)
     model.prefix_cache.max_bytes, model.max_batch_size = 0, 16
-    scheduler, prompts = Scheduler(model._calls.engine), random_prompts(20, 6)
+    scheduler, prompts = Scheduler(model._engine), random_prompts(20, 6)
     lengths = [3, 4, 5, 6] + [20] * 12 + [9] * 4
     copied.clear()
     jobs = [
-        add(scheduler, model, prompt, max_tokens=length, **endless(model))
+        tiny.add_job(scheduler, model, prompt, max_tokens=length, **endless(model))
         for prompt, length in zip(prompts, lengths, strict=True)
     ]
     while len(scheduler):
@@ -240,8 +236,8 @@ def test_any_schedule_gives_the_numbers_of_a_plain_pass(name, seed):
         reads=rng.choice([5, 200]),
     )
     model.max_batch_size = rng.choice([3, 8, 16])
-    model.batch_bytes = model._calls.engine.row_bytes(rng.choice([300, 100_000]))
-    calls, scheduler, jobs = model._calls, Scheduler(model._calls.engine), []
+    model.batch_bytes = model._engine.row_bytes(rng.choice([300, 100_000]))
+    scheduler, jobs = Scheduler(model._engine), []
     scheduler.is_batch = seed > 1
     stems = random_prompts(2, 45)
     while len(jobs) < 20 or len(scheduler):
@@ -249,11 +245,11 @@ def test_any_schedule_gives_the_numbers_of_a_plain_pass(name, seed):
             prompt = rng.choice(stems)[: rng.choice([0, 12, 45])]
             prompt += [rng.randrange(20, 420) for _ in range(rng.randint(1, 12))]
             if (kind := rng.randrange(4)) == 0:
-                choices = calls.prepare(["red", "red fox", "red fox jumps", "blue"], {})
-                job = scheduler.add(calls.requests.rank(prompt, *choices))
+                choices = ["red", "red fox", "red fox jumps", "blue"]
+                job = tiny.add_job(scheduler, model, prompt, choices, rank)
             else:
                 pattern = Regex("[ab]{2}( and then some|!)[0-9]{1,3}") if kind == 1 else None
-                job = add(scheduler, model, prompt, pattern, max_tokens=rng.randint(1, 40))
+                job = tiny.add_job(scheduler, model, prompt, pattern, max_tokens=rng.randint(1, 40))
             jobs.append((prompt, job))
         if jobs and rng.random() < 0.05:
             scheduler.cancel(rng.choice(jobs)[1])
@@ -267,7 +263,7 @@ def test_any_schedule_gives_the_numbers_of_a_plain_pass(name, seed):
 
 def test_rows_that_outgrow_the_memory_budget_wait_and_finish(passes):
     model, prompts = tiny.model(), random_prompts(4, 4)
-    model.batch_bytes = model._calls.engine.row_bytes(1100)
+    model.batch_bytes = model._engine.row_bytes(1100)
     passes.clear()
     results = model.complete_batch(prompts, max_tokens=300, **endless(model))
     assert [passes[0].lanes, passes[-1].lanes] == [4, 1]

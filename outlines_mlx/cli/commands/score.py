@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from ...options import ScoreOptions
 from ...results import Completion
@@ -32,7 +33,8 @@ class ScoreCommand(Command):
         return Query(text, prompt and self._with_system(prompt))
 
     def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
-        texts, prompts = [each.text for each in queries], [each.prompt for each in queries]
+        texts: list[Any] = [each.text for each in queries]  # `query` has taken chats apart.
+        prompts = [each.prompt for each in queries]
         return self.model.iter_score(texts, prompts=prompts, return_errors=True, **self.options)
 
     def show(self, result: Completion, screen: Screen | None) -> None:

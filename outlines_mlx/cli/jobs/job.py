@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn, TypeVar
 
+from ...policies.priors import with_prior
 from ...results import Ranking
 from .. import display, models
 from ..commands import ChoiceCommand
@@ -169,8 +170,6 @@ class FileJob:
     def _sampled_ranking(self, number: int) -> Ranking | None:
         if number not in self._sampled:
             return None
-        from ...policies.priors import with_prior  # It imports MLX.
-
         assert isinstance(self.command, ChoiceCommand) and self.command.prior
         plain = Ranking.from_dict(json.loads(zlib.decompress(self._sampled.pop(number))))
         return with_prior(plain, self.command.prior, k=None)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import cached
 
-from ...text.vocabulary import Mask, Vocabulary, count_tokens
+from ...tokens.vocabulary import Mask, Vocabulary, count_tokens
 from ..constraint import dead_end
 
 Edges = Mapping[Hashable, Mapping[int, Hashable]]

@@ -10,7 +10,7 @@ from outlines_core.json_schema import build_regex_from_schema
 
 from ... import limits
 from ...errors import ConstraintError
-from ...text.vocabulary import BYTES, Mask, Vocabulary, count_tokens
+from ...tokens.vocabulary import BYTES, Mask, Vocabulary, count_tokens
 from ..constraint import State, dead_end
 from .automaton import Automaton
 

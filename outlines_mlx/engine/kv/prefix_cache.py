@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...options import is_integer
-from ...text.joining import shared_length
+from ...tokens.vocabulary import shared_length
 from ..device import LOCK
 from .caches import Cache, size_in_bytes
 

@@ -6,7 +6,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from outlines_mlx.constraints.backends.llguidance import keywords, matcher, ranges
-from outlines_mlx.text.vocabulary import BYTES, allows
+from outlines_mlx.tokens.vocabulary import BYTES, allows
 
 
 def plain(schema):

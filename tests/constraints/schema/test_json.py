@@ -21,7 +21,7 @@ from schema_helpers import accepts, object_of
 
 from outlines_mlx import ConstraintError, RejectedError, TruncatedError, TruncationWarning
 from outlines_mlx.constraints.constraint import language_of, matches
-from outlines_mlx.text.vocabulary import BYTES
+from outlines_mlx.tokens.vocabulary import BYTES
 
 # Each schema comes with a strategy for its valid documents.
 LEAVES = st.sampled_from(

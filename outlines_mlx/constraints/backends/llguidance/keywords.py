@@ -7,7 +7,7 @@ import regex
 from llguidance import LLMatcher
 
 from ....errors import ConstraintError
-from ....text.vocabulary import BYTES
+from ....tokens.vocabulary import BYTES
 from ...walks import next_bytes
 from .matcher import Grammar, TooComplexError, problem_with
 from .multiples import Multiples

@@ -11,7 +11,7 @@ from cachetools import cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ....errors import ConstraintError
-from ....text.vocabulary import BYTES, Mask, Vocabulary, allows
+from ....tokens.vocabulary import BYTES, Mask, Vocabulary, allows
 from ...constraint import dead_end
 
 _LIMITS = LLParserLimits(verbose_errors=False)

@@ -129,6 +129,18 @@ class Vocabulary:
         return self.mask([*self.text_tokens, *self.control.difference(self.end_tokens)])
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the common prefix. Bisection compares slices, which runs at C speed."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
 def tokens_in(mask: Mask) -> list[int]:
     return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ..constraints import walks
-from ..constraints.constraint import Source, State
-from ..engine.protocol import Move, Policy, Read, Reading
-from ..results import Candidate, Ranking
-from ..results.json_spans import is_number
-from ..results.logspace import log_sum
-from ..results.ranking import NOT_NULL
-from ..text.speller import Speller
-from ..text.vocabulary import Mask, count_tokens
+from ...constraints import walks
+from ...constraints.constraint import Source, State
+from ...engine.protocol import Move, Policy, Read, Reading
+from ...results import Candidate, Ranking
+from ...results.json_spans import is_number
+from ...results.logspace import log_sum, softmax
+from ...results.ranking import NOT_NULL
+from ...tokens.speller import Speller
+from ...tokens.vocabulary import Mask, count_tokens
+from ..path_tree import Path, PathTree
+from ..task import Task
 from .field_options import Decision, FieldFinder, Option
-from .path_tree import Path, PathTree
 from .rejections import Rejections, Step
-from .task import Task, softmax
 from .writer import Writer
 
 

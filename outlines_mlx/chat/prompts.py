@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..errors import PromptError
+from ..errors import ContextLengthError, PromptError
 from ..options import is_integer
-from .chat import ChatTemplate, Message, as_messages
-from .vocabulary import Vocabulary
+from ..tokens.vocabulary import Vocabulary
+from .template import ChatTemplate, Message, as_messages
+
+_SLICE = 1 << 15  # characters
 
 
 class ThinkMarkers(NamedTuple):
@@ -32,11 +34,18 @@ class Prompt:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        context_length: int | None,
+    ) -> None:
+        self.context_length = context_length
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
         self.template = template
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         control = template.control_tokens(self._backend)
         self._openings = template.openings(control)
         self._names = re.compile("|".join(map(re.escape, sorted(control, key=len)[::-1])) or "(?!)")
@@ -64,6 +73,7 @@ class PromptEncoder:
             raise PromptError("the prompt is empty")
 
         if isinstance(prompt, str):
+            self.check_size("the prompt", prompt)
             rendered = chat is None and prompt.startswith(self._openings)
             if chat or (chat is None and self.template.exists and not rendered):
                 return self._chat([{"role": "user", "content": prompt}], thinking)
@@ -82,7 +92,29 @@ class PromptEncoder:
             raise PromptError("a list of texts is a batch of prompts; pass it to a batch call")
         if chat is False:
             raise PromptError("messages need the chat template, so they exclude chat=False")
-        return self._chat(as_messages(prompt), thinking)
+        messages = as_messages(prompt)
+        self.check_size("the prompt", "".join(each["content"] for each in messages))
+        return self._chat(messages, thinking)
+
+    def check_fits(self, what: str, length: int) -> None:
+        if self.context_length and length > self.context_length:
+            raise ContextLengthError(
+                f"{what} has {length:,} tokens, but the context holds {self.context_length:,}"
+            )
+
+    def check_size(self, what: str, text: str) -> None:
+        """Tokenising megabytes takes gigabytes, so a long text is first tried in slices."""
+        if not self.context_length or len(text) <= max(_SLICE, 8 * self.context_length):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            piece = text[start : start + _SLICE].encode(errors="replace")
+            count += len(self.vocabulary.encode(piece))
+            if count > 2 * self.context_length:  # Cuts add tokens, but never as many again.
+                raise ContextLengthError(
+                    f"{what} has {len(text):,} characters, "
+                    f"but the context holds {self.context_length:,} tokens"
+                )
 
     def encode_raw(self, text: str) -> list[int]:
         """`text` as the start of a document, with one BOS if the tokenizer uses one."""
@@ -92,7 +124,7 @@ class PromptEncoder:
         return self._with_one_bos(tokens)
 
     def check_ids(self, ids: Sequence[Any]) -> list[int]:
-        spellings = self._vocabulary.spellings
+        spellings = self.vocabulary.spellings
         for token in ids:
             if not (is_integer(token) and 0 <= token < len(spellings) and spellings[token]):
                 raise PromptError(f"{token!r} is not a token id of this model")
@@ -106,7 +138,7 @@ class PromptEncoder:
                 (i for i, token in enumerate(tokens) if [token] != self.start), len(tokens)
             )
             tokens = self.start + tokens[first:]
-        return self.check_ids(tokens) if max(tokens) >= self._vocabulary.width else tokens
+        return self.check_ids(tokens) if max(tokens) >= self.vocabulary.width else tokens
 
     def _chat(self, messages: list[Message], thinking: bool) -> Prompt:
         messages = [self._guard_message(message) for message in messages]
@@ -122,7 +154,7 @@ class PromptEncoder:
                 empty_block = rf"{re.escape(opening)}\s*({re.escape(closing)}\s*)?\Z"
                 text = re.sub(empty_block, "", text)
             elif transition := self._think_transition(self._encode_rendered(text), thinking):
-                text, lead = text + self._vocabulary.decode(transition).decode(), ""
+                text, lead = text + self.vocabulary.decode(transition).decode(), ""
             if thinking and begun and not (opening in begun and closing not in begun):
                 raise PromptError("thinking comes before the answer, so it cannot continue one")
         if begun:
@@ -158,11 +190,11 @@ class PromptEncoder:
         start = 0
         steps = [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), len(text)))]
         for token, (begin, end) in steps:
-            if token is not None and token not in self._vocabulary.control:
+            if token is not None and token not in self.vocabulary.control:
                 run.append(token)
                 continue
             if self._guard in text[start:begin]:
-                run = self._vocabulary.encode(text[start:begin].replace(self._guard, "").encode())
+                run = self.vocabulary.encode(text[start:begin].replace(self._guard, "").encode())
             tokens += run if token is None else [*run, token]
             run, start = [], end
         return self._with_one_bos(tokens)
@@ -171,7 +203,7 @@ class PromptEncoder:
         """What opens or closes a think block, so that the prompt ends where `thinking` wants."""
         if not self.think:
             return []
-        encode = self._vocabulary.encode
+        encode = self.vocabulary.encode
         if self._is_open(tokens):
             return [] if thinking else [*encode(b"\n"), *self.think.end, *encode(b"\n\n")]
         if thinking and _last(self._last_turn(tokens), self.think.end) < 0:
@@ -185,7 +217,7 @@ class PromptEncoder:
         return _last(turn, self.think.start) > _last(turn, self.think.end)
 
     def _last_turn(self, tokens: list[int]) -> list[int]:
-        return tokens[max(_last(tokens, (end,)) for end in self._vocabulary.end_tokens) + 1 :]
+        return tokens[max(_last(tokens, (end,)) for end in self.vocabulary.end_tokens) + 1 :]
 
 
 def check_text(text: str) -> str:

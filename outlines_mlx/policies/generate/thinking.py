@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from ..constraints.constraint import FreeText
-from ..engine.protocol import Policy
-from .task import Task
+from ...constraints.constraint import FreeText
+from ...engine.protocol import Policy
+from ..task import Task
 from .writer import Writer
 
 
@@ -17,8 +17,8 @@ def think(task: Task) -> Policy[Task]:
 
 def reason(task: Task, budget: int, opening: tuple[int, ...] = ()) -> Policy[Task]:
     """Reason after `opening`. The model may not end its turn here: the answer is still to come."""
-    assert task.think is not None
-    closing = list(task.think.end)
+    assert task.encoder.think is not None
+    closing = list(task.encoder.think.end)
     prompt = task.prompt.tokens + list(opening)
     inner = dataclasses.replace(
         task,
@@ -36,7 +36,7 @@ def reason(task: Task, budget: int, opening: tuple[int, ...] = ()) -> Policy[Tas
     if thought[-len(closing) :] == closing:
         thought = thought[: -len(closing)]
     tokens = prompt + thought + closing
-    task.check_fits("the prompt with its think block", len(tokens))
+    task.encoder.check_fits("the prompt with its think block", len(tokens))
     return dataclasses.replace(
         task,
         prompt=dataclasses.replace(task.prompt, tokens=tokens, is_thinking=False),

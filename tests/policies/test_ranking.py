@@ -4,6 +4,8 @@ import enum
 import math
 from typing import Literal
 
+import mlx.core as mx
+import numpy as np
 import outlines
 import pytest
 import tiny
@@ -261,3 +263,14 @@ def test_a_choice_that_does_not_fit_or_cannot_be_spelled_is_refused():
         model.rank("?", ["dog", "a long answer"])
     with pytest.raises(PromptError, match="surrogate"):
         model.rank("?", ["dog", "\ud800"])
+
+
+def test_an_array_of_numbers_is_a_list_of_choices(model):
+    expected = model.rank("?", [1, 2, 3, 4, 5])
+    for choices in (np.arange(1, 6), list(np.arange(1, 6)), mx.arange(1, 6), range(1, 6)):
+        ranking = model.rank("?", choices)
+        assert [(each.value, type(each.value)) for each in ranking] == [
+            (each.value, int) for each in expected
+        ]
+    assert model.rank_batch(["?", "!"], np.array([[1, 2], [3, 4]]))[1].best.value in (3, 4)
+    assert model.complete("?", np.arange(1, 6)).value == expected.best.value

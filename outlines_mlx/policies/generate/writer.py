@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..constraints import walks
-from ..constraints.closing import shortest_ending
-from ..constraints.constraint import FreeText, Source, State
-from ..engine.protocol import Draw, Move, Policy, Read, Reading
-from ..results import Ranking, Token
-from ..text.speller import Speller
-from ..text.vocabulary import count_tokens
+from ...constraints import walks
+from ...constraints.closing import shortest_ending
+from ...constraints.constraint import FreeText, Source, State
+from ...engine.protocol import Draw, Move, Policy, Read, Reading
+from ...results import Ranking, Token
+from ...tokens.speller import Speller
+from ...tokens.vocabulary import count_tokens
+from ..task import Task
 from .rejections import Rejections, Step
-from .task import Task
 
 # Running ahead costs a pass whenever forced tokens follow. After this many draws, that is rare.
 _LONG_VALUE = 16

@@ -16,7 +16,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-_ALIASES = {f"outlines.{name}": f"{__package__}.{name}" for name in ("generate", "samplers")}
+_ALIASES = {f"outlines.{name}": f"outlines_mlx.{name}" for name in ("generate", "samplers")}
 
 
 def install() -> None:

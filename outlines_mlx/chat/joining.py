@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import PromptError
+from ..tokens.vocabulary import Vocabulary, shared_length
 from .prompts import Prompt, check_text
-from .vocabulary import Vocabulary
 
 # Merges are local, so only this many of the prompt's last tokens are tokenised again.
 _TAIL = 16
@@ -36,18 +36,6 @@ def join(vocabulary: Vocabulary, prompt: Prompt, texts: Sequence[str]) -> Joined
         return Joined(prompt.tokens, [tuple(_spell(vocabulary, b"", text)) for text in texts], 0)
     overlap = len(vocabulary.decode(tail[shared:]) + gap)
     return Joined(context, [tuple(path[shared:]) for path in paths], overlap)
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the common prefix. Bisection compares slices, which runs at C speed."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
 
 
 def _retokenisable_tail(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from ..constraints import walks
-from ..constraints.constraint import Source, State
-from ..results.json_spans import Scanner, is_number
-from ..text.vocabulary import BYTES
+from ...constraints import walks
+from ...constraints.constraint import Source, State
+from ...results.json_spans import Scanner, is_number
+from ...tokens.vocabulary import BYTES
 
 MOST_OPTIONS = 512
 _WHOLE = re.compile(rb'"(?:[^"\\]|\\.)*"|true|false|null|[-+.\deE]+(?=[\s,\]}])', re.DOTALL)

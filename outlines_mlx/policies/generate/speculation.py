@@ -1,11 +1,11 @@
-"""Guessing that the output goes on copying from the prompt, to check many tokens in one pass."""
+"""Speculating that the output goes on copying from the prompt, to check many tokens in one pass."""
 
 from collections.abc import Callable, Sequence
 
-from ..constraints.constraint import State
-from ..engine.protocol import Draft, Policy, Read, Reading
-from ..text.vocabulary import Mask, Vocabulary, allows
-from .task import Task
+from ...constraints.constraint import State
+from ...engine.protocol import Draft, Policy, Read, Reading
+from ...tokens.vocabulary import Mask, Vocabulary, allows
+from ..task import Task
 from .writer import Writer
 
 _MATCH_SIZES = (24, 12, 8, 6, 4, 3, 2, 1)  # bytes
@@ -15,41 +15,41 @@ _MOST_OCCURRENCES = 256
 _SHORTEST, _LONGEST = 5, 20  # tokens
 
 
-class GuessingWriter(Writer):
-    """Writes what `Writer` does: a guess only fetches readings before they are asked for."""
+class SpeculativeWriter(Writer):
+    """Writes what `Writer` does: a draft only fetches readings before they are asked for."""
 
     def __init__(self, task: Task, state: State, limit: int) -> None:
         super().__init__(task, state, limit)
         self._copier = _Copier(task.vocabulary, task.prompt.tokens)
-        # Readings by position. Those past the output hold as long as it follows `_guessed`.
+        # Readings by position. Those past the output hold as long as it follows `_drafted`.
         self._ahead: dict[int, Reading] = {}
-        self._guessed: list[int] = []
-        # How many tokens of the last guess came true, until the copier has learnt from it.
+        self._drafted: list[int] = []
+        # How many tokens of the last draft came true, until the copier has learnt from it.
         self._hits: int | None = None
 
     def _commit(self, token: int) -> None:
-        if self._guessed[:1] == [token]:
-            del self._guessed[0]
+        if self._drafted[:1] == [token]:
+            del self._drafted[0]
             self._hits = (self._hits or 0) + 1
         else:
-            self._guessed = []
+            self._drafted = []
             self._ahead = {at: r for at, r in self._ahead.items() if at <= self._at(self.output)}
         super()._commit(token)
 
     def _commit_given(self, tokens: Sequence[int]) -> None:
-        self._ahead, self._guessed = {}, []  # Those readings name other tokens.
+        self._ahead, self._drafted = {}, []  # Those readings name other tokens.
         super()._commit_given(tokens)
 
     def _fetch(self, reads: list[Read]) -> Policy[list[Reading]]:
         if missing := [read for read in reads if read.at not in self._ahead]:
             move = self._move(missing)
             if reads[-1].draw and self._has_room(self.output):
-                move.speculate = self._guess
+                move.speculate = self._draft
             self._ahead |= dict(enumerate((yield move), missing[0].at))
         return [self._ahead.pop(read.at) for read in reads]
 
-    def _guess(self) -> Draft | None:
-        """A guess, and the reads that `write` would make if it came true."""
+    def _draft(self) -> Draft | None:
+        """A draft, and the reads that `write` would make if it came true."""
         if self._hits is not None:
             self._copier.learn(self._hits)
         self._hits = None
@@ -70,8 +70,8 @@ class GuessingWriter(Writer):
                 break
         if len(output) == len(self.output):
             return None
-        self._guessed, self._hits = output[len(self.output) :], 0
-        return Draft(list(self._guessed), reads)
+        self._drafted, self._hits = output[len(self.output) :], 0
+        return Draft(list(self._drafted), reads)
 
 
 class _Copier:
@@ -98,7 +98,7 @@ class _Copier:
         return []
 
     def learn(self, hits: int) -> None:
-        """Guess further after a guess that held to its end, and rest after one that missed."""
+        """Draft further after a draft that held to its end, and rest after one that missed."""
         self._length = min(2 * self._length, _LONGEST) if hits >= self._length else _SHORTEST
         self._misses = 0 if hits else self._misses + 1
         self._pause = 2 ** min(self._misses, 6) - 1

@@ -13,7 +13,8 @@ from outlines.types import Regex
 
 import outlines_mlx
 from outlines_mlx import ContextLengthError, LoadError, PromptError, Token
-from outlines_mlx.text.speller import Speller
+from outlines_mlx.tokens.speller import Speller
+from outlines_mlx.tokens.vocabulary import Vocabulary
 
 LLAMA = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}"
@@ -247,3 +248,18 @@ def test_a_missing_or_broken_template_is_named(sentencepiece_model):
         sentencepiece_model([{"role": "user", "content": "hi"}])
     with pytest.raises(LoadError, match="Jinja"):
         outlines_mlx.from_mlxlm(tiny.network(), tiny.byte_tokenizer(), chat_template="{% for")
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_huge_prompt_is_refused_after_its_first_slice(model, monkeypatch, is_chat):
+    sizes, encode = [], Vocabulary.encode
+    monkeypatch.setattr(Vocabulary, "encode", lambda v, b: sizes.append(len(b)) or encode(v, b))
+    text = "the fox " * 6_000_000
+    with pytest.raises(ContextLengthError, match="48,000,000 characters"):
+        model.complete([{"role": "user", "content": text}] if is_chat else text)
+    assert sum(sizes) < 100_000
+
+
+def test_a_prompt_of_few_long_tokens_is_not_refused():
+    model = tiny.toy({"*": {"-" * 100: 0.9}}, context_length=1000)
+    assert model.complete("-" * 99_000, max_tokens=1).usage.prompt_tokens == 990

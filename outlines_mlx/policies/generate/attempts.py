@@ -2,15 +2,15 @@
 
 import dataclasses
 
-from ..constraints.constraint import FreeText, Language, Violation, matches
-from ..engine.protocol import Policy
-from ..errors import RejectedError
-from ..results import Completion
-from .guessing import GuessingWriter
-from .rank import choose
+from ...constraints.constraint import FreeText, Language, Violation, matches
+from ...engine.protocol import Policy
+from ...errors import RejectedError
+from ...results import Completion
+from ..rank import choose
+from ..task import Task
 from .rank_fields import FieldWriter
 from .rejections import Rejections
-from .task import Task
+from .speculation import SpeculativeWriter
 from .thinking import reason, think
 from .writer import Writer
 
@@ -29,8 +29,8 @@ def generate(task: Task, language: Language | None) -> Policy[Completion]:
 
 def _free_text(task: Task, limit: int) -> Policy[Completion]:
     # Some models open a think block whatever their template says.
-    may_think = task.think and task.prompt.is_chat and task.reasoning is None
-    opening = task.think.start if task.think and may_think else ()
+    may_think = task.encoder.think and task.prompt.is_chat and task.reasoning is None
+    opening = task.encoder.think.start if task.encoder.think and may_think else ()
     writer = Writer(task, FreeText(task.vocabulary.free_mask), limit)
     yield from writer.write(until=lambda output: output == list(opening[:1]))
     if opening and writer.output == list(opening[:1]):
@@ -99,10 +99,10 @@ def _writer(task: Task, language: Language, rejections: Rejections, attempt: int
     if options.rank_fields:
         return FieldWriter(task, language.source, limit, rejections, attempt)
     state = language.source.start(task.vocabulary)
-    # A guess makes its draws ahead of time. That would call the user's functions for steps that
+    # A draft makes its draws ahead of time. That would call the user's functions for steps that
     # are never taken, and miss the bias that earlier attempts put on each step.
     if options.fast_forward and not (options.sampler or options.logits_processors or attempt):
-        return GuessingWriter(task, state, limit)
+        return SpeculativeWriter(task, state, limit)
     return Writer(task, state, limit, rejections, attempt)
 
 

@@ -6,12 +6,12 @@ from outlines.backends.llguidance import LLGuidanceLogitsProcessor
 from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
 from outlines.processors import OutlinesLogitsProcessor
 
-from .constraints.backends.llguidance.matcher import Grammar
-from .constraints.backends.outlines_core import StockIndex
-from .constraints.constraint import Constraint, Language, State, language_of
-from .engine import numerics
-from .errors import ConstraintError
-from .text.vocabulary import Vocabulary
+from ..constraints.backends.llguidance.matcher import Grammar
+from ..constraints.backends.outlines_core import StockIndex
+from ..constraints.constraint import Constraint, Language, State, language_of
+from ..engine import numerics
+from ..errors import ConstraintError
+from ..tokens.vocabulary import Vocabulary
 
 
 class ConstraintProcessor(OutlinesLogitsProcessor):

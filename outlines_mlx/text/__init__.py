@@ -1,1 +1,0 @@
-"""Between text and tokens: exact bytes, prompts, end tokens and stop strings."""

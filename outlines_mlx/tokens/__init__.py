@@ -1,0 +1,1 @@
+"""Token bytes, end tokens and stop strings."""
