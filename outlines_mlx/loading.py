@@ -7,7 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from huggingface_hub import list_repo_files
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from mlx.utils import tree_map_with_path
 
+from .chat.control import ControlTokens
+from .chat.format import Format
 from .chat.prompts import PromptEncoder
 from .chat.template import ChatTemplate
 from .compat import host
@@ -33,11 +38,12 @@ def load(
     chat_template: str | None = None,
     end_tokens: Iterable[int | str] | None = None,
     context_length: int | None = None,
+    reasoning_markers: tuple[str, str] | None = None,
 ) -> Model:
     """Load anything that mlx-lm loads, from the Hugging Face Hub or a folder.
 
     On a CPU, unquantised weights run in float32 unless `dtype` says otherwise: half precision is
-    many times slower there. For the last three arguments see `from_mlxlm`.
+    many times slower there. For the last four arguments see `from_mlxlm`.
     """
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype is not None and not (isinstance(dtype, mx.Dtype) and dtype in _DTYPES.values()):
@@ -51,28 +57,67 @@ def load(
     try:
         network, tokenizer, config = mlx_lm.load(
             name,
-            tokenizer_config={"trust_remote_code": trust_remote_code},
+            # With mistral-common installed, transformers would pass over tokenizer.json.
+            tokenizer_config={"trust_remote_code": trust_remote_code, "mistral_format": False},
             adapter_path=adapter_path and os.path.expanduser(adapter_path),
             revision=revision,
             trust_remote_code=trust_remote_code,
             return_config=True,
         )
     except Exception as error:  # From the Hub, the disk, transformers or mlx-lm.
-        reason = " ".join(str(error).split())[:400]
-        raise LoadError(f"cannot load the model {name!r}: {reason}") from error
+        raise LoadError(
+            f"cannot load the model {name!r}: {_cause(error, name, revision)}"
+        ) from error
 
     is_quantised = config.get("quantization") or config.get("quantization_config")
     if dtype is None and mx.default_device() == mx.cpu and not is_quantised:
         dtype = mx.float32
     if dtype is not None:
-        network.set_dtype(dtype)
+        _cast(network, dtype)
     return from_mlxlm(
         network,
         tokenizer,
         chat_template=chat_template,
         end_tokens=end_tokens,
         context_length=context_length,
+        reasoning_markers=reasoning_markers,
     )
+
+
+def _cause(error: Exception, name: str, revision: str | None) -> str:
+    if isinstance(error, GatedRepoError):
+        return "it is gated; accept its terms on the Hub, and log in with `hf auth login`"
+    if isinstance(error, RepositoryNotFoundError):  # The Hub says the same of a private one.
+        return (
+            "there is no such folder, and no such repository on the Hub; check the spelling, "
+            "or if it is private, log in with `hf auth login`"
+        )
+    if isinstance(error, FileNotFoundError) and any(
+        f.endswith(".gguf") for f in _files(name, revision)
+    ):
+        return (
+            "it holds GGUF files, which mlx-lm does not read; name the original model, "
+            "or a conversion for MLX such as those of mlx-community"
+        )
+    return " ".join(str(error).split())[:400]
+
+
+def _files(name: str, revision: str | None) -> list[str]:
+    try:
+        return os.listdir(name) if Path(name).is_dir() else list_repo_files(name, revision=revision)
+    except Exception:  # The error that is being explained matters more.
+        return []
+
+
+def _cast(network: nn.Module, dtype: mx.Dtype) -> None:
+    """As mlx-lm converts: a network may name weights that must keep their precision."""
+    may_cast = getattr(network, "cast_predicate", None) or (lambda path: True)
+
+    def cast(path: str, weight: mx.array) -> mx.array:
+        is_float = mx.issubdtype(weight.dtype, mx.floating)
+        return weight.astype(dtype) if is_float and may_cast(path) else weight
+
+    network.update(tree_map_with_path(cast, network.parameters()))
 
 
 def from_mlxlm(
@@ -82,17 +127,23 @@ def from_mlxlm(
     chat_template: str | None = None,
     end_tokens: Iterable[int | str] | None = None,
     context_length: int | None = None,
+    reasoning_markers: tuple[str, str] | None = None,
 ) -> Model:
     """Wrap what `mlx_lm.load` returned, or a network and a transformers tokenizer.
 
     Neither is changed. `chat_template` (Jinja source) replaces or supplies the tokenizer's,
-    `end_tokens` (ids or names) join those that the checkpoint gives, and `context_length` replaces
-    the checkpoint's.
+    `end_tokens` (ids or names) join those that the checkpoint gives, `context_length` replaces the
+    checkpoint's, and `reasoning_markers` open and close reasoning that the template does not show.
     """
     if not isinstance(network, nn.Module):
         raise TypeError(f"the network must be an mlx.nn.Module, not {type(network).__name__}")
     if context_length is not None and not (is_integer(context_length) and context_length > 1):
         raise ValueError(f"context_length must be an integer above 1, not {context_length!r}")
+    if reasoning_markers is not None and not _is_pair_of_texts(reasoning_markers):
+        raise ValueError(
+            f"reasoning_markers must be two texts, as in ('<think>', '</think>'), "
+            f"not {reasoning_markers!r}"
+        )
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         raise LoadError(
@@ -106,16 +157,25 @@ def from_mlxlm(
 
     configs = checkpoint.read_configs(network, tokenizer)
     template = ChatTemplate(tokenizer, chat_template)
+    known = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
+    given = reasoning_markers and (reasoning_markers[0], reasoning_markers[1])
+    format = Format.read(template, known, given)
     context_length = context_length or checkpoint.listed_context_length(configs, tokenizer)
     engine = Engine(network, backend.get_vocab_size(), context_length)
     width = engine.profile.logit_width
 
-    control = template.control_tokens(backend)
-    listed = {*checkpoint.listed_end_tokens(configs, tokenizer), template.turn_end(control)}
+    control = ControlTokens(tokenizer, template.source, format)
+    listed = {*checkpoint.listed_end_tokens(configs, tokenizer), control.turn_end}
     ends = {token for token in listed if token is not None and 0 <= token < width}
     ends |= checkpoint.named_end_tokens(() if end_tokens is None else end_tokens, tokenizer, width)
     if not ends:
         raise LoadError("the checkpoint names no end token; pass end_tokens")
 
-    vocabulary = Vocabulary.from_tokenizer(backend, width, control.values(), ends)
-    return Model(engine, PromptEncoder(tokenizer, template, vocabulary, context_length), tokenizer)
+    vocabulary = Vocabulary.from_tokenizer(backend, width, control.ids.values(), ends)
+    encoder = PromptEncoder(tokenizer, template, format, control, vocabulary, context_length)
+    return Model(engine, encoder, tokenizer)
+
+
+def _is_pair_of_texts(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else ()
+    return len(items) == 2 and all(isinstance(each, str) and each.strip() for each in items)

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack, overload
 
 from outlines.models.mlxlm import MLXLM, MLXLMTypeAdapter
 from outlines.models.transformers import TransformerTokenizer
@@ -31,11 +31,13 @@ from .engine.protocol import Policy, Progress, Request, Result
 from .engine.selfcheck import FastPaths
 from .errors import warn
 from .options import (
+    DEFAULT_THINKING_BUDGET,
     CompleteOptions,
     Options,
     PromptLike,
     PromptOptions,
     RankOptions,
+    RenderOptions,
     ScoreOptions,
     SearchOptions,
     TextLike,
@@ -132,6 +134,26 @@ class Model(MLXLM):
         """Compile an output type now, or with options for JSON. Other calls compile as needed."""
         return self._compiler.compile(output_type, JsonStyle(extra_keys, whitespace_pattern))
 
+    @overload
+    def render(
+        self,
+        prompt: PromptLike,
+        *,
+        tokenize: Literal[False] = ...,
+        **options: Unpack[RenderOptions],
+    ) -> str: ...
+    @overload
+    def render(
+        self, prompt: PromptLike, *, tokenize: Literal[True], **options: Unpack[RenderOptions]
+    ) -> list[int]: ...
+    def render(
+        self, prompt: PromptLike, *, tokenize: bool = False, **options: Unpack[RenderOptions]
+    ) -> str | list[int]:
+        """What the model is fed before it writes: as text, or with `tokenize` as token ids."""
+        _, parsed = self._prepare(None, self._parse(options, RenderOptions))
+        encoded = self._encoder.encode(prompt, parsed)
+        return list(encoded.tokens) if tokenize else self._encoder.show(encoded)
+
     # Generating
 
     def complete(
@@ -226,7 +248,7 @@ class Model(MLXLM):
         `k` keeps the best few, `prior` corrects for a favourite label (see `estimate_prior`), `by`
         ranks by a mean instead of the sum, and `end` says whether stopping afterwards counts.
         """
-        parsed = Options.parse(options, RankOptions)
+        parsed = self._parse(options, RankOptions)
         return only(self._rank([prompt], self._compiler.compile_choices(choices), parsed))
 
     def rank_batch(
@@ -242,7 +264,7 @@ class Model(MLXLM):
         `choices` is one list for all prompts, or a list for each. `prior="batch"` estimates the
         prior from these prompts.
         """
-        prompts, parsed = list(rows_of(prompts)), Options.parse(options, RankOptions)
+        prompts, parsed = list(rows_of(prompts)), self._parse(options, RankOptions)
         if parsed.prior != "batch":
             outcomes = self._rank(prompts, choices, parsed)
             return collect(outcomes, len(prompts), return_errors)
@@ -263,7 +285,7 @@ class Model(MLXLM):
         **options: Unpack[RankOptions],
     ) -> Iterator[Ranking]:
         """`rank_batch` for any iterable: lazily, in order and in bounded memory."""
-        parsed = Options.parse(options, RankOptions)
+        parsed = self._parse(options, RankOptions)
         return lazily(self._rank(prompts, choices, parsed), return_errors)
 
     def estimate_prior(
@@ -322,7 +344,7 @@ class Model(MLXLM):
         given: Mapping[str, object],
         samples: int = 1,
     ) -> Iterator[Completion | Exception]:
-        language, options = self._prepare(output_type, Options.parse(given, CompleteOptions))
+        language, options = self._prepare(output_type, self._parse(given, CompleteOptions))
         stateful = [each for each in options.logits_processors if hasattr(each, "reset")]
 
         def policy(task: Task) -> Policy[Completion]:
@@ -344,7 +366,7 @@ class Model(MLXLM):
         given: Mapping[str, object],
         sample: int = 0,
     ) -> TokenStream:
-        language, options = self._prepare(output_type, Options.parse(given, CompleteOptions))
+        language, options = self._prepare(output_type, self._parse(given, CompleteOptions))
         policy = functools.partial(generate, language=language)
         details = {"sample": sample, "is_free": language is None, "streams": True}
         return TokenStream(self._engine, self._request(policy, prompt, options, **details))
@@ -355,7 +377,7 @@ class Model(MLXLM):
         prompts: Iterable[PromptLike | None] | None,
         given: Mapping[str, object],
     ) -> Iterator[Completion | Exception]:
-        options = Options.parse(given, ScoreOptions)
+        options = self._parse(given, ScoreOptions)
         self._prepare(None, dataclasses.replace(options, end=None))
         pairs: Iterable[tuple[TextLike, Any]] = zip(rows_of(texts), itertools.repeat(None))
         if prompts is not None:
@@ -401,7 +423,7 @@ class Model(MLXLM):
         if not is_integer(k) or k < 1:
             raise ValueError(f"k must be an integer of at least 1, not {k!r}")
         wanted = _ANY_TEXT if output_type is None else output_type
-        language, options = self._prepare(wanted, Options.parse(given, SearchOptions))
+        language, options = self._prepare(wanted, self._parse(given, SearchOptions))
         assert language is not None
         policy = functools.partial(search, language=language, k=k)
         return batches.in_order(self._engine, (self._request(policy, p, options) for p in prompts))
@@ -409,9 +431,19 @@ class Model(MLXLM):
     def _run(
         self, custom: CustomPolicy[Result], prompts: list[PromptLike], given: Mapping[str, object]
     ) -> Iterator[Result | Exception]:
-        _, options = self._prepare(None, Options.parse(given, PromptOptions))
+        _, options = self._prepare(None, self._parse(given, PromptOptions))
         policy = functools.partial(run_custom, policy=custom)
         return batches.in_order(self._engine, (self._request(policy, p, options) for p in prompts))
+
+    def _parse(self, given: Mapping[str, Any], accepted: type) -> Options:
+        """Turning on the template's own switch asks for reasoning, as `thinking` does."""
+        options, format = Options.parse(given, accepted), self._encoder.format
+        is_switched_on = format.switch.position(options.template_kwargs) and format.reasoning
+        if not is_switched_on or options.thinking or "thinking" not in accepted.__annotations__:
+            return options
+        if given.get("thinking") is not None:
+            raise ValueError("thinking is off, but template_kwargs switch it on")
+        return dataclasses.replace(options, thinking=DEFAULT_THINKING_BUDGET)
 
     def _prepare(
         self, output_type: OutputType | None, options: Options

@@ -9,6 +9,7 @@ it as a field of a request.
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import re
@@ -16,6 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict, get_args
 
 DEFAULT_THINKING_BUDGET = 1024
+PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 By = Literal["sum", "token_mean", "byte_mean"]
 OnLimit = Literal["stop", "close"]
@@ -44,6 +46,11 @@ Prior = Mapping[Any, float] | PromptLike | None
 
 class PromptOptions(TypedDict, total=False):
     chat: bool | None
+    template_kwargs: Mapping[str, object] | None
+
+
+class RenderOptions(PromptOptions, total=False):
+    thinking: bool | int
 
 
 class _Common(PromptOptions, total=False):
@@ -56,6 +63,9 @@ class SamplingOptions(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     seed: int | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
     logit_bias: Mapping[int, float] | None
     sampler: Sampler | None
     logits_processors: Sequence[LogitsProcessor] | None
@@ -158,6 +168,8 @@ SWITCH = Rule("True or False", lambda v: isinstance(v, bool))
 SHARE = _number("between 0 and 1", lambda v: 0 <= v <= 1)
 _POSITIVE_SHARE = _number("above 0 and at most 1", lambda v: 0 < v <= 1)
 _NOT_NEGATIVE = _number("a number of at least 0", lambda v: 0 <= v < math.inf)
+_POSITIVE = _number("a number above 0", lambda v: 0 < v < math.inf)
+_FINITE = _number("a number", math.isfinite)
 _INTEGER = Rule("an integer", is_integer, int, "N")
 _FUNCTION = Rule("a function, as mlx_lm's make_sampler returns", callable)
 _FUNCTIONS = Rule("a list of functions", lambda v: _is_list(v, callable), tuple)
@@ -173,6 +185,11 @@ _BIASES = Rule(
     "a mapping from token ids to numbers",
     _is_bias,
     lambda v: {int(token): float(bias) for token, bias in v.items()},
+)
+_VARIABLES = Rule(
+    "a mapping from names to values",
+    lambda v: isinstance(v, Mapping) and all(isinstance(name, str) for name in v),
+    dict,
 )
 _BUDGET = Rule(
     "True, False or a budget of tokens",
@@ -192,11 +209,17 @@ class Options:
     top_p: float = _option(1.0, _POSITIVE_SHARE, "draw among the likeliest that add up to X")
     min_p: float = _option(0.0, SHARE, "draw among those at least X times the best", served=True)
     seed: int | None = _option(None, _INTEGER, "make the draws repeatable", served=True)
+    repetition_penalty: float = _option(
+        1.0, _POSITIVE, "weaken the logit of a token already written by this factor", served=True
+    )
+    frequency_penalty: float = _option(0.0, _FINITE, "lower a logit by X for each use of its token")
+    presence_penalty: float = _option(0.0, _FINITE, "lower a logit by X once its token is used")
     logit_bias: Mapping[int, float] = _option({}, _BIASES, "shift a token's logit")
     sampler: Sampler | None = _option(None, _FUNCTION, "pick each token with this")
     logits_processors: Sequence[LogitsProcessor] = _option((), _FUNCTIONS, "change the logits")
     top_logprobs: int = _option(0, at_least(0), "report N alternatives for each token")
     chat: bool | None = _option(None, SWITCH, "use the chat template (default: if there is one)")
+    template_kwargs: Mapping[str, object] = _option({}, _VARIABLES, "set the template's variables")
     thinking: int | None = _option(None, _BUDGET, "reason freely before answering")
     on_limit: OnLimit = _option("stop", _one_of(OnLimit), "close: end validly at the token limit")
     retries: int = _option(8, at_least(0), "attempts after a rejected output")
@@ -208,6 +231,13 @@ class Options:
     k: int | None = _option(None, at_least(1), "rank only the best N")
     stride: int | None = _option(None, at_least(1), "step between the windows of a long text")
     budget: int = _option(1000, at_least(1), "the most prefixes that a search expands")
+
+    @functools.cached_property
+    def penalty(self) -> str | None:
+        """The name of a penalty that is in force, if any is."""
+        return next(
+            (name for name in PENALTIES if getattr(self, name) != OPTIONS[name].default), None
+        )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], accepted: type) -> "Options":

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from ..errors import PromptError
 from ..tokens.vocabulary import Vocabulary, shared_length
-from .prompts import Prompt, check_text
+from .control import check_text
+from .prompts import Prompt
 
 # Merges are local, so only this many of the prompt's last tokens are tokenised again.
 _TAIL = 16
@@ -25,7 +26,7 @@ def join(vocabulary: Vocabulary, prompt: Prompt, texts: Sequence[str]) -> Joined
     One cut for all makes their likelihoods comparable. If no token of the prompt would be left
     ("note" + "book"), nothing could be conditioned on, so prompt and texts are tokenised apart.
     """
-    tail = _retokenisable_tail(vocabulary, prompt.tokens) if prompt.is_text else []
+    tail = [] if prompt.text is None else retokenisable_tail(vocabulary, prompt.tokens)
     # Texts that bring a space of their own are taken as they are.
     gap = b"" if any(text[:1].isspace() for text in texts) else prompt.lead.encode()
     lead = vocabulary.decode(tail)
@@ -38,7 +39,7 @@ def join(vocabulary: Vocabulary, prompt: Prompt, texts: Sequence[str]) -> Joined
     return Joined(context, [tuple(path[shared:]) for path in paths], overlap)
 
 
-def _retokenisable_tail(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
+def retokenisable_tail(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
     """The longest run of last tokens that is its own canonical tokenisation."""
     for start in range(max(0, len(tokens) - _TAIL), len(tokens)):
         tail = tokens[start:]

@@ -1,35 +1,35 @@
-"""From what users pass as a prompt to token ids."""
+"""From what users pass as a prompt to the token ids after which the model is to write."""
 
 from __future__ import annotations
 
-import re
-import secrets
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..errors import ContextLengthError, PromptError
-from ..options import is_integer
-from ..tokens.vocabulary import Vocabulary
-from .template import ChatTemplate, Message, as_messages
+from ..errors import ContextLengthError, PromptError, warn
+from ..options import Options, is_integer
+from ..tokens.vocabulary import Mask, Vocabulary
+from .control import ControlTokens, check_text
+from .format import Format
+from .messages import as_messages, fit
+from .reasoning import first_marker
+from .template import ChatTemplate, Message, check_variables
 
 _SLICE = 1 << 15  # characters
-
-
-class ThinkMarkers(NamedTuple):
-    start: tuple[int, ...]
-    end: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     is_chat: bool = False
-    # Token ids given by the caller are never tokenised anew at the join with a candidate.
-    is_text: bool = True
-    # It ends inside an open think block.
+    # What was tokenised. Ids given by the caller have no text, and are never tokenised anew.
+    text: str | None = None
+    # It ends inside the reasoning.
     is_thinking: bool = False
-    # What the template puts between the prompt and an answer.
+    # It ends where the template starts an answer, not in the middle of somebody's text.
+    is_at_answer: bool = False
+    # The spaces that the template puts before an answer. They are part of its first token.
     lead: str = ""
 
 
@@ -38,30 +38,23 @@ class PromptEncoder:
         self,
         tokenizer: Any,
         template: ChatTemplate,
+        format: Format,
+        control: ControlTokens,
         vocabulary: Vocabulary,
         context_length: int | None,
     ) -> None:
-        self.context_length = context_length
         self._tokenizer = tokenizer
-        self._backend = tokenizer.backend_tokenizer
         self.template = template
+        self.format = format
+        self.control = control
         self.vocabulary = vocabulary
-        control = template.control_tokens(self._backend)
-        self._openings = template.openings(control)
-        self._names = re.compile("|".join(map(re.escape, sorted(control, key=len)[::-1])) or "(?!)")
-        # Put inside a control token's name, this hides the name from the tokenizer.
-        self._guard = f"guard{secrets.token_hex(8)}"
-        self.think: ThinkMarkers | None = None
-        if tokenizer.has_thinking:
-            self.think = ThinkMarkers(tokenizer.think_start_tokens, tokenizer.think_end_tokens)
+        self.context_length = context_length
         # What the tokenizer puts before every text: its BOS, or nothing.
         added = tokenizer.encode("")
         self.start = added[:1] if added[:1] == [tokenizer.bos_token_id] else []
 
-    def encode(
-        self, prompt: Any, chat: bool | None, thinking: bool = False, constrained: bool = False
-    ) -> Prompt:
-        prompt = getattr(prompt, "messages", prompt)
+    def encode(self, prompt: Any, options: Options, constrained: bool = False) -> Prompt:
+        prompt, chat = getattr(prompt, "messages", prompt), options.chat
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -74,27 +67,41 @@ class PromptEncoder:
 
         if isinstance(prompt, str):
             self.check_size("the prompt", prompt)
-            rendered = chat is None and prompt.startswith(self._openings)
+            rendered = chat is None and prompt.startswith(self.control.chat_starts)
             if chat or (chat is None and self.template.exists and not rendered):
-                return self._chat([{"role": "user", "content": prompt}], thinking)
-            tokens = self.encode_raw(prompt)
-            if rendered or constrained or thinking:
-                tokens += self._think_transition(tokens, thinking)
-            return Prompt(tokens, rendered, is_thinking=thinking and self._is_open(tokens))
+                return self._chat([{"role": "user", "content": prompt}], options)
+            return self._raw(prompt, options, rendered, constrained)
         if is_integer(prompt[0]):
-            if chat:
-                raise PromptError("token ids are used as they are, so they exclude chat=True")
-            tokens = self.check_ids(prompt)
-            if thinking and not self._is_open(tokens):
-                raise PromptError("with thinking, token ids must end inside an open think block")
-            return Prompt(tokens, is_text=False, is_thinking=thinking)
+            return self._ids(prompt, options)
         if isinstance(prompt[0], str):
             raise PromptError("a list of texts is a batch of prompts; pass it to a batch call")
         if chat is False:
             raise PromptError("messages need the chat template, so they exclude chat=False")
         messages = as_messages(prompt)
         self.check_size("the prompt", "".join(each["content"] for each in messages))
-        return self._chat(messages, thinking)
+        return self._chat(messages, options)
+
+    def show(self, prompt: Prompt) -> str:
+        """The text of `prompt`, with the BOS that the tokenizer adds."""
+        if prompt.text is None:
+            return self.vocabulary.decode(prompt.tokens).decode(errors="replace")
+        bos = self.vocabulary.decode(self.start).decode()
+        return bos + prompt.text.replace(self.control.guard, "").removeprefix(bos)
+
+    def check_options(self, options: Options) -> None:
+        """Refuse options that this model's format cannot honour."""
+        variables, thinking = options.template_kwargs, options.thinking is not None
+        check_variables(variables)
+        if thinking and not self.format.reasoning:
+            raise ValueError(
+                "thinking needs a model that reasons, and this one has no think tokens, nor does "
+                "its template show any; if it has markers, load it with reasoning_markers"
+            )
+        if thinking and self.format.switch.position(variables) is False:
+            raise ValueError("thinking is on, but template_kwargs switch it off")
+        for name in variables:
+            if self.template.exists and not self.template.may_read(name):
+                warn(f"template_kwargs: the chat template has no variable {name!r}")
 
     def check_fits(self, what: str, length: int) -> None:
         if self.context_length and length > self.context_length:
@@ -116,6 +123,13 @@ class PromptEncoder:
                     f"but the context holds {self.context_length:,} tokens"
                 )
 
+    def check_ids(self, ids: Sequence[Any]) -> list[int]:
+        spellings = self.vocabulary.spellings
+        for token in ids:
+            if not (is_integer(token) and 0 <= token < len(spellings) and spellings[token]):
+                raise PromptError(f"{token!r} is not a token id of this model")
+        return [int(token) for token in ids]
+
     def encode_raw(self, text: str) -> list[int]:
         """`text` as the start of a document, with one BOS if the tokenizer uses one."""
         check_text(text)
@@ -123,12 +137,113 @@ class PromptEncoder:
         tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return self._with_one_bos(tokens)
 
-    def check_ids(self, ids: Sequence[Any]) -> list[int]:
-        spellings = self.vocabulary.spellings
-        for token in ids:
-            if not (is_integer(token) and 0 <= token < len(spellings) and spellings[token]):
-                raise PromptError(f"{token!r} is not a token id of this model")
-        return [int(token) for token in ids]
+    def encode_markup(self, text: bytes, markup: str) -> list[int]:
+        """`text` and then the template's own `markup`, in the middle of a document."""
+        first, *rest = self.control.names.split(markup)
+        tokens = self.vocabulary.encode(text + first.encode())
+        for name, plain in zip(rest[::2], rest[1::2], strict=True):
+            tokens += [self.control.ids[name], *self.vocabulary.encode(plain.encode())]
+        return tokens
+
+    @functools.cached_property
+    def reasoning_mask(self) -> Mask:
+        """Text, and the end of the reasoning. The turn may not end: the answer is still to come."""
+        stop = self.format.reasoning.stop if self.format.reasoning else ""
+        return self.vocabulary.mask([*self.vocabulary.text_tokens, *self.control.found_in(stop)])
+
+    def _ids(self, ids: Sequence[Any], options: Options) -> Prompt:
+        if options.chat or options.template_kwargs:
+            other = "chat=True" if options.chat else "template_kwargs"
+            raise PromptError(f"token ids are used as they are, so they exclude {other}")
+        tokens, thinking = self.check_ids(ids), options.thinking is not None
+        if thinking and not self._is_open(self._last_turn(tokens)):
+            raise PromptError("with thinking, token ids must end inside an open think block")
+        return Prompt(tokens, is_thinking=thinking)
+
+    def _raw(self, text: str, options: Options, is_chat: bool, constrained: bool) -> Prompt:
+        """Text that the template does not touch: a document, or a chat that the caller rendered."""
+        if options.template_kwargs:
+            raise PromptError(
+                "the chat template is not applied to this text, so it takes no template_kwargs"
+            )
+        format, thinking = self.format, options.thinking is not None
+        if is_chat and not thinking and text.endswith(format.endings):
+            return self._at_answer(format.before_answer(text))
+        tokens = self.encode_raw(text)
+        if (reasoning := format.reasoning) and (is_chat or constrained or thinking):
+            turn = self._last_turn(tokens)
+            if self._is_open(turn):
+                if not thinking:
+                    return self._at_answer(reasoning.closed(text), is_chat)
+            elif thinking:
+                is_closed = turn.rstrip().endswith(reasoning.closing.strip())
+                if is_closed and not text.endswith(format.endings):
+                    raise PromptError("with thinking, the text must not close its think block")
+                tokens = self.encode_raw(text := reasoning.opened(text))
+        return Prompt(tokens, is_chat, text, is_thinking=thinking)
+
+    def _chat(self, messages: list[Message], options: Options) -> Prompt:
+        format, thinking = self.format, options.thinking is not None
+        begun = ""
+        if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+            *messages, last = messages
+            begun = self._guarded(last)["content"]
+            if not messages:
+                raise PromptError("an assistant's message needs a message before it")
+        switch = format.switch.on if thinking else format.switch.off
+        variables = {**switch, **self.control.guarded(options.template_kwargs)}
+        fitted = fit(self.template, messages, variables)
+        text = self.template.render([self._guarded(each) for each in fitted], variables)
+        if variables.keys() - switch.keys() or any("tool_calls" in each for each in messages):
+            self.check_size("the prompt", text)
+
+        reasoning = format.reasoning
+        has_own_block = bool(reasoning and begun.lstrip().startswith(reasoning.start))
+        if thinking and begun and not (has_own_block and self._is_open(begun)):
+            raise PromptError("thinking comes before the answer, so it cannot continue one")
+        if reasoning and has_own_block:
+            text = reasoning.without_empty_block(text) + begun
+            if self._is_open(begun) and not thinking:
+                return self._at_answer(reasoning.closed(text))
+        elif reasoning and thinking:
+            text = reasoning.opened(text)
+        elif begun:
+            text = format.before_answer(text)
+            text = (text.rstrip(" ") if begun[0].isspace() else text) + begun
+        else:
+            return self._at_answer(format.before_answer(text))
+        return Prompt(self._encode_rendered(text), True, text, is_thinking=thinking)
+
+    def _at_answer(self, text: str, is_chat: bool = True) -> Prompt:
+        body = text.rstrip(" ")
+        tokens = self._encode_rendered(body)
+        return Prompt(tokens, is_chat, body, is_at_answer=True, lead=text[len(body) :])
+
+    def _guarded(self, message: Message) -> Message:
+        # Templates look for the think block in an assistant's earlier answers.
+        reasoning, exempt = self.format.reasoning, []
+        if reasoning and not reasoning.is_channel and message["role"] == "assistant":
+            exempt = [first_marker(reasoning.start), reasoning.stop]
+        return dict(self.control.guarded(message, exempt))
+
+    def _encode_rendered(self, text: str) -> list[int]:
+        guard = self.control.guard
+        if guard not in text:
+            return self.encode_raw(text)
+        encoding = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        tokens: list[int] = []
+        run: list[int] = []  # The text tokens since the last control token, which ended at `start`.
+        start = 0
+        steps = [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), len(text)))]
+        for token, (begin, end) in steps:
+            if token is not None and token not in self.vocabulary.control:
+                run.append(token)
+                continue
+            if guard in text[start:begin]:
+                run = self.vocabulary.encode(text[start:begin].replace(guard, "").encode())
+            tokens += run if token is None else [*run, token]
+            run, start = [], end
+        return self._with_one_bos(tokens)
 
     def _with_one_bos(self, tokens: list[int]) -> list[int]:
         if not tokens:
@@ -140,96 +255,9 @@ class PromptEncoder:
             tokens = self.start + tokens[first:]
         return self.check_ids(tokens) if max(tokens) >= self.vocabulary.width else tokens
 
-    def _chat(self, messages: list[Message], thinking: bool) -> Prompt:
-        messages = [self._guard_message(message) for message in messages]
-        begun = ""
-        if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
-            begun = messages.pop()["content"]
-            if not messages:
-                raise PromptError("an assistant's message needs a message before it")
-        text, lead = self.template.render(messages, thinking), self.template.lead
-        if self.think:
-            opening, closing = self._tokenizer.think_start, self._tokenizer.think_end
-            if begun.lstrip().startswith(opening):  # Its own block replaces the template's.
-                empty_block = rf"{re.escape(opening)}\s*({re.escape(closing)}\s*)?\Z"
-                text = re.sub(empty_block, "", text)
-            elif transition := self._think_transition(self._encode_rendered(text), thinking):
-                text, lead = text + self.vocabulary.decode(transition).decode(), ""
-            if thinking and begun and not (opening in begun and closing not in begun):
-                raise PromptError("thinking comes before the answer, so it cannot continue one")
-        if begun:
-            text, lead = text + lead * (not begun[0].isspace()) + begun, ""
-        tokens = self._encode_rendered(text)
-        if not thinking:
-            tokens += self._think_transition(tokens, thinking)
-        return Prompt(tokens, is_chat=True, is_thinking=self._is_open(tokens), lead=lead)
+    def _is_open(self, turn: str) -> bool:
+        return bool(self.format.reasoning and self.format.reasoning.is_open(turn))
 
-    def _guard_message(self, message: Message) -> Message:
-        # Templates look for the think block in an assistant's earlier answers.
-        markers = (self._tokenizer.think_start, self._tokenizer.think_end)
-        exempt = markers if message["role"] == "assistant" else ()
-
-        def hide(name: re.Match[str]) -> str:
-            return name[0] if name[0] in exempt else name[0][0] + self._guard + name[0][1:]
-
-        def guard(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._names.sub(hide, check_text(value))
-            if isinstance(value, Mapping):
-                return {key: guard(item) for key, item in value.items()}
-            return [guard(item) for item in value] if isinstance(value, list) else value
-
-        return dict(guard(message))
-
-    def _encode_rendered(self, text: str) -> list[int]:
-        if self._guard not in text:
-            return self.encode_raw(text)
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        tokens: list[int] = []
-        run: list[int] = []  # The text tokens since the last control token, which ended at `start`.
-        start = 0
-        steps = [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), len(text)))]
-        for token, (begin, end) in steps:
-            if token is not None and token not in self.vocabulary.control:
-                run.append(token)
-                continue
-            if self._guard in text[start:begin]:
-                run = self.vocabulary.encode(text[start:begin].replace(self._guard, "").encode())
-            tokens += run if token is None else [*run, token]
-            run, start = [], end
-        return self._with_one_bos(tokens)
-
-    def _think_transition(self, tokens: list[int], thinking: bool) -> list[int]:
-        """What opens or closes a think block, so that the prompt ends where `thinking` wants."""
-        if not self.think:
-            return []
-        encode = self.vocabulary.encode
-        if self._is_open(tokens):
-            return [] if thinking else [*encode(b"\n"), *self.think.end, *encode(b"\n\n")]
-        if thinking and _last(self._last_turn(tokens), self.think.end) < 0:
-            return [*self.think.start, *encode(b"\n")]
-        return []
-
-    def _is_open(self, tokens: list[int]) -> bool:
-        if not self.think:
-            return False
-        turn = self._last_turn(tokens)
-        return _last(turn, self.think.start) > _last(turn, self.think.end)
-
-    def _last_turn(self, tokens: list[int]) -> list[int]:
-        return tokens[max(_last(tokens, (end,)) for end in self.vocabulary.end_tokens) + 1 :]
-
-
-def check_text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise PromptError(f"the text has a lone surrogate at character {error.start}") from None
-    return text
-
-
-def _last(tokens: list[int], marker: tuple[int, ...]) -> int:
-    for index in range(len(tokens) - len(marker), -1, -1):
-        if tokens[index] == marker[0] and tuple(tokens[index : index + len(marker)]) == marker:
-            return index
-    return -1
+    def _last_turn(self, tokens: list[int]) -> str:
+        ends = (i for i, token in enumerate(tokens, 1) if token in self.vocabulary.end_tokens)
+        return self.vocabulary.decode(tokens[max(ends, default=0) :]).decode(errors="replace")

@@ -43,4 +43,6 @@ def _run(args: argparse.Namespace) -> Status:
     from .jobs import job
 
     command = COMMANDS[args.command](args)
+    if args.show_prompt:
+        return single.show_prompt(command, args)
     return job.run(command, args) if args.input else single.run(command, args)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -118,6 +119,7 @@ def _text_and_result(parser: argparse.ArgumentParser, name: str) -> None:
     add("text", nargs="?", type=_text, metavar=name, help="if - or left out, standard input")
     add("--system", **_TEXT, help="a system message before the prompt")
     add("--json", **_SWITCH, help="print the result, or a job's summary, as JSON")
+    add("--show-prompt", **_SWITCH, help="print what the model is fed, and do not run it")
     add("--html", **_FILE, help="also write the result as a page")
 
 
@@ -133,6 +135,8 @@ def _options(parser: argparse.ArgumentParser, accepted: type, without: Sequence[
         if name == "thinking":
             add(**_SWITCH, help=about)
             group.add_argument("--thinking-budget", **_COUNT, help="the same, for at most N tokens")
+        elif name == "template_kwargs":
+            add(type=_json_object, metavar="JSON", help=f"{about}: '{{\"name\": value}}'")
         elif name in _REPEATED:
             add(action="append", **_REPEATED[name], help=f"{about}; may be repeated")
         elif rule is options.SWITCH:
@@ -165,6 +169,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", type=_filled, metavar="FILE|JINJA", help="replace the model's template")
     add("--end-token", action="append", metavar="NAME|ID", help="also stop here; may be repeated")
     add("--context-length", **_ruled(options.at_least(2)), help="the most tokens the model sees")
+    add("--reasoning-markers", **_MARKERS, help="for reasoning that the template does not show")
     add("--trust-remote-code", **_SWITCH, help="run the Python code that comes with the model")
 
 
@@ -205,9 +210,17 @@ def _bias(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"must be like 42=-5, not {text!r}") from None
 
 
+def _json_object(text: str) -> dict[str, object]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r:.60}")
+
+
 _FILE: dict[str, Any] = {"type": _path, "metavar": "FILE"}
 _NAME: dict[str, Any] = {"type": _filled, "metavar": "NAME"}
 _TEXT: dict[str, Any] = {"type": _text, "metavar": "TEXT"}
+_MARKERS: dict[str, Any] = {"type": _filled, "nargs": 2, "metavar": ("OPEN", "CLOSE")}
 _COUNT = _ruled(options.at_least(1))
 _PORT = _ruled(Rule("a port number", lambda port: 0 <= port <= 65535, int, "PORT"))
 # Options whose value is built up from several uses of the flag.

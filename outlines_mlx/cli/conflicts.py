@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from ..options import PENALTIES
 from .errors import UsageError, flag
 
 _THINKING = ("thinking", "thinking_budget")
@@ -14,17 +15,20 @@ _FOR_FILES = (
     *("retry_failed", "label_column", "prompt_column"),
 )
 _READ_FROM = ("input", "choices_file", "schema", "grammar", "prior", "chat_template")
-_EXCLUSIVE = [("html", "input"), ("prompt", "prompt_column"), ("retry_failed", "overwrite")]
+_EXCLUSIVE = [
+    *[("html", "input"), ("prompt", "prompt_column"), ("retry_failed", "overwrite")],
+    *[("show_prompt", "html"), ("show_prompt", "json")],
+]
 
 # By command: flags that need at least one of some others.
 _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
-    "choice": [((*_SAMPLING, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
+    "choice": [((*_SAMPLING, *PENALTIES, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
     "generate": [
         (("rank_fields", "extra_keys", "whitespace_pattern"), ("schema",)),
         (("seed",), _SAMPLING),
         (("retries", "on_limit", "fast_forward"), _CONSTRAINTS),
     ],
-    "score": [(("system", "chat"), ("prompt", "prompt_column"))],
+    "score": [(("system", "chat", "template_kwargs"), ("prompt", "prompt_column"))],
 }
 
 
@@ -34,7 +38,8 @@ def check(args: argparse.Namespace) -> None:
             raise UsageError("--api-key is empty; leave it out to serve without a key")
         return
     given = {name for name, value in vars(args).items() if value is not None}
-    needs = [(_FOR_FILES, ("input",)), (("input",), ("output",)), *_NEEDS[args.command]]
+    needs = [(_FOR_FILES, ("input",)), *_NEEDS[args.command]]
+    needs += [] if args.show_prompt else [(("input",), ("output",))]
     for names, needed in needs:
         if (idle := given.intersection(names)) and given.isdisjoint(needed):
             raise UsageError(f"{flag(min(idle))} needs {' or '.join(map(flag, needed))}")
@@ -43,8 +48,8 @@ def check(args: argparse.Namespace) -> None:
             raise UsageError(f"{flag(first)} cannot be used with {flag(second)}")
     if {"text", "input"} <= given:
         raise UsageError("give a text or --input, not both; --template puts words around each row")
-    if "system" in given and args.chat is False:
-        raise UsageError("--system cannot be used with --no-chat")
+    if args.chat is False and (idle := given & {"system", "template_kwargs"}):
+        raise UsageError(f"{flag(min(idle))} cannot be used with --no-chat")
     if getattr(args, "prior", None) == "batch" and not args.input:
         raise UsageError("--prior batch needs --input; for one prompt, name a saved prior")
     _check_results(args)

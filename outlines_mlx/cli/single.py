@@ -7,9 +7,10 @@ import sys
 
 from ..results import Completion
 from . import display, models
-from .commands.base import Command
-from .console import say
+from .commands.base import Command, Query
+from .console import printable, say
 from .errors import CommandError, Status, UsageError
+from .jobs.input import InputFile
 from .jobs.processes import is_launched
 from .readers.text import decode
 
@@ -36,6 +37,23 @@ def run(command: Command, args: argparse.Namespace) -> Status:
             say(f"the output reached its limit after {len(result.tokens):,} tokens")
     if args.html:
         args.html.write_text(result.to_html(), encoding="utf-8")
+    return Status.OK
+
+
+def show_prompt(command: Command, args: argparse.Namespace) -> Status:
+    """Of a file, that of the first row that has one."""
+    if args.input:
+        queries = (row.query for row in InputFile(args, command.query))
+        if not (query := next((each for each in queries if isinstance(each, Query)), None)):
+            raise CommandError(f"no row of {args.input} makes a prompt")
+    else:
+        query = command.query(_text(args))
+    command.prepare(models.load(args))
+    text = command.render(query)
+    if sys.stdout.isatty():
+        print(printable(text, keep="\n\t"))
+    else:
+        sys.stdout.write(text)  # A line break after it would pass for part of the prompt.
     return Status.OK
 
 

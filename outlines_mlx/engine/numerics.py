@@ -4,7 +4,7 @@ Each takes the same number of operations for any number of rows R.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -41,6 +41,22 @@ def top_tokens(logits: mx.array, count: int) -> mx.array:
     ids = (blocks[:, :, None] * block + mx.arange(block, dtype=mx.uint32)).reshape(rows, -1)
     order = mx.argsort(-mx.take_along_axis(logits, ids, axis=-1), axis=-1)[:, :count]
     return mx.minimum(mx.take_along_axis(ids, order, axis=-1), width - 1)
+
+
+def penalise(
+    logits: mx.array, options: Sequence[Options], counts: Sequence[Mapping[int, int]]
+) -> mx.array:
+    """[R, V]: `logits` with each row's penalties on the tokens that its `counts` name."""
+    rows = np.repeat(np.arange(len(counts)), [len(each) for each in counts])
+    tokens = np.concatenate([np.fromiter(each, np.int64) for each in counts])
+    uses = np.concatenate([np.fromiter(each.values(), np.float32) for each in counts])
+    settings = [(o.repetition_penalty, o.frequency_penalty, o.presence_penalty) for o in options]
+    repetition, frequency, presence = np.array(settings, np.float32)[rows].T
+
+    places = mx.array(rows * logits.shape[1] + tokens)
+    used, factor = logits.reshape(-1)[places], mx.array(repetition)
+    used = mx.where(used > 0, used / factor, used * factor) - mx.array(frequency * uses + presence)
+    return mx.put_along_axis(logits.reshape(-1), places, used, 0).reshape(logits.shape)
 
 
 def sample(logits: mx.array, options: Sequence[Options], keys: Sequence[int]) -> mx.array:

@@ -31,6 +31,8 @@ class Draw:
     key: int
     bias: Mapping[int, float]
     history: list[int]
+    # How often the output has used each token, if a penalty is in force.
+    counts: Mapping[int, int]
 
 
 @dataclass(slots=True)

@@ -110,6 +110,10 @@ class Sample:
         steered = masked
         if any(draw.options.logits_processors for draw in draws):
             steered = mx.stack(self._each(_processed, drawing, list(masked), masked))
+        if any(draw.counts for draw in draws):
+            steered = numerics.penalise(
+                steered, [d.options for d in draws], [d.counts for d in draws]
+            )
         if biased := [(i, *item) for i, draw in enumerate(draws) for item in draw.bias.items()]:
             rows, tokens, biases = zip(*biased, strict=True)
             flat = mx.array(

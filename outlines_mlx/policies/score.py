@@ -23,8 +23,9 @@ def score(task: Task, text: TextLike) -> Policy[Completion]:
         raise PromptError(f"only text or token ids can be scored, not {given!r:.60}")
     if not given and not (task.options.end and context):
         raise PromptError("the text to score is empty")
-    if not context and task.options.chat:
-        raise ValueError("a text without a prompt is scored raw, so it excludes chat=True")
+    if not context and (task.options.chat or task.options.template_kwargs):
+        other = "chat=True" if task.options.chat else "template_kwargs"
+        raise ValueError(f"a text without a prompt is scored raw, so it excludes {other}")
 
     if is_ids:
         tokens, overlap = encoder.check_ids(given), 0

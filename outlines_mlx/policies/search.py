@@ -17,6 +17,7 @@ from ..results import Candidate, Ranking
 from ..tokens.speller import Speller
 from ..tokens.vocabulary import BYTES, Vocabulary
 from .generate import think
+from .healing import start_of
 from .path_tree import Path
 from .rank import rank
 from .task import Task
@@ -30,9 +31,7 @@ def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
     task = yield from think(task)
     if choices := _all_strings(task, language):
         options = dataclasses.replace(task.options, end=True)
-        # A search is over what generation can write, and that has no space before it.
-        prompt = dataclasses.replace(task.prompt, lead="")
-        task = dataclasses.replace(task, options=options, prompt=prompt)
+        task = dataclasses.replace(task, options=options)
         ranking = yield from rank(task, dataclasses.replace(language, choices=choices), k)
         candidates = (dataclasses.replace(each, probability=None) for each in ranking)
         return dataclasses.replace(ranking, candidates=tuple(candidates))
@@ -78,9 +77,11 @@ class _Node:
 class _Search:
     def __init__(self, task: Task, language: Language, k: int) -> None:
         self._task, self._language, self._k = task, language, k
+        self._start = start = start_of(task, language.source)
+        self._overlap = len(task.vocabulary.decode(start.echo))
         # The last prompt token starts every branch, so that the root can be read more than once.
-        self._trunk, self._stem = task.prompt.tokens[:-1], tuple(task.prompt.tokens[-1:])
-        self._frontier = [_Node(0.0, (), 0.0, language.source.start(task.vocabulary))]
+        self._trunk, self._stem = start.context[:-1], tuple(start.context[-1:])
+        self._frontier = [_Node(0.0, (), 0.0, start.state)]
         self._found: list[tuple[float, Path, Any]] = []
         self._best_cut_short = -math.inf
 
@@ -124,18 +125,23 @@ class _Search:
                 state = state.fork()
                 for token in path[-1:]:
                     state.advance(token)
-                while len(path) <= _most_tokens(self._task):
+                while not self._is_too_long(path):
                     if (forced := state.forced_token()) is None:
                         break
                     state.advance(forced)
                     path += (forced,)
             if not _may_be_canonical(self._task.vocabulary, path):
                 continue
-            if len(path) > _most_tokens(self._task):
+            if self._is_too_long(path):
                 self._best_cut_short = max(self._best_cut_short, -node.cost)
                 continue
             taken.append((dataclasses.replace(node, state=state), path))
         return taken
+
+    def _is_too_long(self, path: Path) -> bool:
+        length = len(path) - self._start.echoed(path)
+        room = self._task.room(len(self._start.context) + len(path))
+        return length > self._task.options.max_tokens or room < 0
 
     def _expand(self, nodes: list[tuple[_Node, Path]]) -> Policy[list[_Node]]:
         ends, reads = self._task.vocabulary.end_tokens, []
@@ -168,11 +174,11 @@ class _Search:
         return Move(self._trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)
 
     def _read(self, path: Path, tokens: Path, state: State | None = None, top: int = 0) -> Read:
-        at = len(self._task.prompt.tokens) + len(path)
+        at = len(self._start.context) + len(path)
         return Read(at, self._stem + path, tokens, state.mask if state else None, top)
 
     def _finish(self, path: Path, logprob: float) -> None:
-        data = self._task.vocabulary.decode(path)
+        data = self._task.vocabulary.decode(path)[self._overlap :]
         if logprob > self._bar and _is_canonical(self._task.vocabulary, path):
             try:
                 self._found.append((logprob, path, self._language.parse(data.decode())))
@@ -185,7 +191,7 @@ class _Search:
         task, ends = self._task, self._task.vocabulary.end_tokens
         named: dict[Path, tuple[State, set[int]]] = {}
         for _, path, _ in self._found:
-            state = self._language.source.start(task.vocabulary)
+            state = self._start.state.fork()
             for depth, token in enumerate(path):
                 named.setdefault(path[:depth], (state.fork(), set()))[1].add(token)
                 state.advance(token)
@@ -194,10 +200,12 @@ class _Search:
         reads = [self._read(node, tuple(tokens), at, top) for node, (at, tokens) in named.items()]
         readings: dict[Path, Reading] = dict(zip(named, (yield self._move(reads)), strict=True))
 
+        # As in a ranking, what all the winners have of the prompt's own tokens is not counted.
+        shared = min(self._start.echoed(path) for _, path, _ in self._found)
         candidates = []
         for _, path, value in self._found:
-            speller = Speller()
-            for depth, token in enumerate(path):
+            speller = Speller(skip=len(task.vocabulary.decode(self._start.echo[shared:])))
+            for depth, token in enumerate(path[shared:], shared):
                 speller.add(task.describe(token, readings[path[:depth]]))
             end = task.describe_end(readings[path])
             is_json = self._language.has_fields(speller.text)

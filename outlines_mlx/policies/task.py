@@ -48,7 +48,7 @@ class Task:
         **details: Any,
     ) -> "Task":
         if not isinstance(prompt, Prompt):
-            prompt = encoder.encode(prompt, options.chat, options.thinking is not None, not is_free)
+            prompt = encoder.encode(prompt, options, constrained=not is_free)
         encoder.check_fits("the prompt", len(prompt.tokens))
         seed = secrets.randbits(64) if options.seed is None else options.seed
         return cls(encoder, prompt, options, progress, seed, **details)
@@ -148,8 +148,7 @@ class Task:
 def check_options(options: Options, language: Language | None, encoder: PromptEncoder) -> None:
     """Refuse options that this model, or this kind of output, cannot honour."""
     context_length, width = encoder.context_length, encoder.vocabulary.width
-    if options.thinking is not None and not encoder.think:
-        raise ValueError("thinking needs a model with think tokens, and this one has none")
+    encoder.check_options(options)
     if options.stride and context_length and options.stride > context_length:
         raise ValueError(f"stride must be at most the context length, {context_length:,}")
     if (token := max(options.logit_bias, default=0)) >= width:
@@ -164,6 +163,8 @@ def check_options(options: Options, language: Language | None, encoder: PromptEn
             "logits_processors work token by token, so they cannot steer a ranking of whole "
             "choices; use logit_bias or prior"
         )
+    if (penalty := options.penalty) and is_choice and options.thinking is None:
+        raise ValueError(f"{penalty} works token by token, but choices are ranked whole")
     if options.prior == "batch":
         raise ValueError('prior="batch" is for rank_batch; elsewhere use estimate_prior')
     if language and isinstance(options.prior, Mapping):

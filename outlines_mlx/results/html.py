@@ -7,6 +7,8 @@ import math
 from html import escape
 from typing import TYPE_CHECKING
 
+from .coverage import coverage_warning
+
 if TYPE_CHECKING:
     from .completion import Completion
     from .ranking import Ranking
@@ -22,6 +24,7 @@ _STYLE = """<style>
 white-space:pre;font-size:12px;line-height:1.5;color:#fff;background:#24292f;border-radius:5px}
 .omx .token:hover>.tip,.omx .token:focus>.tip{display:block}
 .omx .note{color:#555;font-size:12px;margin:8px 0}
+.omx .warning{color:#7a3300;background:#fff1e0;padding:6px 10px;border-radius:3px}
 .omx table{border-collapse:collapse;margin-top:10px}
 .omx td,.omx th{padding:2px 14px 2px 0;text-align:left;max-width:34em;overflow-wrap:anywhere}
 .omx td{white-space:pre-wrap;font-variant-numeric:tabular-nums}
@@ -77,8 +80,10 @@ def ranking_view(ranking: Ranking) -> str:
         rows.append([escape(each.text), bar, share, f"{each.logprob:.3f}"])
     measure = "relative to the best" if ranking.best.probability is None else "probability"
     proof = "" if ranking.exact else " · the order is not proven"
+    warning = coverage_warning(ranking)
     return _view(
-        _table(["candidate", measure, "", "log-prob"], rows)
+        f'<div class="warning">{warning}</div>' * bool(warning)
+        + _table(["candidate", measure, "", "log-prob"], rows)
         + f'<div class="note">coverage {ranking.coverage:.3g}{proof}</div>'
     )
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
 from . import html
+from .coverage import coverage_warning
 from .tokens import Usage
 
 if TYPE_CHECKING:
@@ -117,7 +118,8 @@ class Ranking(Sequence[Candidate]):
         ]
         if len(self) > 5:
             shown.append(f"... {len(self) - 5} more")
-        return f"Ranking({', '.join(shown)}; coverage={self.coverage:.3g})"
+        warning = " (low: the model expected none of these)" if coverage_warning(self) else ""
+        return f"Ranking({', '.join(shown)}; coverage={self.coverage:.3g}{warning})"
 
 
 def not_among(key: object, keys: Iterable[str]) -> KeyError:

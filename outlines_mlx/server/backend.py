@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..chat.prompts import Prompt
+from ..chat.template import Message, Variables
 from ..constraints.constraint import Language, language_of
 from ..engine.protocol import Policy, Progress
 from ..engine.scheduler import Scheduler
@@ -22,7 +23,6 @@ class Backend:
         self._model = model
         self.encoder = model._encoder
         self.context_length = model.context_length
-        self.can_think = self.encoder.think is not None
 
     def new_scheduler(self) -> Scheduler:
         return Scheduler(self._model._engine)
@@ -36,10 +36,11 @@ class Backend:
     def raw_prompt(self, given: str | list[int], constrained: bool) -> Prompt:
         if not isinstance(given, str):
             self.check_fits(len(given))
-        return self.encoder.encode(given, chat=False, constrained=constrained)
+        return self.encoder.encode(given, Options(chat=False), constrained)
 
-    def chat_prompt(self, messages: list[dict[str, str]], thinking: bool) -> Prompt:
-        return self.encoder.encode(messages, chat=True, thinking=thinking)
+    def chat_prompt(self, messages: list[Message], thinking: int, variables: Variables) -> Prompt:
+        options = Options(chat=True, thinking=thinking or None, template_kwargs=variables)
+        return self.encoder.encode(messages, options)
 
     def check_fits(self, length: int, is_answered: bool = False) -> None:
         if self.context_length and length + is_answered > self.context_length:

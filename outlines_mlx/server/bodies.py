@@ -11,11 +11,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from ..chat.prompts import Prompt
 from ..constraints.constraint import Language
-from ..options import OPTIONS, Options, Rule
+from ..options import OPTIONS, PENALTIES, Options, Rule
 from . import limits
 from .backend import Backend
 from .errors import ApiError, blaming
-from .penalties import Penalties
 
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -158,18 +157,16 @@ class Generation(_ServedOptions):
 
     @property
     def _penalty(self) -> str | None:
-        names = ("frequency_penalty", "presence_penalty")
-        return next((name for name in names if getattr(self, name)), None)
+        given = (name for name in PENALTIES if getattr(self, name) is not None)
+        return next((name for name in given if getattr(self, name) != OPTIONS[name].default), None)
 
     def options(self, backend: Backend, prompt: Prompt, limit: int, top: int) -> Options:
-        penalties = Penalties(self.frequency_penalty, self.presence_penalty, len(prompt.tokens))
-        given = {name: getattr(self, name) for name in _SERVED} | {
+        given = {name: getattr(self, name) for name in (*_SERVED, *PENALTIES)} | {
             "temperature": self.temperature if self.top_p else 0.0,  # top_p 0 keeps one token.
             "top_p": self.top_p or None,
             "top_k": max(self.top_k, 0),
             "stop_at": [stop for stop in self.stop if stop],
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-            "logits_processors": [penalties] if self._penalty else None,
             "top_logprobs": top,
             "chat": prompt.is_chat,
         }

@@ -8,15 +8,18 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ..chat.prompts import PromptEncoder
+from ..chat.reasoning import nearest_effort
+from ..chat.template import Variables, check_variables
 from ..options import DEFAULT_THINKING_BUDGET, Options
 from ..results import Alternative, Token
 from . import limits
 from .answers import Answer, Opening, Question
 from .backend import Backend
-from .bodies import Body, TopCount, Unused, compiling
+from .bodies import TopCount, Unused, compiling
 from .errors import ApiError, blaming
 from .replies import ChoiceWriter, Json, WireFormat, finite, prompt_logprobs, shown
-from .tools import Message, Tool, arguments_schema, callable_functions, plain_messages
+from .tools import Message, Tool, arguments_schema, callable_functions, conversation
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _THINKING_BUDGETS: dict[Effort, int] = {
@@ -28,10 +31,8 @@ _THINKING_BUDGETS: dict[Effort, int] = {
     "xhigh": 8192,
     "max": 16384,
 }
-
-
-class TemplateSettings(Body):
-    enable_thinking: bool | None = None
+# Clients send both, to reach whichever a template has. Here either stands for the model's switch.
+_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatBody(WireFormat):
@@ -46,7 +47,7 @@ class ChatBody(WireFormat):
     tools: list[Tool] = Field([], max_length=limits.TOOLS)
     tool_choice: Any = None  # `callable_functions` reads it.
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: TemplateSettings = TemplateSettings()
+    chat_template_kwargs: dict[str, Any] = Field({}, max_length=limits.TEMPLATE_VARIABLES)
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
     verbosity: Literal["medium"] = "medium"
     parallel_tool_calls: Unused = None  # It permits several calls, and there is always one.
@@ -59,33 +60,56 @@ class ChatBody(WireFormat):
     service_tier: Unused = None
     store: Unused = None
 
-    @property
-    def effort(self) -> Effort:
-        is_enabled = self.chat_template_kwargs.enable_thinking
-        return self.reasoning_effort or ("medium" if is_enabled else "none")
-
     @model_validator(mode="after")
     def _chat_fields_agree(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ", "max_tokens")
-        if self.chat_template_kwargs.enable_thinking is (self.effort == "none"):
-            raise ApiError("reasoning_effort contradicts enable_thinking", "reasoning_effort")
         return self
+
+    def _reasoning(self, encoder: PromptEncoder) -> tuple[int, Variables]:
+        """The budget for reasoning, and the template's variables."""
+        template, format, param = encoder.template, encoder.format, "chat_template_kwargs"
+        variables = {name: it for name, it in self.chat_template_kwargs.items() if it is not None}
+        is_on = format.switch.position(variables)
+        for name in _SWITCHES:
+            if not isinstance(value := variables.get(name, False), bool):
+                raise ApiError(f"{param}.{name} must be true or false", f"{param}.{name}")
+            if name in variables:
+                is_on = value
+                del variables[name]
+        try:
+            check_variables(variables)
+        except ValueError as error:
+            raise ApiError(f"chat_{error}", param) from None
+        if unknown := [f"{param}.{name}" for name in variables if not template.may_read(name)]:
+            raise ApiError(
+                f"{unknown[0]} is not supported: the chat template does not read it", unknown[0]
+            )
+
+        effort = self.reasoning_effort or ("medium" if is_on else "none")
+        if is_on is (effort == "none"):
+            raise ApiError(f"reasoning_effort contradicts {param}", "reasoning_effort")
+        if effort == "none":
+            return 0, variables
+        if not format.reasoning:
+            raise ApiError(
+                "this model has no think tokens, so it cannot reason", "reasoning_effort"
+            )
+        if self.reasoning_effort and "reasoning_effort" in template.words:
+            level = nearest_effort(template, format.switch.on, effort)
+            variables.setdefault("reasoning_effort", level)
+        return _THINKING_BUDGETS[effort], variables
 
     def questions(self, backend: Backend) -> list[Question]:
         functions = callable_functions(self.tools, self.tool_choice)
         language = self.language(backend)
         if functions and language:
             raise ApiError("a tool call excludes response_format and structured_outputs", "tools")
-        budget = _THINKING_BUDGETS[self.effort]
-        if budget and not backend.can_think:
-            raise ApiError(
-                "this model has no think tokens, so it cannot reason", "reasoning_effort"
-            )
+        budget, variables = self._reasoning(backend.encoder)
         with blaming("messages"):
-            prompt = backend.chat_prompt(plain_messages(self.messages, functions), budget > 0)
+            prompt = backend.chat_prompt(conversation(self.messages, functions), budget, variables)
             backend.check_fits(len(prompt.tokens), is_answered=True)
 
         arguments = {}

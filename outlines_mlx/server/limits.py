@@ -10,5 +10,6 @@ TOP_LOGPROBS = 20
 STOP_STRINGS = 64
 STOP_LENGTH = 256
 TOOLS = 128
+TEMPLATE_VARIABLES = 64
 # Fewer than the library takes, because every reply lists them all.
 RANKED_CHOICES = 5000

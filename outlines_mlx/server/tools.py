@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from ..chat import messages as chat
+from ..chat.messages import AFTER_NAME, BEFORE_NAME
 from ..constraints.constraint import Language
 from ..constraints.python_types.choices import choice_language
 from ..engine.protocol import Policy
@@ -16,8 +18,9 @@ from ..results import Ranking
 from .bodies import Body, Unused
 from .errors import ApiError
 
-# Cut where tokenizers cut, so that the model meets each piece as it has in training.
-_BEFORE_NAME, _AFTER_NAME, _BEFORE_ARGUMENTS = '{"name": "', '",', ' "arguments":'
+_CALL_KEYS = {"id": True, "type": True, "function": {"name", "arguments"}}
+_MESSAGE_KEYS: dict[str, Any] = dict.fromkeys(["role", "content", "name", "tool_call_id"], True)
+_MESSAGE_KEYS["tool_calls"] = {"__all__": _CALL_KEYS}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -117,49 +120,25 @@ def arguments_schema(function: Function) -> dict[str, Any]:
     return schema
 
 
-def plain_messages(
-    messages: Sequence[Message], functions: Sequence[Function]
-) -> list[dict[str, str]]:
-    """The conversation in the three roles that every template knows, with `functions` described.
-
-    Templates that were not written for tools drop calls and results without a word.
-    """
+def conversation(messages: Sequence[Message], functions: Sequence[Function]) -> list[chat.Message]:
+    """The messages as the library takes them, with a description of any `functions`."""
     if messages[-1].tool_calls:
         raise ApiError("the last message has tool_calls, but no results follow it", "messages")
-    called: dict[str | None, str] = {}  # Some clients number the calls of each turn anew.
-    plain: list[dict[str, str]] = []
+    called: set[str | None] = set()
     for index, message in enumerate(messages):
-        called |= {call.id: call.function.name for call in message.tool_calls}
-        if message.role != "tool":
-            turn = _plain_message(message)
-        elif message.tool_call_id in called:
-            name = called[message.tool_call_id]
-            turn = {"role": "user", "content": f"Result of {name}: {message.content}"}
-        else:
+        called.update(call.id for call in message.tool_calls)
+        if message.role == "tool" and message.tool_call_id not in called:
             raise ApiError(
                 f"no earlier tool call has the id {message.tool_call_id!r}",
                 f"messages[{index}].tool_call_id",
             )
-        # Some templates insist that roles alternate.
-        if turn["role"] == "user" and index and messages[index - 1].role == "tool":
-            turn["content"] = f"{plain.pop()['content']}\n{turn['content']}"
-        plain.append(turn)
-
-    if functions:
-        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, _menu(functions)])})
-    return plain
-
-
-def _plain_message(message: Message) -> dict[str, str]:
-    calls = [
-        f"{_lead(call.function.name)}{call.function.arguments}}}" for call in message.tool_calls
-    ]
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(filter(None, [message.content, *calls])),
-        **({"name": message.name} if message.name else {}),
-    }
+    given = [message.model_dump(include=_MESSAGE_KEYS, exclude_none=True) for message in messages]
+    if not functions:
+        return chat.as_messages(given)
+    # Earlier calls are shown as the model is to write the next.
+    plain = chat.plain_calls(chat.as_messages(given))
+    system = [plain.pop(0)["content"]] if plain[0]["role"] in ("system", "developer") else []
+    return [{"role": "system", "content": "\n\n".join([*system, _menu(functions)])}, *plain]
 
 
 def _menu(functions: Sequence[Function]) -> str:
@@ -171,10 +150,6 @@ def _menu(functions: Sequence[Function]) -> str:
     return "\n".join(["You can call these functions:", *described, instruction])
 
 
-def _lead(name: str) -> str:
-    return _BEFORE_NAME + name + _AFTER_NAME + _BEFORE_ARGUMENTS
-
-
 def begin_call(
     task: Task, functions: Mapping[str, Language]
 ) -> Policy[tuple[Task, str, Ranking | None]]:
@@ -183,12 +158,12 @@ def begin_call(
     if len(functions) > 1:
         # The stop strings and the token limit are about the arguments.
         whole = dataclasses.replace(task.options, end=False, stop_at=(), on_limit="close")
-        naming = dataclasses.replace(_continued(task, _BEFORE_NAME), options=whole, streams=False)
-        ranked = yield from rank(naming, choice_language([f + _AFTER_NAME for f in functions]))
-        name = pick(naming, ranked).text.removesuffix(_AFTER_NAME)
-        bare = (dataclasses.replace(c, text=c.text.removesuffix(_AFTER_NAME)) for c in ranked)
+        naming = dataclasses.replace(_continued(task, BEFORE_NAME), options=whole, streams=False)
+        ranked = yield from rank(naming, choice_language([f + AFTER_NAME for f in functions]))
+        name = pick(naming, ranked).text.removesuffix(AFTER_NAME)
+        bare = (dataclasses.replace(c, text=c.text.removesuffix(AFTER_NAME)) for c in ranked)
         ranking = dataclasses.replace(ranked, candidates=tuple(bare))
-    return _continued(task, _lead(name)), name, ranking
+    return _continued(task, chat.call_lead(name)), name, ranking
 
 
 def _continued(task: Task, text: str) -> Task:

@@ -19,7 +19,7 @@ class Speller:
         self._tail = ""  # The longest end of the text with which a stop string begins.
         self.stop_string: str | None = None
         self._stop_at = sorted(stop_at)
-        self._skip = skip
+        self.skip = skip
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     @property
@@ -29,8 +29,8 @@ class Speller:
     def add(self, token: Token) -> None:
         if self.stop_string is not None:
             return
-        piece = self._decoder.decode(token.bytes[self._skip :])
-        self._skip = max(0, self._skip - len(token.bytes))
+        piece = self._decoder.decode(token.bytes[self.skip :])
+        self.skip = max(0, self.skip - len(token.bytes))
         self.tokens.append(_placed(token, piece, self._length))
         self._length += len(piece)
         if self._stop_at:

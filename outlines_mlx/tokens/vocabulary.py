@@ -108,6 +108,14 @@ class Vocabulary:
         first = bisect.bisect_left(self._sorted, prefix, key=head)
         return self._sorted[first : bisect.bisect_right(self._sorted, prefix, first, key=head)]
 
+    def has_longer(self, prefix: bytes) -> bool:
+        """Whether any text token goes on past `prefix`."""
+        after = bisect.bisect_right(self._sorted, prefix, key=self.spellings.__getitem__)
+        return any(self.spellings[t].startswith(prefix) for t in self._sorted[after : after + 1])
+
+    def token_of(self, spelling: bytes) -> int:
+        return self._by_spelling[spelling]
+
     @functools.cached_property
     def _sorted(self) -> list[int]:
         return sorted(self.text_tokens, key=self.spellings.__getitem__)
@@ -123,13 +131,8 @@ class Vocabulary:
         spelt = [token for token, spelling in enumerate(self.spellings) if spelling]
         return self.mask(spelt) if len(spelt) < self.width else None
 
-    @functools.cached_property
-    def endless_mask(self) -> Mask:
-        """Free text that may not stop."""
-        return self.mask([*self.text_tokens, *self.control.difference(self.end_tokens)])
 
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the common prefix. Bisection compares slices, which runs at C speed."""
     low, high = 0, min(len(first), len(second))
     while low < high:

@@ -136,11 +136,11 @@ def test_every_form_of_prompt_renders_as_documented(model):
         chat,
         mx.array(tiny.chat_tokens(model, "hi")),
     ):
-        assert rendered(model, prompt) == chat
+        assert rendered(model, prompt) == model.render(prompt) == chat
     assert rendered(model, "hi", chat=False) == "hi"
-    assert (
-        rendered(model, [user, {"role": "assistant", "content": "Answer: "}]) == chat + "Answer: "
-    )
+    begun = [user, {"role": "assistant", "content": "Answer: "}]
+    assert model.render(begun) == chat + "Answer: "
+    assert rendered(model, begun) == chat + "Answer:"  # The first token spells the space.
     assert fed(model, lambda: model(chat, max_tokens=1)) == tiny.chat_tokens(model, "hi")
 
 

@@ -52,9 +52,9 @@ def test_with_thinking_off_an_open_block_is_closed_first():
     assert model.complete("<think>\n", int, chat=False).value == 5
 
 
-def test_a_block_that_the_template_has_closed_is_not_reopened():
-    ranking = thinker("<think></think>\n").rank("?", ["up", "down"], thinking=True)
-    assert (ranking.best.value, ranking.best.completion.reasoning) == ("down", None)
+def test_thinking_reopens_a_block_that_the_template_always_closes():
+    ranking = thinker("<think>\n\n</think>\n").rank("?", ["up", "down"], thinking=True)
+    assert (ranking.best.value, ranking.best.completion.reasoning) == ("down", "hmok")
 
 
 def test_rankings_and_searches_follow_the_reasoning():

@@ -30,6 +30,8 @@ def test_the_examples_print_what_is_shown(smollm, cli, monkeypatch):
         read_output("labels.csv"), csv.DictReader(LABELS.splitlines()), strict=True
     ):
         written, rounded = (float(each.pop("probability") or 0) for each in (row, shown))
+        coverage, rough = (float(each.pop("coverage") or 0) for each in (row, shown))
+        assert coverage == pytest.approx(rough, rel=0.3, abs=0)
         assert (row, written) == (shown, pytest.approx(rounded, abs=0.011))
 
 

@@ -29,6 +29,34 @@ def test_choice_writes_every_ranking_and_reports_accuracy(cli, library, reviews)
     assert (done.status, done.err, done.json["accuracy"]) == (0, "", correct / 12)
 
 
+def test_low_coverage_is_flagged_where_it_is_low(cli, library, reviews, monkeypatch):
+    coverages = [each.coverage for each in library.rank_batch(texts_of(reviews), COLOURS)]
+    bar = sum(sorted(coverages)[5:7]) / 2
+    monkeypatch.setattr("outlines_mlx.results.coverage.LOW_COVERAGE", bar)
+    cli("choice", *files(output="out.csv"), *CHOICES, "--top", 1)
+    rows = read_output("out.csv")
+    assert [float(row["coverage"]) for row in rows] == pytest.approx(coverages, rel=1e-2)
+    assert [bool(row["warning"]) for row in rows] == [each < bar for each in coverages]
+    for row, coverage in zip(reviews, coverages, strict=True):
+        ranking = library.rank(row["text"], COLOURS)
+        views = [cli("choice", row["text"], *CHOICES).err, ranking.to_html()]
+        assert ["low coverage" in view for view in views] == [coverage < bar] * 2
+        assert ("low" in repr(ranking)) == (coverage < bar)
+
+
+def test_show_prompt_prints_what_the_model_is_fed(cli, library, reviews):
+    chat = [{"role": "system", "content": "Hm."}, {"role": "user", "content": "On: hi"}]
+    assert cli("generate", "On: hi", "--system", "Hm.", "--show-prompt").out == library.render(chat)
+    flags = ["--input", "reviews.csv", "--template", "On: {text}", "--show-prompt"]
+    assert cli("choice", *flags, *CHOICES).out == library.render(f"On: {reviews[0]['text']}")
+    assert cli("score", "b", "--prompt", "a", "--show-prompt").out == library.render("a") + "b"
+    template = ["--chat-template", "{{ mood }}: {{ messages[0].content }}", "--show-prompt"]
+    shown = cli("generate", "hi", *template, "--template-kwargs", '{"mood": "calm"}')
+    assert shown.out == "calm: hi"
+    markers = ["--reasoning-markers", "<a>", "</a>", "--thinking", "--show-prompt"]
+    assert cli("generate", "hi", *markers).out == library.render("hi") + "<a>"
+
+
 def test_choice_spreadsheet_abstains_and_lists_runners_up(cli, library, reviews):
     rankings = library.rank_batch(texts_of(reviews), COLOURS, by="byte_mean")
     bar = sum(sorted(ranking.best.probability for ranking in rankings)[5:7]) / 2
@@ -42,6 +70,7 @@ def test_choice_spreadsheet_abstains_and_lists_runners_up(cli, library, reviews)
             | {"label": label, "probability": best.probability}
             | {"label_2": second.text, "probability_2": second.probability}
             | {"correct": "yes" if label == row["label"] else "no", "error": ""}
+            | {"coverage": 0.0, "warning": "low coverage"}
         )
     assert_same(read_output("out.csv"), expected)
     correct = sum(row["correct"] == "yes" for row in expected)

@@ -6,6 +6,7 @@ import json
 import math
 
 import pytest
+import templates
 import tiny
 from outlines.types import Regex
 from serving import (
@@ -136,6 +137,25 @@ def test_thinking_is_apart_from_content():
             assert_spelt(choice["logprobs"]["content"], "7")
             assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] >= 2
     assert pieces[0]["delta"]["reasoning"] == "hm"
+
+
+def test_the_effort_and_the_variables_reach_the_template():
+    def prompt(client, **body):
+        ids = client.ask(prompt_logprobs=0, max_tokens=4, **body)["prompt_token_ids"]
+        return client.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+
+    with served(templates.random_model(templates.CHANNELS)) as client:
+        assert prompt(client).endswith("<|channel|>final<|message|>")
+        low = prompt(client, reasoning_effort="low")
+        assert low.startswith("Effort: low<") and low.endswith("analysis<|message|>")
+        assert "Effort: x" in prompt(client, chat_template_kwargs={"reasoning_effort": "x"})
+    with served(templates.random_model(templates.EFFORT)) as client:
+        assert prompt(client).startswith("Effort: none")
+        assert prompt(client, reasoning_effort="low").startswith("Effort: high")
+    with served(templates.random_model(templates.PLAIN)) as client:
+        for name in ("enable_thinking", "deep_reasoning"):
+            assert prompt(client, chat_template_kwargs={name: True}).endswith("<mull>")
+        assert "tokenize" in client.refusal(chat_template_kwargs={"tokenize": True})["message"]
 
 
 def test_the_token_limit_covers_reasoning():

@@ -31,7 +31,7 @@ def user(content):
     ("fields", "phrase"),
     [
         ({"audio": {"voice": "alloy"}}, "audio is not supported"),
-        ({"repetition_penalty": 1.2}, "repetition_penalty is not supported"),
+        ({"length_penalty": 1.2}, "length_penalty is not supported"),
         ({"guided_choice": ["a"]}, "use structured_outputs"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"verbosity": "low"}, "verbosity"),

@@ -7,7 +7,7 @@ import argparse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ...options import Options
+from ...options import Options, RenderOptions
 from ...results import Completion, Ranking
 from ..display import Screen
 from ..errors import CommandError, blaming_flags
@@ -32,6 +32,8 @@ class Command(abc.ABC):
 
     accepted: ClassVar[type]  # The TypedDict of the library call's options.
     columns: list[str]  # The spreadsheet columns that a result fills.
+    # Further columns, which a job that was begun without them goes on without.
+    newer_columns: tuple[str, ...] = ()
     takes_prompts = True
     model: Model
 
@@ -66,6 +68,11 @@ class Command(abc.ABC):
         if any(message.get("role") == "system" for message in chat):
             raise CommandError("the chat has a system message of its own, so it excludes --system")
         return [{"role": "system", "content": self.args.system}, *chat]
+
+    def render(self, query: Query) -> str:
+        """What the model is fed for `query`."""
+        options = {n: it for n, it in self.options.items() if n in RenderOptions.__annotations__}
+        return self.model.render(query.text, **options)
 
     @abc.abstractmethod
     def run(self, queries: Sequence[Query]) -> Iterator[Result | Exception]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ...options import RankOptions
 from ...results import Ranking
+from ...results.coverage import coverage_warning, full_coverage
 from .. import models
 from ..console import say
 from ..display import Screen, print_rows
@@ -27,6 +29,7 @@ _UNKNOWN = "not a choice"
 
 class ChoiceCommand(Command):
     accepted = RankOptions
+    newer_columns = ("coverage", "warning")
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
@@ -93,6 +96,8 @@ class ChoiceCommand(Command):
             screen.ranking(result)
         elif not self._abstains(result):
             print_rows((each.text, f"{each.probability:.6g}") for each in result)
+        if warning := coverage_warning(result):
+            say(warning)
         if self._abstains(result):
             say(
                 f"abstained: the best choice, {result.best.text!r}, has a probability of "
@@ -102,6 +107,8 @@ class ChoiceCommand(Command):
     def cells(self, result: Ranking, row: Cells) -> Cells:
         label = "" if self._abstains(result) else result.best.text
         cells = {"label": label, "probability": result.best.probability}
+        cells["coverage"] = full_coverage(result)
+        cells["warning"] = "low coverage" if coverage_warning(result) else ""
         for place, each in enumerate(result[1 : self.args.top or 1], 2):
             cells |= {f"label_{place}": each.text, f"probability_{place}": each.probability}
         if self.args.label_column:
@@ -119,6 +126,7 @@ class ChoiceCommand(Command):
         for cells in rows:
             verdict = cells.get("correct")
             totals["abstained"] += not cells["label"]
+            totals["low_coverage"] += bool(cells.get("warning"))
             totals["labelled"] += bool(verdict)
             totals["answered"] += bool(verdict and cells["label"])
             totals["correct"] += verdict == "yes"
@@ -135,4 +143,9 @@ class ChoiceCommand(Command):
             figures["abstained"] = totals["abstained"]
             if self.args.label_column:
                 figures["accuracy_when_answered"] = share_correct("answered")
+        if totals["low_coverage"] and sys.stderr.isatty():
+            say(
+                f"rows with low coverage: {totals['low_coverage']:,}. There the model expected "
+                "none of the choices, so their probabilities say little; see --show-prompt"
+            )
         return figures

@@ -37,6 +37,11 @@ class ScoreCommand(Command):
         prompts = [each.prompt for each in queries]
         return self.model.iter_score(texts, prompts=prompts, return_errors=True, **self.options)
 
+    def render(self, query: Query) -> str:
+        if query.prompt is None:
+            return self.model.render(query.text, chat=False)
+        return super().render(Query(query.prompt)) + str(query.text)
+
     def show(self, result: Completion, screen: Screen | None) -> None:
         if screen:
             screen.tokens(result.tokens)

@@ -10,6 +10,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ...results import from_dict
@@ -64,12 +65,26 @@ class JsonLinesFormat:
 class CsvFormat:
     """With the byte-order mark by which Excel knows UTF-8."""
 
-    def __init__(self, command: Command, input_columns: Sequence[str]) -> None:
+    def __init__(
+        self, command: Command, input_columns: Sequence[str], is_older: bool = False
+    ) -> None:
+        """If `is_older`, it lacks the command's newer columns."""
         self._command, self._inputs = command, input_columns
         own = ["row", *command.columns, "error"]
         taken = set(map(fold, own))
         renamed = (f"input_{name}" if fold(name) in taken else name for name in input_columns)
-        self.header = codecs.BOM_UTF8 + _csv_line(["row", *distinct(renamed, own), *own[1:]])
+        names = ["row", *distinct(renamed, own), *own[1:]]
+        self._own, self.header = own[1:], codecs.BOM_UTF8 + _csv_line(names)
+        if not is_older:
+            # They come last, so that every other column keeps its place and its name.
+            self._own += command.newer_columns
+            names += distinct(command.newer_columns, names)
+            self.header = codecs.BOM_UTF8 + _csv_line(names)
+
+    def is_in(self, path: Path) -> bool:
+        """Whether the file starts with this header."""
+        with path.open("rb") as file:
+            return file.read(len(self.header)) == self.header
 
     def start(self, row: InputRow) -> bytes:
         return (
@@ -78,9 +93,10 @@ class CsvFormat:
 
     def rest(self, row: InputRow, outcome: Result | Exception) -> bytes:
         if isinstance(outcome, Exception):
-            return _csv_line([*[""] * len(self._command.columns), describe(outcome)])
-        cells = self._command.cells(outcome, row.values)
-        return _csv_line([*map(cells.get, self._command.columns), ""])
+            cells: Cells = {"error": describe(outcome)}
+        else:
+            cells = self._command.cells(outcome, row.values)
+        return _csv_line(map(cells.get, self._own))
 
     def split(self, file: BinaryIO) -> Iterator[bytes]:
         lines, quotes = [], 0
@@ -93,11 +109,11 @@ class CsvFormat:
 
     def decode(self, encoded: bytes) -> OutputRow:
         try:
-            ((number, *cells, error),) = csv.reader(io.StringIO(encoded.decode(), newline=""))
+            ((number, *cells),) = csv.reader(io.StringIO(encoded.decode(), newline=""))
         except csv.Error as problem:
             raise ValueError(problem) from problem
-        results = zip(self._command.columns, cells[len(self._inputs) :], strict=True)
-        return OutputRow(encoded, int(number), error or None, dict(results))
+        results = dict(zip(self._own, cells[len(self._inputs) :], strict=True))
+        return OutputRow(encoded, int(number), results.pop("error") or None, results)
 
 
 OutputFormat = JsonLinesFormat | CsvFormat

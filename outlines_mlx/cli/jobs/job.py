@@ -20,7 +20,7 @@ from ..commands.base import Command, Query, Result
 from ..console import progress, say
 from ..errors import CommandError, Status, Stopped, UsageError, flag
 from ..readers.records import Cells
-from .formats import CsvFormat, JsonLinesFormat
+from .formats import CsvFormat, JsonLinesFormat, OutputFormat
 from .input import InputFile, InputRow, chunks
 from .output import OutputChanged, OutputFile, Settings
 from .processes import ProcessGroup
@@ -55,8 +55,7 @@ class FileJob:
     def __init__(self, command: Command, args: argparse.Namespace, group: ProcessGroup) -> None:
         self.command, self.args, self.group = command, args, group
         self.input = InputFile(args, command.query)
-        is_csv = args.output.suffix.lower() == ".csv"
-        self.format = CsvFormat(command, self.input.columns) if is_csv else JsonLinesFormat(command)
+        self.format = self._format()
         self.output: OutputFile | None = None
         self.has_begun = False
         self._done = 0
@@ -65,11 +64,23 @@ class FileJob:
         # The rankings of the prior's sample by row, compressed, to save computing them again.
         self._sampled: dict[int, bytes] = {}
 
+    def _format(self) -> OutputFormat:
+        command, path = self.command, self.args.output
+        if path.suffix.lower() != ".csv":
+            return JsonLinesFormat(command)
+        older = CsvFormat(command, self.input.columns, is_older=True)
+        is_resumed = self.group.leads and not self.args.overwrite and path.is_file()
+        if self.group.from_leader(is_resumed and older.is_in(path)):
+            return older
+        return CsvFormat(command, self.input.columns)
+
     def prepare(self, resources: contextlib.ExitStack) -> None:
         """Check all that can be checked, quickest first, and only then touch the output."""
         command, args = self.command, self.args
         settings = {"command": args.command, **self.input.settings, **command.settings}
         settings |= {name: getattr(args, name) for name in _LOADER_FLAGS}
+        if args.reasoning_markers:
+            settings["reasoning_markers"] = args.reasoning_markers
         settings["chat_template"] = models.chat_template(args)
         if self.group.leads:
             self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))

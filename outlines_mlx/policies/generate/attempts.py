@@ -2,16 +2,18 @@
 
 import dataclasses
 
-from ...constraints.constraint import FreeText, Language, Violation, matches
+from ...constraints.constraint import Language, Violation, matches
 from ...engine.protocol import Policy
 from ...errors import RejectedError
 from ...results import Completion
+from ..healing import start_of
 from ..rank import choose
 from ..task import Task
+from .free import free_text
 from .rank_fields import FieldWriter
 from .rejections import Rejections
 from .speculation import SpeculativeWriter
-from .thinking import reason, think
+from .thinking import think
 from .writer import Writer
 
 # Other tokens can spell a rejected text again. That is no new attempt, but it has a bound.
@@ -21,26 +23,10 @@ _SPELLINGS_PER_ATTEMPT = 8
 def generate(task: Task, language: Language | None) -> Policy[Completion]:
     task = yield from think(task)
     if language is None:
-        return (yield from _free_text(task, task.options.max_tokens))
+        return (yield from free_text(task, task.options.max_tokens))
     if language.choices:
         return (yield from choose(task, language))
     return (yield from _constrained(task, language))
-
-
-def _free_text(task: Task, limit: int) -> Policy[Completion]:
-    # Some models open a think block whatever their template says.
-    may_think = task.encoder.think and task.prompt.is_chat and task.reasoning is None
-    opening = task.encoder.think.start if task.encoder.think and may_think else ()
-    writer = Writer(task, FreeText(task.vocabulary.free_mask), limit)
-    yield from writer.write(until=lambda output: output == list(opening[:1]))
-    if opening and writer.output == list(opening[:1]):
-        task = yield from reason(task, limit - len(opening), opening)
-        return (yield from _free_text(task, limit - task.reasoning_tokens))
-    writer.flush()
-    stopped = writer.end or writer.speller.stop_string
-    return task.completion(
-        writer.speller, writer.end, finish_reason="stop" if stopped else "length"
-    )
 
 
 def _constrained(task: Task, language: Language) -> Policy[Completion]:
@@ -54,7 +40,7 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
         yield from writer.write()
         speller = writer.speller
         stopped = whole = writer.end is not None
-        drawn = len(writer.output)
+        drawn = writer.length
         if speller.stop_string is not None:
             tokens = task.vocabulary.encode(speller.text.encode())
             stopped = whole = matches(language.source, tokens, task.vocabulary)
@@ -98,12 +84,12 @@ def _writer(task: Task, language: Language, rejections: Rejections, attempt: int
     options, limit = task.options, task.options.max_tokens
     if options.rank_fields:
         return FieldWriter(task, language.source, limit, rejections, attempt)
-    state = language.source.start(task.vocabulary)
+    start = start_of(task, language.source)
     # A draft makes its draws ahead of time. That would call the user's functions for steps that
     # are never taken, and miss the bias that earlier attempts put on each step.
     if options.fast_forward and not (options.sampler or options.logits_processors or attempt):
-        return SpeculativeWriter(task, state, limit)
-    return Writer(task, state, limit, rejections, attempt)
+        return SpeculativeWriter(task, start, limit)
+    return Writer(task, start, limit, rejections, attempt)
 
 
 def _end_of_fault(completion: Completion, violation: Violation) -> int:

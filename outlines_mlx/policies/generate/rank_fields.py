@@ -17,10 +17,11 @@ from ...results.logspace import log_sum, softmax
 from ...results.ranking import NOT_NULL
 from ...tokens.speller import Speller
 from ...tokens.vocabulary import Mask, count_tokens
+from ..healing import start_of
 from ..path_tree import Path, PathTree
 from ..task import Task
 from .field_options import Decision, FieldFinder, Option
-from .rejections import Rejections, Step
+from .rejections import Rejections
 from .writer import Writer
 
 
@@ -28,7 +29,7 @@ class FieldWriter(Writer):
     def __init__(
         self, task: Task, source: Source, limit: int, rejections: Rejections, attempt: int
     ) -> None:
-        super().__init__(task, source.start(task.vocabulary), limit, rejections, attempt)
+        super().__init__(task, start_of(task, source), limit, rejections, attempt)
         self._finder = FieldFinder(source)
         # What the output must not go on to spell: a null that has lost its ranking.
         self._ruled_out = b""
@@ -49,7 +50,7 @@ class FieldWriter(Writer):
     def _rank_field(self) -> Policy[bool]:
         """If a value with few options comes next, decide it. Returns whether it wrote any."""
         task = self._task
-        if not (decision := self._finder.find(bytes(self._written))):
+        if self._overlap or not (decision := self._finder.find(bytes(self._written))):
             return False
         contest = _Contest(task, decision, self._context, self._state)
         if not contest.fits:
@@ -80,7 +81,7 @@ class FieldWriter(Writer):
         scores = [logprobs[each] + steering[each] + bias.get(each, 0.0) for each in options]
         index = self._task.draw(scores, self._attempt, len(self.output), options[0])
         share = softmax(list(logprobs.values()))[index]
-        self.steps.append(Step(options[index], share, len(options), len(self.output)))
+        self._note(options[index], share, len(options))
         return options[index]
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from ...constraints.constraint import State
 from ...engine.protocol import Draft, Policy, Read, Reading
 from ...tokens.vocabulary import Mask, Vocabulary, allows
+from ..healing import Start
 from ..task import Task
 from .writer import Writer
 
@@ -18,8 +18,8 @@ _SHORTEST, _LONGEST = 5, 20  # tokens
 class SpeculativeWriter(Writer):
     """Writes what `Writer` does: a draft only fetches readings before they are asked for."""
 
-    def __init__(self, task: Task, state: State, limit: int) -> None:
-        super().__init__(task, state, limit)
+    def __init__(self, task: Task, start: Start, limit: int) -> None:
+        super().__init__(task, start, limit)
         self._copier = _Copier(task.vocabulary, task.prompt.tokens)
         # Readings by position. Those past the output hold as long as it follows `_drafted`.
         self._ahead: dict[int, Reading] = {}

@@ -1,45 +1,78 @@
-"""Free reasoning inside a think block, before the answer."""
+"""Free reasoning, before the answer."""
 
+import bisect
 import dataclasses
+import itertools
 
+from ...chat.prompts import Prompt
+from ...chat.reasoning import Reasoning
 from ...constraints.constraint import FreeText
-from ...engine.protocol import Policy
+from ...engine.protocol import Move, Policy, Read
+from ..healing import Start
 from ..task import Task
 from .writer import Writer
+
+# The most tokens of whitespace that a model may put between its reasoning and its answer.
+_LONGEST_GAP = 2
 
 
 def think(task: Task) -> Policy[Task]:
     """`task` with the open think block at the end of its prompt filled in and closed."""
     if not task.prompt.is_thinking:
         return task
-    return (yield from reason(task, task.options.thinking or 0))
+    return (yield from reason(task, task.options.thinking or 0, task.prompt.tokens))
 
 
-def reason(task: Task, budget: int, opening: tuple[int, ...] = ()) -> Policy[Task]:
-    """Reason after `opening`. The model may not end its turn here: the answer is still to come."""
-    assert task.encoder.think is not None
-    closing = list(task.encoder.think.end)
-    prompt = task.prompt.tokens + list(opening)
-    inner = dataclasses.replace(
-        task,
-        prompt=dataclasses.replace(task.prompt, tokens=prompt),
-        options=dataclasses.replace(task.options, stop_at=(), top_logprobs=0),
-        streams=False,
-    )
-    room = task.room(len(prompt) + len(closing))
+def reason(task: Task, budget: int, context: list[int]) -> Policy[Task]:
+    """Reason after `context`, which has opened a block, and close that as the template does."""
+    encoder, reasoning = task.encoder, task.encoder.format.reasoning
+    assert reasoning is not None
+    options = dataclasses.replace(task.options, stop_at=(reasoning.stop,), top_logprobs=0)
+    inner = dataclasses.replace(task, options=options, streams=False)
+    room = task.room(len(context) + len(encoder.encode_markup(b"", reasoning.closing)))
     # The answer keeps its `max_tokens`, or half of the room if that is less.
     limit = int(min(budget, max(room - task.options.max_tokens, room / 2)))
-    writer = Writer(inner, FreeText(task.vocabulary.endless_mask), limit)
-    yield from writer.write(until=lambda output: output[-len(closing) :] == closing)
+    writer = Writer(inner, Start(context, FreeText(encoder.reasoning_mask)), limit)
+    yield from writer.write()
 
-    thought = writer.output
-    if thought[-len(closing) :] == closing:
-        thought = thought[: -len(closing)]
-    tokens = prompt + thought + closing
-    task.encoder.check_fits("the prompt with its think block", len(tokens))
+    thought = task.vocabulary.decode(writer.output).partition(reasoning.stop.encode())[0]
+    if reasoning.is_exact and reasoning.closing[0].isspace():
+        thought = thought.rstrip()
+    closing = reasoning.closing.rstrip(" ")
+    tokens = _closed(task, context, writer.output, thought, closing)
+    encoder.check_fits("the prompt with its think block", len(tokens))
+    tokens, lead = yield from _gap(task, reasoning, tokens)
     return dataclasses.replace(
         task,
-        prompt=dataclasses.replace(task.prompt, tokens=tokens, is_thinking=False),
-        reasoning=task.vocabulary.decode(thought).decode(errors="replace"),
+        prompt=Prompt(tokens, task.prompt.is_chat, "", is_at_answer=True, lead=lead),
+        reasoning=thought.decode(errors="replace").strip("\n"),
         reasoning_tokens=len(tokens) - len(task.prompt.tokens),
     )
+
+
+def _closed(
+    task: Task, context: list[int], output: list[int], thought: bytes, closing: str
+) -> list[int]:
+    """The model's own tokens for `thought`, whose KV cache is at hand, and then `closing`."""
+    vocabulary = task.vocabulary
+    ends = [0, *itertools.accumulate(len(vocabulary.spellings[token]) for token in output)]
+    kept = bisect.bisect_right(ends, len(thought)) - 1
+    tokens, rest = context + output[:kept], thought[ends[kept] :]
+    if tokens[-1] not in vocabulary.control:  # It may merge with the closing, as in ".\n".
+        rest = vocabulary.spellings[tokens.pop()] + rest
+    return tokens + task.encoder.encode_markup(rest, closing)
+
+
+def _gap(task: Task, reasoning: Reasoning, tokens: list[int]) -> Policy[tuple[list[int], str]]:
+    """The prompt and its lead. Where the template does not show the whitespace, the model does."""
+    if reasoning.is_exact:
+        return tokens, reasoning.closing[len(reasoning.closing.rstrip(" ")) :]
+    for _ in range(int(min(_LONGEST_GAP, task.room(len(tokens)) // 2))):
+        (reading,) = yield Move(tokens, [Read(len(tokens), top=1)])
+        spelling = task.vocabulary.spellings[reading.top[0]]
+        if spelling.startswith(b" ") and b"\n" not in spelling:
+            return tokens, " "
+        if not spelling.isspace():
+            break
+        tokens = [*tokens, reading.top[0]]
+    return tokens, ""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from ...constraints import walks
 from ...constraints.closing import shortest_ending
-from ...constraints.constraint import FreeText, Source, State
+from ...constraints.constraint import Source, State
 from ...engine.protocol import Draw, Move, Policy, Read, Reading
 from ...results import Ranking, Token
 from ...tokens.speller import Speller
 from ...tokens.vocabulary import count_tokens
+from ..healing import Start
 from ..task import Task
 from .rejections import Rejections, Step
 
@@ -29,31 +31,41 @@ class Writer:
     def __init__(
         self,
         task: Task,
-        state: State,
+        start: Start,
         limit: int,
         rejections: Rejections | None = None,
         attempt: int = 0,
     ) -> None:
         self.output: list[int] = []
-        self.speller = Speller(task.options.stop_at)
+        self.speller = Speller(task.options.stop_at, len(task.vocabulary.decode(start.echo)))
         self.steps: list[Step] = []
         self.end: Token | None = None
         self.field_rankings: dict[str, Ranking] = {}
         self._task = task
-        self._state = state
-        self._limit = int(min(limit, task.room(len(task.prompt.tokens))))
+        self._start = start
+        self._state = start.state
+        self._is_free = start.is_free
+        # An echo is no output: it raises the limit by one, and is left out of the text.
+        self._limit = int(min(limit, task.room(len(start.context) + len(start.echo))))
+        self._echoed = 0
+        self._overlap = self.speller.skip
         self._rejections = rejections or Rejections()
         self._attempt = attempt
         # The prompt and the output, and how much of them the last move held.
-        self._context = list(task.prompt.tokens)
+        self._context = list(start.context)
         self._sent = 0
         self._draws_in_a_row = 0
         self._written = bytearray()
+        self._counts: Counter[int] = Counter()
         self._unscored: list[Read] = []
         self._streamed = 0
 
-    def write(self, until: Callable[[list[int]], bool] | None = None) -> Policy[None]:
-        """Write until an end token, a stop string, the limit, or `until(output)`."""
+    @property
+    def length(self) -> int:
+        return len(self.output) - self._echoed
+
+    def write(self, until: Callable[[], bool] | None = None) -> Policy[None]:
+        """Write until an end token, a stop string, the limit, or `until()`."""
         while self.speller.stop_string is None:
             yield from self._write_without_drawing()
             if not self._has_room(self.output) and not self._must_end():
@@ -63,13 +75,13 @@ class Writer:
             if self.speller.stop_string is not None:
                 return
             share = math.exp(reading.constrained_logprob(reading.drawn))
-            self.steps.append(Step(reading.drawn, share, reading.legal_count, len(self.output)))
+            self._note(reading.drawn, share, reading.legal_count)
             if reading.drawn in self._task.vocabulary.end_tokens:
                 self.end = self._task.describe(reading.drawn, reading)
                 return
             self._commit(reading.drawn)
-            self.speller.add(self._task.describe(reading.drawn, reading))
-            if until and until(self.output):
+            self._spell(reading.drawn, reading, self._at(self.output) - 1)
+            if until and until():
                 return
             self._stream(self.speller.settled)
 
@@ -104,14 +116,14 @@ class Writer:
                 yield from self._score()
 
     def _at(self, output: Sequence[int]) -> int:
-        return len(self._task.prompt.tokens) + len(output)
+        return len(self._start.context) + len(output)
 
     def _has_room(self, output: Sequence[int]) -> bool:
         return len(output) < self._limit
 
     def _must_end(self) -> bool:
         """An output that is whole at the limit was not cut short."""
-        if isinstance(self._state, FreeText) or not self._state.accepting():
+        if self._is_free or not self._state.accepting():
             return False
         return count_tokens(self._state.mask()) == len(self._task.vocabulary.end_tokens)
 
@@ -121,8 +133,11 @@ class Writer:
     def _decision(self, output: list[int], state: State) -> Read:
         task, options = self._task, self._task.options
         key = task.key(self._attempt, task.reasoning_tokens + len(output))
-        history = task.prompt.tokens + output if options.logits_processors else []
-        draw = Draw(options, key, self._bias(), history)
+        history = self._start.context + output if options.logits_processors else []
+        counts = dict(self._counts)
+        for token in output[len(self.output) :] if options.penalty else ():  # Those of a draft.
+            counts[token] = counts.get(token, 0) + 1
+        draw = Draw(options, key, self._bias(), history, counts)
         return Read(self._at(output), mask=state.mask, top=options.top_logprobs, draw=draw)
 
     def _bias(self) -> dict[Any, float]:
@@ -136,7 +151,22 @@ class Writer:
             raise AssertionError(f"token {token} was in the mask, but is not legal")
         self.output.append(token)
         self._context.append(token)
-        self._written += self._task.vocabulary.spellings[token]
+        spelling = self._task.vocabulary.spellings[token]
+        if len(spelling) <= self._overlap:
+            self._echoed, self._limit = self._echoed + 1, self._limit + 1
+        elif self._task.options.penalty:
+            self._counts[token] += 1
+        self._written += spelling[self._overlap :]
+        self._overlap = max(0, self._overlap - len(spelling))
+
+    def _spell(self, token: int, reading: Reading, at: int) -> None:
+        if at < len(self._start.context) + self._echoed:
+            self.speller.skip -= len(self._task.vocabulary.spellings[token])
+        else:
+            self.speller.add(self._task.describe(token, reading))
+
+    def _note(self, choice: Hashable, share: float, option_count: int) -> None:
+        self.steps.append(Step(choice, share, option_count, self.length))
 
     def _commit_given(self, tokens: Sequence[int]) -> None:
         """Tokens chosen otherwise than by a draw. They are scored under the usual masks."""
@@ -157,7 +187,7 @@ class Writer:
     def _move(self, reads: list[Read]) -> Move:
         room = max(0, self._limit - len(self.output))
         self._draws_in_a_row = self._draws_in_a_row + 1 if len(reads) == 1 else 0
-        is_free = isinstance(self._state, FreeText) or self._draws_in_a_row > _LONG_VALUE
+        is_free = self._is_free or self._draws_in_a_row > _LONG_VALUE
         runs_ahead = is_free and room > 1 and reads[-1].draw is not None
         unchanged, self._sent = self._sent, len(self._context)
         return Move(self._context, reads, room, unchanged=unchanged, runs_ahead=runs_ahead)
@@ -168,7 +198,7 @@ class Writer:
         for read, reading in zip(scored, readings[: len(scored)], strict=True):
             if not read.mask:
                 reading = reading.among(read.tokens, self._task.options.top_logprobs)
-            self.speller.add(self._task.describe(read.tokens[0], reading))
+            self._spell(read.tokens[0], reading, read.at)
         self._stream(self.speller.settled)
         return readings[len(scored) :]
 

@@ -1,0 +1,205 @@
+"""Checking messages, and fitting them to a template so that the model sees every one."""
+
+import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..errors import PromptError
+from .template import ChatTemplate, Message, Variables
+
+Fold = Callable[[Sequence[Message]], list[Message]]
+
+# A call as one line of JSON, cut where tokenizers cut, so that the model meets each piece as it has
+# in training.
+BEFORE_NAME, AFTER_NAME, _BEFORE_ARGUMENTS = '{"name": "', '",', ' "arguments":'
+_INSTRUCTING = ("system", "developer")
+
+
+def as_messages(prompt: Sequence[Any]) -> list[Message]:
+    """Check a list of messages. Each gets its content as one text."""
+    messages: list[Message] = []
+    for index, message in enumerate(prompt):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise PromptError(f"message {index} must be a dict with a role and content")
+        content, calls = message.get("content"), message.get("tool_calls") or []
+        if not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
+            raise PromptError(f"each tool call of message {index} needs a function with a name")
+        if content is None and calls:
+            content = ""
+        elif isinstance(content, list):
+            parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+            if all(isinstance(part, str) for part in parts):
+                content = "".join(map(str, parts))
+        if not isinstance(content, str):
+            raise PromptError(f"the content of message {index} must be text")
+        # Templates take any message that has the key for a call.
+        rest = {key: value for key, value in message.items() if key != "tool_calls" or calls}
+        messages.append({**rest, "content": content})
+    return messages
+
+
+def fit(template: ChatTemplate, messages: list[Message], variables: Variables) -> list[Message]:
+    """`messages` with as few changes as make the template show all of them.
+
+    Templates drop what they were not written for without a word. So each way is tried on a copy
+    that has a mark in place of every text, until all the marks are rendered.
+    """
+    if not template.exists or [each["role"] for each in messages] == ["user"]:
+        return messages
+    always: list[Fold] = [] if template.may_read("developer") else [_without_developer]
+    always += [] if template.may_read("tool") or template.may_read("tool_calls") else [plain_calls]
+    marked, marks = _marked(messages)
+    missing = None
+    for folds in _combinations(always, marked):
+        text = template.sample(_folded(marked, folds), variables)
+        lost = [index for mark, index in marks.items() if mark not in text]
+        if not lost and _PYTHON_DICT not in text:
+            return _folded(messages, folds)
+        missing = lost[0] if text and lost else missing
+    if missing is None:
+        return messages  # Rendering them gives the template's own complaint.
+    role = messages[missing]["role"]
+    raise PromptError(f"the chat template has no place for message {missing}, of the role {role!r}")
+
+
+def plain_calls(messages: Sequence[Message]) -> list[Message]:
+    """Tool calls as lines of JSON in the assistant's text, and their results as the user's."""
+    names: dict[object, str] = {}  # Some clients number the calls of each turn anew.
+    plain: list[Message] = []
+    for index, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            names |= {call.get("id"): _function(call)["name"] for call in calls}
+            lines = [
+                f"{call_lead(function['name'])}{_as_text(function.get('arguments', {}))}}}"
+                for function in map(_function, calls)
+            ]
+            text = "\n".join(filter(None, [message["content"], *lines]))
+            message = {"role": message["role"], "content": text}
+        elif message["role"] == "tool":
+            name = names.get(message.get("tool_call_id"), message.get("name", "a tool"))
+            message = {"role": "user", "content": f"Result of {name}: {message['content']}"}
+        if message["role"] == "user" and index and messages[index - 1]["role"] == "tool":
+            message = _merged([plain.pop(), message], "\n")
+        plain.append(message)
+    return plain
+
+
+def call_lead(name: str) -> str:
+    return BEFORE_NAME + name + AFTER_NAME + _BEFORE_ARGUMENTS
+
+
+def _without_developer(messages: Sequence[Message]) -> list[Message]:
+    return [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+
+
+def _one_system(messages: Sequence[Message]) -> list[Message]:
+    """The instructions at the start become one. Later ones keep their place, as the user's."""
+    first = list(itertools.takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+    system = [{**_merged(first), "role": "system"}] if first else []
+    return [*system, *_no_system(messages[len(first) :])]
+
+
+def _no_system(messages: Sequence[Message]) -> list[Message]:
+    return _as_user(messages, lambda role: role in _INSTRUCTING)
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """Only roles that every template has, and no two turns in a row by one of them."""
+    known = _as_user(messages, lambda role: role not in (*_INSTRUCTING, "assistant", "tool"))
+    turns: list[Message] = []
+    for message in known:
+        is_repeat = turns and turns[-1]["role"] == message["role"] == "assistant"
+        is_repeat = is_repeat and not turns[-1].get("tool_calls")
+        turns.append(_merged([turns.pop(), message]) if is_repeat else message)
+    first = next((i for i, m in enumerate(turns) if m["role"] not in _INSTRUCTING), None)
+    if first is not None and turns[first]["role"] == "assistant":  # A greeting.
+        turns.insert(first, {"role": "user", "content": ""})
+    return turns
+
+
+def _as_user(messages: Sequence[Message], is_folded: Callable[[str], bool]) -> list[Message]:
+    """Messages of these roles, joined with the user's next to them."""
+    result: list[Message] = []
+    for is_user, group in itertools.groupby(
+        messages, lambda m: m["role"] == "user" or is_folded(m["role"])
+    ):
+        run = list(group)
+        result += [{**_merged(run), "role": "user"}] if is_user else run
+    return result
+
+
+def _merged(messages: Sequence[Message], separator: str = "\n\n") -> Message:
+    return {**messages[-1], "content": separator.join(each["content"] for each in messages)}
+
+
+def _with_arguments(convert: Callable[[Any], object]) -> Fold:
+    def converted(call: Message) -> Message:
+        function = _function(call)
+        function = {**function, "arguments": convert(function.get("arguments", {}))}
+        return {"type": "function", **call, "function": function}
+
+    return lambda messages: [
+        {**m, "tool_calls": list(map(converted, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
+
+
+def _as_text(arguments: object) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _as_data(arguments: object) -> object:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    return arguments
+
+
+def _is_call(call: object) -> bool:
+    function = _function(call) if isinstance(call, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
+def _function(call: Message) -> Message:
+    return call.get("function", call)
+
+
+# Most templates want arguments as data, some as text. The earlier a fold, the less it changes.
+_AS_DATA, _AS_TEXT = _with_arguments(_as_data), _with_arguments(_as_text)
+_FOLDS = (_AS_TEXT, _without_developer, _one_system, _no_system, plain_calls, _alternating)
+# How a template that wants arguments as text prints them when they are data.
+_PYTHON_DICT = "{'marked': "
+
+
+def _combinations(always: list[Fold], messages: list[Message]) -> Iterator[list[Fold]]:
+    base = _folded(messages, always)
+    useful = [fold for fold in _FOLDS if fold is _alternating or fold(base) != base]
+    for count in range(len(useful) + 1):
+        yield from ([*always, *folds] for folds in itertools.combinations(useful, count))
+
+
+def _folded(messages: list[Message], folds: Sequence[Fold]) -> list[Message]:
+    # A plain call keeps its arguments as they were written.
+    for fold in folds if {plain_calls, _AS_TEXT}.intersection(folds) else [_AS_DATA, *folds]:
+        messages = fold(messages)
+    return messages
+
+
+def _marked(messages: list[Message]) -> tuple[list[Message], dict[str, int]]:
+    """The copy, and for each of its marks the message that holds it."""
+    marks: dict[str, int] = {}
+
+    def mark(index: int) -> str:
+        marks[text := f"8641{len(marks):06}"] = index  # Digits survive any filter of case.
+        return text
+
+    def marked_arguments(index: int, arguments: object) -> object:
+        return {"marked": mark(index)} if isinstance(_as_data(arguments), Mapping) else mark(index)
+
+    copies: list[Message] = []
+    for index, message in enumerate(messages):
+        (copy,) = _with_arguments(functools.partial(marked_arguments, index))([message])
+        copies.append({**copy, "content": mark(index) if copy["content"].strip() else ""})
+    return copies, marks
