@@ -61,6 +61,14 @@ CASES = {
     "two large prime multiples": lambda: {"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]},
     "a backtracking pattern": lambda: {"const": "a" * 60 + "!", "not": {"pattern": "^(a|aa)+$"}},
     "5,000 optional properties": lambda: {"properties": {f"p{n}": {} for n in range(5000)}},
+    "2,000 optional properties": lambda: {"properties": {f"p{n}": {} for n in range(2000)}},
+    "a oneOf of 2,000 that overlap": lambda: {"oneOf": [{"minimum": n} for n in range(2000)]},
+    "200 dependencies": lambda: {"dependencies": {f"a{n}": [f"b{n}"] for n in range(200)}},
+    "40 patterns for keys": lambda: {"patternProperties": {f"k{n}x": {} for n in range(40)}},
+    "GBNF doubling 40 times": lambda: CFG(
+        "".join(f"r{n} ::= r{n + 1} r{n + 1}?\n" for n in range(40)) + 'r40 ::= "a"\nroot ::= r0'
+    ),
+    "ambiguous GBNF": lambda: CFG("root ::= root root | root root root | [^a]"),
     "a schema that is its own branch": lambda: {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
 }
 

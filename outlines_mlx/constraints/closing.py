@@ -1,12 +1,21 @@
-"""The shortest way from the middle of a text to a valid end, found without the model."""
+"""The shortest way from the middle of a text to a valid end, found without the model.
+
+A mask does not show which of an object's keys are required, and an ending should make up no others.
+So JSON is closed under a twin of its grammar, in which a required key also admits the byte `HINT`.
+The search takes each hint that it is offered, and leaves it out of the ending.
+"""
 
 import random
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
-from .constraint import State
-from .walks import after, next_bytes
+from .backends.llguidance.matcher import Grammar
+from .constraint import Source, State
+from .walks import after, next_bytes, state_after
+
+HINT = b"\x01"  # JSON never holds this byte.
 
 LONGEST_ENDING = 1024  # bytes
 _BEAM = 4
@@ -15,6 +24,7 @@ _PREFERRED = [*b'"0123456789abcdefghijklmnopqrstuvwxyz}]),:', *range(32, 256), *
 _PREFERENCE = {byte: rank for rank, byte in enumerate(dict.fromkeys(_PREFERRED))}
 # An escape or a wide character takes up to this many bytes to get as far as one plain byte.
 _DETOUR = 8
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*("?)', re.DOTALL)
 
 
 class _Prefix(NamedTuple):
@@ -28,15 +38,18 @@ class _Prefix(NamedTuple):
     detours: int
 
 
-def shortest_ending(state: State, rejected: Collection[bytes] = ()) -> bytes | None:
+def shortest_ending(source: Source, written: bytes, rejected: Collection[bytes]) -> bytes | None:
     """The shortest ending that a narrow beam finds. After `rejected` ones, the filler varies.
 
     The beam prefers the states that a path has met least often, which leads out of loops and
     still lets it count up to a `minLength`.
     """
+    hinted = source.hinted if isinstance(source, Grammar) else None
+    state = state_after(hinted or source, written)
     if state.accepting() and b"" not in rejected:
         return b""
-    successors = _Successors(random.Random(len(rejected)) if rejected else None)
+    chance = random.Random(len(rejected)) if rejected else None
+    successors = _Successors(chance, _open_string(written) if hinted else None)
     best: bytes | None = None
     beam = [_Prefix(b"", state, state.mask(), Counter(), 0)]
     while beam:
@@ -58,13 +71,20 @@ def shortest_ending(state: State, rejected: Collection[bytes] = ()) -> bytes | N
 
 
 class _Successors:
-    """Groups the bytes that lead to like states, and tries one byte of each group."""
+    """Groups the bytes that lead to like states, and tries one byte of each group.
 
-    def __init__(self, chance: random.Random | None) -> None:
+    `lead` is None unless the text is JSON. Then it is the string that was cut off, if any.
+    """
+
+    def __init__(self, chance: random.Random | None, lead: bytes | None) -> None:
         self._chance = chance
+        self._lead = lead
         self._groups: dict[bytes, list[list[bytes]]] = {}
 
-    def children(self, path: _Prefix) -> Iterator[_Prefix]:
+    def children(self, path: _Prefix) -> list[_Prefix]:
+        for move in self._sure_moves(path):
+            if child := _extend(path, bytes([move]), is_hint=move == ord(HINT)):
+                return [child]
         shortcuts = []
         if path.signature not in self._groups:
             groups = defaultdict(list)
@@ -79,14 +99,36 @@ class _Successors:
         if self._chance:
             moves = [self._chance.choice(group) for group in self._groups[path.signature]]
             self._chance.shuffle(moves)
-        return filter(None, (_extend(path, move) for move in moves + shortcuts))
+        children = [child for move in moves + shortcuts if (child := _extend(path, move))]
+        if self._lead is None or self._chance:
+            return children
+        # A path that lingers in a string would keep sending rivals after the one that has left it.
+        onward = [
+            c for c in children if c.signature != path.signature and c.detours == path.detours
+        ]
+        return onward or children
+
+    def _sure_moves(self, path: _Prefix) -> bytes:
+        """The first of these bytes that is legal leaves no other worth trying."""
+        if self._lead is None:
+            return b""
+        if self._chance:  # The shortest filler has been rejected.
+            return HINT
+        return HINT + (b'"' if _open_string(self._lead + path.data) else b"}],")
 
 
-def _extend(path: _Prefix, move: bytes) -> _Prefix | None:
+def _open_string(json_text: bytes) -> bytes:
+    """The string in which `json_text` stops, from its quote on. Empty if it stops outside one."""
+    unclosed = (each for each in _STRING.finditer(json_text) if not each[1])
+    return next((json_text[each.start() :] for each in unclosed), b"")
+
+
+def _extend(path: _Prefix, move: bytes, is_hint: bool = False) -> _Prefix | None:
     state = path.state.fork()
     if not all(map(state.advance, move)):
         return None
     forced = state.forced_bytes()
     state = after(state, forced) if forced else state
     detours = path.detours + (move[0] == ord("\\") or move[0] >= 0xC0)
-    return _Prefix(path.data + move + forced, state, state.mask() + forced, path.visits, detours)
+    data = path.data + (b"" if is_hint else move) + forced
+    return _Prefix(data, state, state.mask() + forced, path.visits, detours)

@@ -3,27 +3,27 @@
 import re
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
 
 from .. import limits
 from ..errors import ConstraintError
+from . import gbnf
 from .backends.llguidance.matcher import Grammar
 from .constraint import Language
 
 _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 # In Lark, a < outside strings, comments and regexes names a token: <|im_start|> or <[7]>.
 _QUOTED = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/')
+# Ignored text may also come first, as in Lark itself.
+_LARK_OPTIONS = '\n%llguidance {"allow_initial_skip": true}'
+_LARK_START = re.compile(r"^\s*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
 
 
 def grammar_language(definition: str) -> Language:
     if not isinstance(definition, str):
         raise ConstraintError(f"a grammar must be a str, not {type(definition).__name__}")
     limits.GRAMMAR_SIZE.check(len(definition))
-    if _GBNF_RULE.search(definition):
-        try:
-            definition = any_to_lark(definition)
-        except Exception as error:  # It raises no more specific kind.
-            raise ConstraintError(f"bad GBNF grammar: {str(error)[:400]}") from None
+    if _GBNF_RULE.search(definition) and not _LARK_START.search(definition):
+        definition = gbnf.to_lark(definition)
     names_tokens = "<" in _QUOTED.sub("", definition)
-    text = LLMatcher.grammar_from_lark(definition)
+    text = LLMatcher.grammar_from_lark(definition + _LARK_OPTIONS)
     return Language(Grammar(text, "grammar", names_tokens=names_tokens))

@@ -23,7 +23,7 @@ from .python_types.terms import contains_schema, samples, term_of, to_lark, to_r
 from .schema.compiling import (
     CompiledSchema,
     JsonStyle,
-    compile_schema,
+    grammar_around,
     load_schema,
     whitespace_regex,
 )
@@ -80,7 +80,7 @@ def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Lang
 
 
 def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Language:
-    compiled = compile_schema(kind, style)
+    compiled = CompiledSchema(kind, style)
     afterwards = compiled.checked_afterwards
     if choices := compiled.choices():
         return ranked_language(choices, is_json=True)
@@ -105,11 +105,11 @@ def _term_language(
     if contains_schema(term):
         if backend == "outlines_core":
             raise ConstraintError("the outlines_core backend cannot mix schemas with other types")
-        grammar = LLMatcher.grammar_from_lark(to_lark(term, members.mask_of))
+        start = to_lark(term, members.rule_of)
         unmasked = {name for each in members for name in each.checked_afterwards}
         if unmasked and not parser.is_readable:
             raise ConstraintError(f"{min(unmasked)} cannot be enforced inside a regex term")
-        mixed = Grammar(grammar, "output type", lambda: [s for m in members for s in m.samples()])
+        mixed = grammar_around(list(members), start, "output type", is_json(output_type))
         return Language(mixed, parse, tuple(sorted(afterwards | unmasked)), is_json(output_type))
 
     pattern = to_rust(term)
@@ -144,16 +144,16 @@ class _Members:
 
         return parse
 
-    def mask_of(self, term: dsl.Term) -> dict[str, Any]:
+    def rule_of(self, term: dsl.Term) -> str:
         known = (each for other, each in self._compiled if _spelling(other) == _spelling(term))
         kind = JsonType(getattr(term, "schema", ANY_OBJECT))
-        return (next(known, None) or self._add(term, kind)).masked
+        return (next(known, None) or self._add(term, kind)).start
 
     def _add(self, term: dsl.Term, kind: JsonType) -> CompiledSchema:
         style = self._style
         if (whitespace := getattr(term, "whitespace_pattern", None)) is not None:
             style = JsonStyle(style.extra_keys, whitespace)
-        self._compiled.append((term, compile_schema(kind, style)))
+        self._compiled.append((term, CompiledSchema(kind, style, f"json{len(self._compiled)}")))
         return self._compiled[-1][1]
 
 

@@ -7,7 +7,7 @@ character class is written out in full. `\\d` is ASCII; all else means what it d
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..errors import ConstraintError
 
 CodePoints = tuple[tuple[int, int], ...]  # Ranges, with both ends included.
 
-_ANY: CodePoints = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+ANY: CodePoints = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 JSON_WHITESPACE: CodePoints = ((9, 10), (13, 13), (32, 32))
 NOTHING = r"[^\x{0}-\x{10FFFF}]"
 _MOST_SAMPLES, _LONGEST_SAMPLE = 16, 64
@@ -38,13 +38,14 @@ _REFUSED = {
     "AT_END": "an anchor ($) away from the end",
     "AT_END_STRING": r"an anchor (\Z) away from the end",
 }
-_LEXEME = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\.|\[:\^?\w+:\]|\[\^?\]?|\(\?<(?=\w)|.", re.DOTALL)
+_PIECE = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\.|\[:\^?\w+:\]|\[\^?\]?|\(\?<(?=\w)|.", re.DOTALL)
 
 
-def to_rust(pattern: str, within: CodePoints = _ANY) -> str:
+def to_rust(pattern: str, within: CodePoints = ANY) -> str:
     """A Rust regex for the strings that `pattern` matches in full, of characters `within`."""
-    tree = _parse(pattern)
-    text = _Translator(within).sequence(tree, tree.state.flags, first=True, last=True)
+    tree = parse(pattern)
+    translator = Translator(lambda characters: rust_class(without(characters, complement(within))))
+    text = translator.sequence(tree, tree.state.flags, first=True, last=True)
     limits.SHORTEST_MATCH.check(tree.getwidth()[0])  # Nested repetitions multiply.
     return text or "(?:)"
 
@@ -63,7 +64,7 @@ def literal_alternatives(pattern: str) -> list[str] | None:
     if re.search(r"[\\\[{*+?.]|[^(|]\(|\)[^)|]", shape):
         return None
     to_rust(pattern)  # Refuses a misplaced anchor.
-    return list(dict.fromkeys(_strings(_parse(pattern))))
+    return list(dict.fromkeys(_strings(parse(pattern))))
 
 
 def _strings(items: _parser.SubPattern) -> list[str]:
@@ -83,7 +84,7 @@ def _strings(items: _parser.SubPattern) -> list[str]:
 def samples(pattern: str) -> list[str]:
     """A few short strings that the pattern is likely to match, through different branches."""
     try:
-        return _samples(_parse(pattern))
+        return _samples(parse(pattern))
     except ConstraintError:
         return []
 
@@ -93,7 +94,7 @@ def _samples(items: _parser.SubPattern) -> list[str]:
     for op, argument in items:
         options = [""]
         if op.name in ("LITERAL", "NOT_LITERAL", "IN", "ANY"):
-            ranges = _characters(op.name, _frozen(argument), 0, _ANY)
+            ranges = _characters(op.name, _frozen(argument), 0)
             plain = (c for c in "0a" if any(low <= ord(c) <= high for low, high in ranges))
             options = [next(plain, chr(ranges[-1][0]) if ranges else "")]
         elif op.name == "SUBPATTERN":
@@ -107,43 +108,53 @@ def _samples(items: _parser.SubPattern) -> list[str]:
     return texts
 
 
-def _parse(pattern: str) -> _parser.SubPattern:
+def parse(pattern: str) -> _parser.SubPattern:
     if not isinstance(pattern, str):
         raise ConstraintError(f"a regex must be a str, not {type(pattern).__name__}")
     limits.REGEX_SIZE.check(len(pattern))
     try:
-        return _parser.parse(_to_python(pattern))
+        return _parser.parse(to_python(pattern))
     except (re.error, OverflowError) as error:
         raise ConstraintError(f"bad regex {pattern[:80]!r}: {error}") from None
 
 
-def _to_python(pattern: str) -> str:
+def pieces(pattern: str) -> Iterator[tuple[str, bool]]:
+    """The characters and escapes of `pattern`, each with whether it is inside a class."""
+    in_class = False
+    for piece in _PIECE.findall(pattern):
+        yield piece, in_class
+        if piece[0] != "\\" and not piece.startswith("[:"):
+            in_class = piece[-1] != "]" if in_class else piece[0] == "["
+
+
+def to_python(pattern: str) -> str:
     r"""Admit what Outlines 1.x users write and `re` lacks: `\p{L}`, `\z`, `(?<name>...)`."""
-    parts, in_class, depth, size = [], False, 0, 0
-    for lexeme in _LEXEME.findall(pattern):
-        if lexeme[:2] in (r"\p", r"\P"):
-            members = _members(_property(lexeme))
-            lexeme = members if in_class else f"[{members}]"
+    parts, depth, size = [], 0, 0
+    for piece, in_class in pieces(pattern):
+        if piece[:2] in (r"\p", r"\P"):
+            listed = members(_property(piece))
+            piece = listed if in_class else f"[{listed}]"
         elif in_class:
-            if lexeme.startswith("[:"):
-                raise ConstraintError(f"the POSIX class {lexeme} is not supported in a regex")
-            in_class = lexeme[0] == "\\" or lexeme[-1] != "]"
-            lexeme = "\\" + lexeme if lexeme[0] == "[" else lexeme
-        elif lexeme[0] == "[":
-            in_class = not lexeme.startswith("[:")
+            if piece.startswith("[:"):
+                raise ConstraintError(f"the POSIX class {piece} is not supported in a regex")
+            piece = "\\" + piece if piece[0] == "[" else piece
         else:
-            depth += (lexeme[0] == "(") - (lexeme == ")")
+            depth += (piece[0] == "(") - (piece == ")")
             limits.REGEX_DEPTH.check(depth)
-            lexeme = {r"\z": r"\Z", "(?<": "(?P<"}.get(lexeme, lexeme)
-        parts.append(lexeme)
-        size += len(lexeme)
+            piece = {r"\z": r"\Z", "(?<": "(?P<"}.get(piece, piece)
+        parts.append(piece)
+        size += len(piece)
         limits.EXPANDED_REGEX_SIZE.check(size)
     return "".join(parts)
 
 
-class _Translator:
-    def __init__(self, within: CodePoints) -> None:
-        self._within = within
+class Translator:
+    """`spell` writes a class of characters. `anchor` is written for one that is not at an end."""
+
+    def __init__(self, spell: Callable[[CodePoints], str], anchor: str | None = None) -> None:
+        self.wrote_anchor = False
+        self._spell = spell
+        self._anchor = anchor
         self._size = 0
 
     def sequence(self, items: _parser.SubPattern, flags: int, first: bool, last: bool) -> str:
@@ -173,9 +184,12 @@ class _Translator:
             op = argument.name
             if (first and op.startswith("AT_BEGINNING")) or (last and op.startswith("AT_END")):
                 return ""
+            if self._anchor and op.startswith(("AT_BEGINNING", "AT_END")):
+                self.wrote_anchor = True
+                return self._anchor
         if op in _REFUSED:
             raise ConstraintError(f"the regex has {_REFUSED[op]}, which no mask can honour exactly")
-        text = _class(op, _frozen(argument), flags, self._within)
+        text = self._spell(_characters(op, _frozen(argument), flags))
         self._size += len(text)
         limits.EXPANDED_REGEX_SIZE.check(self._size)
         return text
@@ -185,7 +199,13 @@ def _frozen(argument: Any) -> Any:
     return tuple(argument) if isinstance(argument, list) else argument
 
 
-def _characters(op: str, argument: Any, flags: int, within: CodePoints) -> CodePoints:
+def code_points(character_class: str) -> CodePoints:
+    ((op, argument),) = parse(character_class)
+    return _characters(op.name, _frozen(argument), 0)
+
+
+@functools.lru_cache(1024)
+def _characters(op: str, argument: Any, flags: int) -> CodePoints:
     """What an item that matches one character matches."""
     listed: CodePoints
     if op == "ANY":
@@ -196,15 +216,13 @@ def _characters(op: str, argument: Any, flags: int, within: CodePoints) -> CodeP
     else:
         negated, listed = op == "NOT_LITERAL", ((argument, argument),)
     if flags & re.IGNORECASE and listed:
-        matcher = re.compile(f"[{_members(listed)}]", flags & (re.IGNORECASE | re.ASCII))
+        matcher = re.compile(f"[{members(listed)}]", flags & (re.IGNORECASE | re.ASCII))
         listed = _union([*listed, *((ord(c), ord(c)) for c in matcher.findall(_cased()))])
-    banned = listed if negated else _complement(listed)
-    return _complement(_union([*banned, *_complement(within)]))
+    return without(ANY, listed if negated else complement(listed))
 
 
 @functools.lru_cache(1024)
-def _class(op: str, argument: Any, flags: int, within: CodePoints) -> str:
-    ranges = _characters(op, argument, flags, within)
+def rust_class(ranges: CodePoints) -> str:
     if not ranges:
         return NOTHING
     if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
@@ -219,7 +237,7 @@ def _ranges(kind: Any, item: Any, flags: int) -> CodePoints:
         return (item,)
     letter = item.name.split("_")[-1][0].lower()  # DIGIT, SPACE or WORD
     ranges = _category(letter, letter == "d" or bool(flags & re.ASCII))
-    return _complement(ranges) if "NOT" in item.name else ranges
+    return complement(ranges) if "NOT" in item.name else ranges
 
 
 @functools.cache
@@ -258,12 +276,17 @@ def _union(ranges: Iterable[tuple[int, int]]) -> CodePoints:
     return tuple(merged)
 
 
-def _complement(ranges: CodePoints) -> CodePoints:
+@functools.lru_cache(1024)
+def without(ranges: CodePoints, banned: CodePoints) -> CodePoints:
+    return complement(_union([*complement(ranges), *banned]))
+
+
+def complement(ranges: CodePoints) -> CodePoints:
     gaps = itertools.pairwise([(-1, -1), *ranges, (0x110000, 0x110000)])
     return tuple((left + 1, right - 1) for (_, left), (right, _) in gaps if right - left > 1)
 
 
-def _members(ranges: CodePoints) -> str:
+def members(ranges: CodePoints) -> str:
     return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
 
 

@@ -16,6 +16,7 @@ from .json_spans import is_number, spans
 from .logspace import exp_or_inf
 from .ranking import NOT_NULL, Ranking, brief, not_among
 from .tokens import Token, Usage
+from .truncation import why_cut_short
 
 
 def _total(logs: Iterable[float | None]) -> float:
@@ -49,11 +50,7 @@ class Completion:
     def value(self) -> Any:
         """The text parsed as the output type. Raises `TruncatedError` if it was cut short."""
         if self.truncated:
-            raise TruncatedError(
-                f"the output was cut short after {len(self.tokens)} tokens, at "
-                f'{self.text[-40:]!r}; raise max_tokens or pass on_limit="close"',
-                self,
-            )
+            raise TruncatedError(why_cut_short(self.tokens), self)
         return self._value
 
     @property
@@ -98,9 +95,12 @@ class Completion:
             # A lone space that the model chose over ` -` or ` null` has decided part of the value.
             if first and steps[first - 1].text.isspace() and not steps[first - 1].forced:
                 first -= 1
-            tokens = steps[first : bisect.bisect_left(starts, end + is_number(source))]
-            ranking = self._field_rankings.get(pointer)
-            fields[pointer] = Field(json.loads(source, strict=False), (start, end), tokens, ranking)
+            stop = bisect.bisect_left(starts, end + is_number(source))
+            # A token that ends at the quote may have been meant to open a quotation in the string.
+            is_open = source[0] == '"' and ends[stop - 1] == end
+            following = steps[stop : stop + is_open]
+            value, ranking = json.loads(source, strict=False), self._field_rankings.get(pointer)
+            fields[pointer] = Field(value, (start, end), steps[first:stop], ranking, following)
         return fields
 
     def to_dict(self) -> dict[str, Any]:
@@ -138,6 +138,8 @@ class Field:
     span: tuple[int, int]
     tokens: tuple[Token, ...]
     alternatives: Ranking | None
+    # The token after a string's closing quote, which shows whether the model meant it to close.
+    _following: tuple[Token, ...] = ()
 
     @property
     def logprob(self) -> float:
@@ -170,8 +172,8 @@ class Field:
 
     @property
     def min_allowed_mass(self) -> float:
-        """Low when the model wanted something that the schema forbids."""
-        return min(token.allowed_mass or 0.0 for token in self.tokens)
+        """Low when the model wanted something that the schema forbids, or wanted to go on."""
+        return min(token.allowed_mass or 0.0 for token in self.tokens + self._following)
 
     def __repr__(self) -> str:
         return f"Field({brief(self.value)}, probability={self.probability:.3f})"

@@ -1,5 +1,6 @@
 """The Python types that are written as JSON, and their schemas."""
 
+import collections.abc
 import inspect
 import sys
 import types
@@ -38,7 +39,7 @@ def json_type(kind: Any) -> JsonType | None:
         return JsonType(kind.schema)
     if utils.is_genson_schema_builder(kind):
         return JsonType(kind.to_schema())
-    is_class = utils.is_pydantic_model(kind) or utils.is_dataclass(kind) or _is_bounded(kind)
+    is_class = utils.is_pydantic_model(kind) or utils.is_dataclass(kind) or _needs_schema(kind)
     is_class = is_class or utils.is_typed_dict(kind) or typing.is_typeddict(kind)
     is_function = utils.is_callable(kind) and not typing.get_origin(kind)
     is_function = is_function and type(kind).__module__ != "typing"
@@ -114,11 +115,12 @@ def _is_key(path: object) -> bool:
     return isinstance(path, list) and len(path) == 1 and isinstance(path[0], str)
 
 
-def _is_bounded(kind: object) -> bool:
-    """Outlines drops the bounds in `Annotated[int, Field(le=5)]`. Their schema keeps them."""
-    if typing.get_origin(kind) is typing.Annotated:
+def _needs_schema(kind: object) -> bool:
+    """Outlines has no sets, and drops the bounds in `Annotated[int, Field(le=5)]`."""
+    origin = typing.get_origin(kind) or kind
+    if any(origin is each for each in (typing.Annotated, set, frozenset, collections.abc.Set)):
         return True
-    return not utils.is_literal(kind) and any(map(_is_bounded, typing.get_args(kind)))
+    return not utils.is_literal(kind) and any(map(_needs_schema, typing.get_args(kind)))
 
 
 def backported(kind: Any, enclosing: tuple[Any, ...] = ()) -> Any:

@@ -1,15 +1,14 @@
 """Terms of Outlines' regex DSL, as a Rust regex or, when they hold schemas, a Lark grammar."""
 
-import json
 from collections.abc import Callable
-from typing import Any
 
-from outlines import grammars
+from outlines import grammars, types
 from outlines.types import dsl
 
 from ... import limits
 from ...errors import ConstraintError
 from .. import regexes
+from ..schema.numbers import MAGNITUDE
 from .json_types import backported
 
 
@@ -27,6 +26,8 @@ def contains_schema(term: dsl.Term) -> bool:
 
 def to_rust(term: dsl.Term) -> str:
     """Each pattern is translated on its own, so its flags and anchors stay its own."""
+    if term is types.number:  # Its own pattern has endless digits, and numbers beyond any float.
+        return f"[+-]?(?:{MAGNITUDE})"
     if isinstance(term, dsl.Regex):
         return regexes.to_rust(term.pattern)
     if isinstance(term, dsl.String):
@@ -38,19 +39,13 @@ def samples(term: dsl.Term) -> list[str]:
     return regexes.samples(term.pattern if isinstance(term, dsl.Regex) else dsl.to_regex(term))
 
 
-def to_lark(term: dsl.Term, embed: Callable[[dsl.Term], dict[str, Any]]) -> str:
-    """`embed` gives the schema that llguidance is to enforce for a JSON term."""
-    rules: dict[str, str] = {}
-
-    def expression(term: dsl.Term) -> str:
-        if _is_schema(term):
-            return rules.setdefault(f"%json {json.dumps(embed(term))}", f"json{len(rules)}")
-        if not contains_schema(term):
-            return f"/{to_rust(term)}/"
-        return _combine(term, [f"({expression(child)})" for child in children(term)], " ")
-
-    start = expression(term)
-    return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in rules.items())])
+def to_lark(term: dsl.Term, rule_of: Callable[[dsl.Term], str]) -> str:
+    """An expression for `term`. `rule_of` names the rule for a JSON term within it."""
+    if _is_schema(term):
+        return rule_of(term)
+    if not contains_schema(term):
+        return f"/{to_rust(term)}/"
+    return _combine(term, [f"({to_lark(child, rule_of)})" for child in children(term)], " ")
 
 
 def _is_schema(term: dsl.Term) -> bool:

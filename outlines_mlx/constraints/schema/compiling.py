@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,16 @@ from ... import limits
 from ...errors import ConstraintError, warn
 from ...results.json_spans import pointer_to
 from .. import regexes
-from ..backends.llguidance.keywords import Maskable
-from ..backends.llguidance.matcher import Grammar, problem_with
+from ..backends.llguidance.matcher import Grammar
 from ..constraint import Violation
 from ..python_types.json_types import JsonType
-from .relaxing import ExtraKeys, Relaxation
-from .validation import KEYWORDS, Validator
+from .cases import Simplifier
+from .dialects import Document, Node
+from .drafts import KEYWORDS
+from .grammar import SchemaGrammar
+from .objects import REPEATED_KEYS
+from .rules import Rules
+from .validation import Validator
 
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
 # The parts of Pydantic that check no more than their JSON Schema says.
@@ -37,19 +41,53 @@ class JsonStyle:
     whitespace_pattern: str | None = None
 
 
-@dataclass(frozen=True)
 class CompiledSchema:
-    # What llguidance is to enforce, with its options inside.
-    masked: dict[str, Any]
-    parse: Callable[[str], Any]
-    checked_afterwards: tuple[str, ...]
+    """The names of its `rules` begin with `prefix`. `start` is the rule of the whole document."""
+
+    def __init__(self, kind: JsonType, style: JsonStyle, prefix: str = "json") -> None:
+        schema = load_schema(kind.schema)
+        whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
+        try:
+            document = Document(schema)
+            self._validator = Validator(document)
+            simplifier = Simplifier(document, self._validator)
+            grammar = SchemaGrammar(simplifier, Rules(prefix, whitespace), style.extra_keys)
+            self.start = grammar.write((document.root,))
+        except RecursionError:
+            raise ConstraintError("the schema's $ref chain is too long") from None
+        if (
+            isinstance(schema, dict)
+            and KEYWORDS.isdisjoint(schema)
+            and schema.keys() - _ANNOTATIONS
+        ):
+            warn(
+                "the schema has no keyword such as type or properties, so it allows any JSON; "
+                'of a tool or a response format, pass the "parameters" or the "schema"'
+            )
+        if kind.adapter and _has_validators(kind.adapter.core_schema):
+            grammar.unmasked.add("validators")
+        self.rules = grammar.rules
+        self.checked_afterwards = tuple(sorted(grammar.unmasked))
+        self._kind = kind
+        self._patterns = list(grammar.patterns)
+        self._root = document.root
+        while isinstance(self._root, Node) and "$ref" in self._root:
+            self._root = document.targets[self._root["$ref"]]
+
+    def parse(self, text: str) -> Any:
+        document = self._validator.parse(text, REPEATED_KEYS in self.checked_afterwards)
+        try:
+            value = self._kind.adapter.validate_json(text) if self._kind.adapter else document
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            pointer = pointer_to(first["loc"])
+            where = pointer or "the root"
+            raise Violation(f"a validator fails at {where}: {first['msg']}", pointer) from None
+        return value if self._kind.makes_value else document
 
     def choices(self) -> dict[str, Any]:
         """Text to value, if the whole document is one of an `enum` of scalars."""
-        root = self.masked
-        while "$ref" in root and isinstance(target := self._definition(root["$ref"]), dict):
-            root = target
-        members = root.get("enum", ())
+        members = self._root.get("enum", ()) if isinstance(self._root, Node) else ()
         choices = {}
         if not any(isinstance(member, dict | list) for member in members):
             for text in (json.dumps(member, ensure_ascii=False) for member in members):
@@ -59,18 +97,26 @@ class CompiledSchema:
 
     @functools.cached_property
     def grammar(self) -> Grammar:
-        return Grammar(LLMatcher.grammar_from_json_schema(self.masked), "schema", self.samples)
-
-    def _definition(self, reference: str) -> Any:
-        return self.masked["$defs"][reference.rpartition("/")[2]]
+        return grammar_around([self], self.start, "schema", is_json=True)
 
     def samples(self) -> list[str]:
         """Strings that match the schema's patterns, as JSON writes them between quotes."""
-        patterns = (node.get("pattern") for node in _objects_in(self.masked))
-        texts = (
-            text for each in patterns if isinstance(each, str) for text in regexes.samples(each)
-        )
+        texts = (text for pattern in self._patterns for text in regexes.samples(pattern))
         return [json.dumps(text, ensure_ascii=False)[1:-1] for text in texts]
+
+
+def grammar_around(schemas: list[CompiledSchema], start: str, what: str, is_json: bool) -> Grammar:
+    """The grammar of the Lark expression `start`, which uses the rules of `schemas`."""
+
+    def text(hinted: bool) -> str:
+        parts = [f"start: {start}", *(each.rules.text(hinted) for each in schemas)]
+        return LLMatcher.grammar_from_lark("\n".join(parts))
+
+    def samples() -> list[str]:
+        return [sample for each in schemas for sample in each.samples()]
+
+    hinted = Grammar(lambda: text(True), what, samples) if is_json else None
+    return Grammar(text(False), what, samples, hinted=hinted)
 
 
 def load_schema(schema: Any) -> Any:
@@ -93,64 +139,6 @@ def load_schema(schema: Any) -> Any:
     return loaded
 
 
-def compile_schema(kind: JsonType, style: JsonStyle) -> CompiledSchema:
-    schema, adapter = load_schema(kind.schema), kind.adapter
-    validator = Validator(schema)
-    if isinstance(schema, dict) and KEYWORDS.isdisjoint(schema) and schema.keys() - _ANNOTATIONS:
-        warn(
-            "the schema has no keyword such as type or properties, so it allows any JSON; "
-            'of a tool or a response format, pass the "parameters" or the "schema"'
-        )
-    masked, afterwards = _strongest_mask(schema, validator, style)
-    if adapter and _has_validators(adapter.core_schema):
-        afterwards.add("validators")
-
-    def parse(text: str) -> Any:
-        document = validator.parse(text)
-        try:
-            value = adapter.validate_json(text) if adapter else document
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            pointer = pointer_to(first["loc"])
-            where = pointer or "the root"
-            raise Violation(f"a validator fails at {where}: {first['msg']}", pointer) from None
-        return value if kind.makes_value else document
-
-    return CompiledSchema(masked, parse, tuple(sorted(afterwards)))
-
-
-def _strongest_mask(schema: Any, validator: Validator, style: JsonStyle) -> tuple[Any, set[str]]:
-    """Give up one keyword after another until llguidance takes the schema."""
-    can_mask = Maskable(_objects_in(schema))
-    given_up = can_mask.given_up
-    keys = ExtraKeys.OPEN if style.extra_keys else ExtraKeys.CLOSED
-
-    while True:
-        try:
-            relaxed = Relaxation(schema, validator.specification, keys, can_mask)
-        except RecursionError:
-            raise ConstraintError("the schema's $ref chain is too long") from None
-        if relaxed.schema is False:
-            raise ConstraintError("nothing can satisfy the schema false")
-        options = _layout(style.whitespace_pattern) | {"coerce_one_of": "oneOf" in given_up}
-        masked = ({} if relaxed.schema is True else relaxed.schema) | {"x-guidance": options}
-        problem = problem_with(LLMatcher.grammar_from_json_schema(masked))
-        if not problem:
-            return masked, relaxed.dropped | (given_up & {"oneOf"})
-        if not can_mask.give_up_on(problem):
-            if "Unsatisfiable" in problem:
-                raise ConstraintError(f"nothing can satisfy the schema: {problem}")
-            raise ConstraintError(f"the schema cannot be compiled: {problem}")
-
-
-def _layout(whitespace_pattern: str | None) -> dict[str, Any]:
-    if whitespace_pattern is None:
-        return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    if not whitespace_pattern:
-        return {"whitespace_flexible": False}
-    return {"whitespace_pattern": whitespace_regex(whitespace_pattern)}
-
-
 def whitespace_regex(pattern: str) -> str:
     rust = regexes.to_rust(pattern, within=regexes.JSON_WHITESPACE)
     if regexes.NOTHING in rust:
@@ -164,10 +152,16 @@ def _has_validators(core_schema: Any) -> bool:
         node["type"] not in _SCHEMA_SAYS_ALL
         or node.get("post_init")
         or node.get("custom_init")
-        or node.get("keys_schema", {"type": "str"})["type"] not in ("str", "any")
+        or not _are_strings(node.get("keys_schema", {"type": "str"}))
         for node in _objects_in(core_schema, skip=("serialization", "metadata"))
         if isinstance(node.get("type"), str)
     )
+
+
+def _are_strings(keys: dict[str, Any]) -> bool:
+    """Pydantic converts other keys from their text, and its schema does not say which it can."""
+    listed = keys.get("expected") or [each.value for each in keys.get("members", ())]
+    return keys["type"] in ("str", "any") or {type(each) for each in listed} == {str}
 
 
 def _objects_in(tree: Any, skip: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,5 @@
-"""Checking a schema, and a finished document against all of it."""
+"""Checking a value against all of a schema."""
 
-import functools
 import json
 import math
 from collections.abc import Iterator
@@ -9,43 +8,29 @@ from typing import Any
 
 import jsonschema
 import referencing
-import referencing.jsonschema
-import regex
-from llguidance import LLMatcher
 
-from ...errors import ConstraintError
 from ...results.json_spans import pointer_to
-from ..backends.llguidance.keywords import FORMATS
-from ..backends.llguidance.matcher import Grammar
-from ..constraint import Violation, matches
-
-# For a schema that names no draft: the newest under which it is well-formed.
-_DRAFTS = (
-    jsonschema.Draft202012Validator,
-    jsonschema.Draft7Validator,
-    jsonschema.Draft4Validator,
-)
-KEYWORDS = frozenset(name for draft in _DRAFTS for name in draft.VALIDATORS)
-_PATTERN_TIMEOUT_S = 1.0
+from ..constraint import Violation
+from . import patterns
+from .dialects import DEPENDENCIES, Document, Schema
+from .formats import FORMATS
 
 
 class Validator:
-    def __init__(self, schema: Any) -> None:
-        draft = _draft_of(schema)
-        self.specification = referencing.jsonschema.specification_with(
-            draft.ID_OF(draft.META_SCHEMA)
-        )
-        if isinstance(schema, dict):
-            # With `$schema` left in, a `$ref` to the root would switch back to the stock class.
-            schema = {key: value for key, value in schema.items() if key != "$schema"}
-        # An empty registry, because the default one fetches remote references.
-        self._validator = _exact(draft)(
-            schema, registry=referencing.Registry(), format_checker=_FORMAT_CHECKER
-        )
+    def __init__(self, document: Document) -> None:
+        definitions = {key.rpartition("/")[2]: each for key, each in document.targets.items()}
+        schema = {"allOf": [document.root], "$defs": definitions}
+        self._validator = _Dialect(schema, registry=referencing.Registry())
 
-    def parse(self, text: str) -> Any:
+    def allows(self, schema: Schema, value: object) -> bool:
+        """Whether `value` passes `schema`, which is a part of the document."""
+        return self._validator.evolve(schema=schema).is_valid(value)
+
+    def parse(self, text: str, repeats_keys: bool) -> Any:
+        """The document in `text`. `repeats_keys` says that the mask lets a listed key repeat."""
+        hook = _without_repeats if repeats_keys else None
         try:
-            document = json.loads(text)
+            document = json.loads(text, parse_float=_finite, object_pairs_hook=hook)
         except (ValueError, RecursionError) as unreadable:
             raise Violation(f"the output cannot be read as JSON: {unreadable}") from None
         try:
@@ -62,37 +47,29 @@ class Validator:
         raise Violation(message[:400], pointer_to(path))
 
 
-def _draft_of(schema: Any) -> Any:
-    declared = None
-    if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
-        declared = jsonschema.validators.validator_for(schema, default=None)
-    if declared is jsonschema.Draft3Validator:
-        raise ConstraintError("the schema's $schema is draft 3; use draft 4 or later")
-    errors = []
-    for draft in dict.fromkeys(filter(None, (declared, *_DRAFTS))):
-        error = next(draft(draft.META_SCHEMA).iter_errors(schema), None)
-        if error is None:
-            return draft
-        errors.append(jsonschema.exceptions.best_match([error]))
-    where = pointer_to(errors[0].absolute_path) or "the root"
-    raise ConstraintError(f"bad schema at {where}: {errors[0].message[:300]}")
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text:.40} is too large for a float")
+    return number
 
 
-@functools.cache
-def _exact(draft: Any) -> Any:
-    return jsonschema.validators.extend(draft, {"pattern": _pattern, "multipleOf": _multiple_of})
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise Violation("an object has the same key twice")
+    return members
 
 
-def _pattern(validator: object, pattern: str, value: object, schema: object) -> Iterator[Exception]:
-    r"""Schemas use `\p{L}`, which `re` lacks; and `re` cannot be stopped when it backtracks."""
-    try:
-        if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_TIMEOUT_S):
-            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
-    except TimeoutError:
-        raise ConstraintError(f"the pattern {pattern!r} takes too long to check") from None
+def _pattern(validator: object, pattern: str, value: object, _: object) -> Iterator[Exception]:
+    if isinstance(value, str) and not patterns.search(pattern, value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Exception]:
+def _format(validator: object, name: str, value: object, _: object) -> Iterator[Exception]:
+    if isinstance(value, str) and not patterns.search(FORMATS[name], value):
+        yield jsonschema.ValidationError(f"{value!r} is not a {name!r}")
+
+
+def _multiple_of(validator: Any, step: float, value: Any, _: object) -> Iterator[Exception]:
     """In decimal, as the mask counts: in binary, 0.07 is no multiple of 0.01."""
     if not validator.is_type(value, "number"):
         return
@@ -100,19 +77,8 @@ def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterat
         yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step!r}")
 
 
-def _has_format(grammar: Grammar, value: object) -> bool:
-    """Ask the mask engine, so that both sides agree on what a format means."""
-    if not isinstance(value, str):
-        return True
-    return matches(grammar, json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-
-
-def _format_checker() -> jsonschema.FormatChecker:
-    checker = jsonschema.FormatChecker(formats=())
-    for name in FORMATS:
-        text = LLMatcher.grammar_from_json_schema({"type": "string", "format": name})
-        checker.checks(name)(functools.partial(_has_format, Grammar(text, "format")))
-    return checker
-
-
-_FORMAT_CHECKER = _format_checker()
+_Dialect = jsonschema.validators.extend(
+    jsonschema.Draft202012Validator,
+    {"pattern": _pattern, "format": _format, "multipleOf": _multiple_of}
+    | dict.fromkeys(DEPENDENCIES, jsonschema.Draft202012Validator.VALIDATORS["dependentSchemas"]),
+)

@@ -89,8 +89,7 @@ class Writer:
         """Append the shortest valid ending, if there is one and the context has room for it."""
         written = bytes(self._written)
         tried = [data for text in rejected if (data := text.encode()).startswith(written)]
-        state = walks.state_after(source, written)
-        ending = shortest_ending(state, {data.removeprefix(written) for data in tried})
+        ending = shortest_ending(source, written, {data.removeprefix(written) for data in tried})
         if ending is None:
             return False
         vocabulary = self._task.vocabulary

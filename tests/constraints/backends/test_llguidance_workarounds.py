@@ -4,8 +4,9 @@ import json
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from outlines_mlx.constraints.backends.llguidance import keywords, matcher, ranges
+from outlines_mlx.constraints.backends.llguidance import matcher
 from outlines_mlx.tokens.vocabulary import BYTES, allows
 
 
@@ -19,63 +20,35 @@ def takes(schema, text):
     return state.try_consume_tokens(list(text.encode())) == len(text) and state.is_accepting()
 
 
-def error_on_the_way(schema, text):
-    state = plain(schema)
-    for byte in text.encode():
-        state.compute_bitmask()
-        state.consume_token(byte)
-    return state.get_error()
-
-
-@pytest.mark.parametrize(
-    ("bounds", "text", "is_valid"),
-    [
-        ({"minimum": 0, "maximum": 0.95}, "0.9", True),
-        ({"minimum": 0, "maximum": 1.05}, "1.0", True),
-        ({"exclusiveMinimum": 0, "maximum": 1}, "0.50", True),
-        ({"exclusiveMinimum": 0, "maximum": 0.5}, "0", False),
-    ],
-)
-def test_ranges_are_restated_because_it_misjudges_numbers_near_a_bound(bounds, text, is_valid):
-    schema = {"type": "number", **bounds}
-    assert takes(schema, text) != is_valid == takes(ranges.restate_range(schema), text)
-
-
-def test_extreme_numbers_are_kept_from_it_because_it_rounds_or_refuses_them():
-    odd = ranges.LARGEST_EXACT + 1
-    assert not takes({"const": odd}, str(odd))
-    assert not takes({"type": "integer", "maximum": odd}, str(odd))
-    assert plain({"type": "number", "minimum": 5e-324}).is_error()
+def lark(grammar):
+    return LLMatcher(matcher._tokenizer(BYTES), LLMatcher.grammar_from_lark(grammar), log_level=0)
 
 
 def test_large_steps_are_kept_from_it_because_its_remainders_overflow():
     assert not takes({"type": "integer", "multipleOf": 500_000_000}, "500000000")
 
 
-@pytest.mark.parametrize("name", keywords.FORMAT_PATTERNS)
-def test_a_format_has_a_pattern_because_it_lacks_the_format_or_the_calendar(name):
-    impossible = {"date": '"2023-02-29"', "date-time": '"2023-02-29T10:00:00Z"'}
-    schema = {"format": name}
-    assert takes(schema, impossible[name]) if name in impossible else plain(schema).is_error()
+def test_far_bounds_are_kept_from_it_because_it_counts_in_doubles():
+    assert not takes({"type": "integer", "maximum": 2**53 + 1}, str(2**53 + 1))
 
 
-@pytest.mark.parametrize(
-    ("schema", "keyword"),
-    [
-        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
-        ({"properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2}, "minProperties"),
-        ({"patternProperties": {"a": {}, "b": {}}}, "patternProperties"),
-        ({"multipleOf": 2**32}, "multipleOf"),
-    ],
-)
-def test_a_keyword_is_given_up_because_it_complains_of_some_uses(schema, keyword):
-    judge = keywords.Maskable([schema])
-    assert judge.give_up_on(plain(schema).get_error()) and keyword in judge.given_up
+def test_steps_that_divide_one_are_kept_from_it_because_it_forces_zeros():
+    assert not takes({"type": "number", "multipleOf": 0.25}, "0.5")
 
 
-def test_a_length_is_tried_out_because_it_compiles_what_it_cannot_follow():
-    words = {"type": "string", "maxLength": 3000, "pattern": r"^(\S+\s+){0,9}\S+$"}
-    assert not plain(words).is_error() and error_on_the_way(words, '"aaaa')
+def test_a_terminal_is_tried_out_because_it_compiles_what_it_cannot_follow():
+    words = r"/(\S+\s+){0,9}\S+/ & /.{0,3000}/"
+    assert not lark(f"start: T\nT: {words}").is_error() and matcher.try_out(words) == "too complex"
+
+
+def test_a_terminal_is_tried_out_because_it_leads_into_an_empty_one():
+    assert allows(lark('start: "x" T | "y"\nT: /a+/ & /b+/').compute_bitmask(), ord("x"))
+    assert matcher.try_out("/a+/ & /b+/") == "empty"
+
+
+def test_gbnf_is_not_left_to_its_converter_because_that_makes_greedy_terminals():
+    state = lark(gbnf_to_lark('root ::= many "ab"\nmany ::= "a"+'))
+    assert state.try_consume_tokens(list(b"aab")) < 3
 
 
 def test_every_call_is_checked_because_a_failed_matcher_looks_finished():

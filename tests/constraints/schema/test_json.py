@@ -17,7 +17,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, PastDate, create_model, field_validator
-from schema_helpers import accepts, object_of
+from schema_helpers import accepts, is_masked_in, object_of
 
 from outlines_mlx import ConstraintError, RejectedError, TruncatedError, TruncationWarning
 from outlines_mlx.constraints.constraint import language_of, matches
@@ -212,17 +212,14 @@ def test_recursion_and_old_drafts(model):
     ("schema", "keyword", "good", "bad"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems", [1, 2], [1, 1]),
-        ({"not": {"type": "string"}}, "not", 1, "a"),
-        ({"if": {"minimum": 5}, "then": {"multipleOf": 5}}, "if", 10, 7),
-        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf", 1, 3),
-        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired", {"a": 1, "b": 1}, {"a": 1}),
+        ({"not": {"multipleOf": 5}}, "not", 1, 10),
+        ({"if": {"multipleOf": 2}, "then": {"minimum": 5}}, "if", 3, 2),
+        ({"oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}, "oneOf", 2, 6),
         ({"type": "string", "pattern": "^(?!x)"}, "pattern", "ax", "xa"),
-        (
-            {"properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2},
-            "minProperties",
-            {"a": 1, "c": 1},
-            {"a": 1},
-        ),
+        ({"type": "object", "minProperties": 2}, "minProperties", {"a": 1, "c": 1}, {"a": 1}),
+        ({"contains": {"const": 1}, "maxContains": 1}, "contains", [1, 2], [1, 1]),
+        ({"propertyNames": {"pattern": "^(?!x)"}}, "propertyNames", {"a": 1}, {"x": 1}),
+        ({"prefixItems": [{}], "unevaluatedItems": False}, "unevaluatedItems", [1], [1, 2]),
     ],
 )
 def test_what_no_mask_can_enforce_is_listed_and_checked(model, schema, keyword, good, bad):
@@ -237,8 +234,9 @@ def test_disjoint_one_of_and_unknown_formats_need_no_check(model):
 
 
 def test_a_greedy_model_that_repeats_itself_is_steered_to_unique_items():
-    model = tiny.toy({"*": {"1": 0.9, "2": 0.05, "3": 0.02}})
-    items = {"type": "integer", "minimum": 1, "maximum": 9}
+    ends = {",": 0.5, "]": 0.5}
+    model = tiny.toy({"*": {"1": 0.9, "2": 0.05, "3": 0.02}} | dict.fromkeys("123", ends))
+    items = {"type": "integer", "minimum": 1, "maximum": 9999}  # Too many to mask.
     schema = {"type": "array", "items": items, "minItems": 3, "maxItems": 3, "uniqueItems": True}
     stream = model.stream_tokens("?", schema)
     assert "".join(token.text for token in stream) == stream.completion.text
@@ -293,6 +291,8 @@ def test_a_retry_changes_the_field_at_fault_and_not_what_follows_it(model):
         ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "refers to itself"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "nothing can satisfy"),
         ({"enum": []}, "nothing can satisfy"),
+        (object_of(a=object_of(b={"enum": [1], "minimum": 2})), "at /a/b, no value passes"),
+        (object_of(a={"$ref": "#"}), "requires itself at /a"),
         ({"type": "string", "pattern": "("}, "bad pattern"),
         ({"const": float("nan")}, "not JSON"),
         ({"$ref": 3}, "ref cannot be 3"),
@@ -439,12 +439,10 @@ def test_a_stream_waits_for_the_checks_built_into_pydantic():
     assert "".join(model.stream("?", kind, **options)) == model("?", kind, **options)
 
 
-def test_bounds_beyond_what_a_double_holds_are_checked_afterwards(model):
+def test_integers_beyond_what_a_double_holds_are_masked_exactly(model):
     constraint = model.compile({"type": "integer", "minimum": 0, "maximum": 2**64})
-    assert constraint.checked_afterwards == ("maximum",)
-    assert [accepts(constraint, n) for n in (-1, 2**64, 2**64 + 1)] == [False, True, False]
-    with pytest.raises(ConstraintError, match="beyond 2"):
-        model.compile({"const": 2**64 + 1})
+    assert [is_masked_in(constraint, n) for n in (-1, 2**64, 2**64 + 1)] == [False, True, False]
+    assert model.complete("?", {"const": 2**64 + 1}).value == 2**64 + 1
 
 
 @pytest.mark.parametrize(
@@ -486,12 +484,12 @@ def test_a_multiple_that_doubles_would_miss_is_found(model):
     assert model.complete("?", schema).value == 0.07
 
 
-def test_a_bound_of_very_many_digits_is_checked_afterwards(model):
+def test_a_bound_of_very_many_digits_is_masked(model):
     tiny = model.compile({"type": "number", "minimum": 5e-324})
-    assert tiny.checked_afterwards == ("minimum",) and accepts(tiny, 0.5) and not accepts(tiny, 0)
+    assert is_masked_in(tiny, 0.5) and not is_masked_in(tiny, 0)
     draft_4 = {"$schema": "http://json-schema.org/draft-04/schema#", "exclusiveMaximum": True}
     huge = model.compile(draft_4 | {"type": "number", "maximum": 1e300})
-    assert huge.checked_afterwards == ("maximum",) and accepts(huge, 1) and not accepts(huge, 1e300)
+    assert is_masked_in(huge, int(1e300) // 2) and not is_masked_in(huge, int(1e300))
 
 
 def test_a_text_too_complex_to_follow_is_not_called_invalid(model):

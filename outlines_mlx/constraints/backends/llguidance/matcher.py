@@ -6,15 +6,23 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Literal
 
 from cachetools import cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ....errors import ConstraintError
-from ....tokens.vocabulary import BYTES, Mask, Vocabulary, allows
+from ....tokens.vocabulary import BYTES, Mask, Vocabulary, allows, tokens_in
 from ...constraint import dead_end
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# An object takes a few parser items for each optional key, and GBNF takes some for each character.
+_LIMITS = LLParserLimits(
+    max_items_in_row=10_000,
+    initial_lexer_fuel=10_000_000,
+    step_max_items=5_000_000,
+    verbose_errors=False,
+)
+_TRIAL_BYTES = 16
 _MOST_SHORTCUTS = 512
 _TOKENS_PER_BUDGET = 64
 
@@ -27,6 +35,7 @@ class Grammar:
     """A grammar in llguidance's own format. `what` names it in errors.
 
     `samples` gives short strings that its regexes match, which help to end a text at its limit.
+    A grammar of JSON has a `hinted` twin for the same purpose, which `closing` describes.
     """
 
     def __init__(
@@ -35,7 +44,9 @@ class Grammar:
         what: str,
         samples: Callable[[], list[str]] = list,
         names_tokens: bool = False,
+        hinted: Grammar | None = None,
     ) -> None:
+        self.hinted = hinted
         self._names_tokens = names_tokens
         self._samples = samples
         self._text = text
@@ -112,9 +123,10 @@ class _GrammarState:
         consumed = self._matcher.try_consume_tokens([token]) == 1
         self._raise_if_failed()
         if not consumed:
-            # Past its limits the lexer refuses every token. Only `consume_token` tells why.
+            # Past its limits the lexer refuses every token. Only a mask tells why.
             probe = self._matcher.deep_copy()
-            if not probe.consume_token(token) and probe.get_error().startswith("lexer"):
+            probe.compute_bitmask()
+            if probe.get_error().startswith("lexer"):
                 raise self._grammar.failure(probe.get_error())
         return consumed
 
@@ -129,10 +141,23 @@ class _GrammarState:
         return _GrammarState(self._grammar, self._matcher.deep_copy(), self._vocabulary)
 
 
-def problem_with(grammar: str) -> str:
-    """Why llguidance refuses a grammar that names no control token; "" if it does not."""
-    matcher = LLMatcher(_tokenizer(BYTES), grammar, log_level=0, limits=_LIMITS)
-    return _one_line(matcher.get_error()) if matcher.is_error() else ""
+@functools.lru_cache(128)
+def try_out(terminal: str) -> Literal["fine", "empty", "too complex"]:
+    """Whether a Lark terminal can be followed, which compiling it does not show.
+
+    It gets llguidance's own, smaller budgets, since it is to be one of many in a grammar.
+    """
+    grammar = LLMatcher.grammar_from_lark(f"start: TRIED\nTRIED: {terminal}")
+    matcher = LLMatcher(_tokenizer(BYTES), grammar, log_level=0)
+    for count in range(_TRIAL_BYTES):
+        options = [byte for byte in tokens_in(matcher.compute_bitmask()) if byte < 256]
+        if matcher.is_error():
+            is_empty = not count and matcher.get_error().startswith("NoExtension")
+            return "empty" if is_empty else "too complex"
+        if not options:
+            break
+        matcher.consume_token(max(options, key=lambda byte: bytes([byte]).isalnum()))
+    return "fine"
 
 
 def _one_line(message: str) -> str:

@@ -1,0 +1,107 @@
+"""The `pattern` of a schema: as Python checks it, and as a regex for a string written in JSON."""
+
+import functools
+import json
+import re
+
+import regex
+
+from ... import limits
+from ...errors import ConstraintError
+from .. import regexes
+from ..regexes import CodePoints
+
+_TIMEOUT_S = 1.0
+_SPACE = r"\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+_MEMBERS = {"d": "0-9", "w": "0-9A-Z_a-z", "s": _SPACE}
+_OUTSIDE_CLASSES = {"$": r"\Z", r"\b": r"(?a:\b)", r"\B": r"(?a:\B)"}
+_ESCAPED: CodePoints = ((0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")))
+
+# One character of a string. Only what JSON cannot hold as itself is written as an escape.
+CHARACTER = r'(?:[^"\\\x00-\x1F]|\\(?:["\\bfnrt]|u00[01][0-9a-fA-F]))'
+STRING = f'/"{CHARACTER}*"/'
+
+
+@functools.lru_cache(128)
+def _to_python(pattern: str) -> str:
+    r"""In a schema, `\d`, `\w` and `\b` are ASCII, and `$` does not match before a line break."""
+    parts = []
+    for piece, in_class in regexes.pieces(pattern):
+        if piece[0] == "\\" and piece[1:].lower() in _MEMBERS:
+            members = _MEMBERS[piece[1].lower()]
+            if piece[1].isupper():
+                members = _all_but(members)
+            piece = members if in_class else f"[{members}]"
+        elif not in_class:
+            piece = _OUTSIDE_CLASSES.get(piece, piece)
+        parts.append(piece)
+    limits.EXPANDED_REGEX_SIZE.check(sum(map(len, parts)))
+    return "".join(parts)
+
+
+@functools.cache
+def _all_but(members: str) -> str:
+    return regexes.members(regexes.code_points(f"[^{members}]"))
+
+
+def check(pattern: str) -> None:
+    if not terminal(pattern):
+        try:
+            regex.compile(_to_python(pattern))
+        except (regex.error, RecursionError) as error:
+            raise ConstraintError(f"bad pattern {pattern[:80]!r} in the schema: {error}") from None
+
+
+def for_keys(pattern: str) -> str:
+    """A key of `patternProperties` in the syntax of `re`, which jsonschema matches keys with."""
+    try:
+        return re.compile(regexes.to_python(_to_python(pattern))).pattern
+    except (re.error, OverflowError) as error:
+        raise ConstraintError(f"bad patternProperties {pattern!r}: {error}") from None
+
+
+def search(pattern: str, text: str) -> bool:
+    r"""Schemas use `\p{L}`, which `re` lacks; and `re` cannot be stopped when it backtracks."""
+    try:
+        return bool(regex.search(_to_python(pattern), text, timeout=_TIMEOUT_S))
+    except TimeoutError:
+        raise ConstraintError(f"the pattern {pattern!r} takes too long to check") from None
+
+
+@functools.lru_cache(128)
+def terminal(pattern: str) -> str | None:
+    """Lark for the JSON strings in which `pattern` is found. None if no mask can follow it."""
+    try:
+        tree = regexes.parse(_to_python(pattern))
+        anchors = [argument.name if op.name == "AT" else "" for op, argument in tree] or [""]
+        first, last = anchors[0].startswith("AT_BEGINNING"), anchors[-1].startswith("AT_END")
+        # An anchor inside a branch matches the quote at that end of the string.
+        translator = regexes.Translator(_spell, anchor='"')
+        body = translator.sequence(tree, tree.state.flags, first, last)
+    except ConstraintError:
+        return None
+    before = '"' if first else f'"{CHARACTER}*'
+    after = '"' if last else f'{CHARACTER}*"'
+    if not translator.wrote_anchor:
+        return f"/{before}{body}{after}/"
+    return f"(/(?:{before})?{body}(?:{after})?/ & {STRING})"
+
+
+def literal(text: str) -> str:
+    """Lark for every spelling of `text` as a JSON string."""
+    if text.isprintable():
+        return json.dumps(json.dumps(text, ensure_ascii=False))
+    return '/"{}"/'.format("".join(_spell(((ord(char), ord(char)),)) for char in text))
+
+
+@functools.lru_cache(1024)
+def _spell(characters: CodePoints) -> str:
+    """A regex for one of the `characters` as JSON writes it."""
+    options = [regexes.rust_class(regexes.without(characters, _ESCAPED))]
+    for low, high in regexes.without(characters, regexes.complement(_ESCAPED)):
+        for code in range(low, high + 1):
+            if len(short := json.dumps(chr(code))[1:-1]) == 2:
+                options.append(regexes.literal(short))
+            if code < 0x20:
+                options.append(rf"\\u00{code >> 4}[{code & 15:x}{code & 15:X}]")
+    return f"(?:{'|'.join(options)})" if options[1:] else options[0]

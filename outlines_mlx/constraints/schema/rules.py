@@ -1,0 +1,96 @@
+"""A Lark grammar in the making, and JSON's punctuation in it."""
+
+import functools
+import json
+from collections.abc import Iterable
+
+from .. import regexes
+from ..closing import HINT
+
+# llguidance lets a rule carry one number of this many bits, and pick alternatives by it.
+BITS = 64
+
+
+class Rules:
+    """Every name starts with `prefix`, so that several grammars can be joined.
+
+    `whitespace` is a Rust regex for what may stand between two JSON tokens. With None, there is
+    one space after a comma or a colon, and none elsewhere.
+    """
+
+    def __init__(self, prefix: str, whitespace: str | None) -> None:
+        self._bodies: dict[str, str] = {}
+        self._required_keys: dict[str, str] = {}  # By the name of their terminal.
+        self._prefix = prefix
+        self._names: dict[tuple[str, bool], str] = {}
+        self._count = 0
+        # The lexer is greedy, so whitespace is part of the punctuation beside it.
+        gap = f"(?:{whitespace})?" if whitespace else ""
+        space = " " if whitespace is None else gap
+        self.comma, self.colon = (self.terminal(f"/{gap}{mark}{space}/") for mark in ",:")
+        self._brackets = {
+            kind: tuple(self.terminal(f"/{each}/") for each in (a + gap, gap + b, a + gap + b))
+            for kind, a, b in (("array", r"\[", r"\]"), ("object", r"\{", r"\}"))
+        }
+
+    def brackets(self, kind: str) -> tuple[str, ...]:
+        """The opening and the closing bracket of an "array" or an "object", and an empty one."""
+        return self._brackets[kind]
+
+    def name(self) -> str:
+        self._count += 1
+        return f"{self._prefix}_{self._count}"
+
+    def define(self, name: str, options: Iterable[str]) -> None:
+        self._bodies[name] = "\n  | ".join(options)
+
+    def text(self, hinted: bool) -> str:
+        """All the rules. If `hinted`, a required key may hold one `HINT` between its quotes."""
+        hints = {name: _hinted(key) for name, key in self._required_keys.items() if hinted}
+        return "\n".join(f"{name}: {body}" for name, body in (self._bodies | hints).items())
+
+    def required_key(self, key: str) -> str:
+        self._required_keys[name := self.terminal(self.constant(key))] = key
+        return name
+
+    def numbered(self, options: Iterable[str]) -> str:
+        """A new rule that carries a number. Its `options` may be guarded by conditions on it."""
+        self.define(f"{(name := self.name())}::_", options)
+        return name
+
+    def rule(self, *options: str) -> str:
+        return self._named(" | ".join(options), is_terminal=False)
+
+    def terminal(self, expression: str) -> str:
+        return self._named(expression, is_terminal=True)
+
+    def _named(self, expression: str, is_terminal: bool) -> str:
+        if (key := (expression, is_terminal)) not in self._names:
+            self._names[key] = self.name().upper() if is_terminal else self.name()
+            self.define(self._names[key], [expression])
+        return self._names[key]
+
+    def constant(self, value: object) -> str:
+        """An expression for just this value."""
+        if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
+            return f'("{int(value)}" | "{value}")'
+        if not isinstance(value, list | dict):
+            return json.dumps(json.dumps(value, ensure_ascii=False))
+        opening, closing, empty = self.brackets("array" if isinstance(value, list) else "object")
+        if isinstance(value, dict):
+            parts = [
+                f"{self.constant(k)} {self.colon} {self.constant(v)}" for k, v in value.items()
+            ]
+        else:
+            parts = [self.constant(each) for each in value]
+        return f"{opening} {f' {self.comma} '.join(parts)} {closing}" if parts else empty
+
+
+def _hinted(key: str) -> str:
+    hint = regexes.literal(HINT.decode())
+    anywhere = f"{hint}?".join(map(regexes.literal, json.dumps(key, ensure_ascii=False)))
+    return f"/{anywhere}/ & /[^{hint}]*{hint}?[^{hint}]*/"
+
+
+def all_of(conditions: list[str]) -> str:
+    return functools.reduce("and({}, {})".format, conditions) if conditions else "true"
