@@ -18,6 +18,7 @@ from .. import limits
 from ..errors import ConstraintError
 
 CodePoints = tuple[tuple[int, int], ...]  # Ranges, with both ends included.
+_Items = list[tuple[Any, Any]]  # A part of a parsed pattern: `re`'s opcodes and their arguments.
 
 ANY: CodePoints = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 JSON_WHITESPACE: CodePoints = ((9, 10), (13, 13), (32, 32))
@@ -43,8 +44,8 @@ _PIECE = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\.|\[:\^?\w+:\]|\[\^?\]?|\(\?<(?=\
 
 def to_rust(pattern: str, within: CodePoints = ANY) -> str:
     """A Rust regex for the strings that `pattern` matches in full, of characters `within`."""
-    tree = parse(pattern)
-    translator = Translator(lambda characters: rust_class(without(characters, complement(within))))
+    tree = _parse(pattern)
+    translator = _Translator(lambda characters: rust_class(without(characters, complement(within))))
     text = translator.sequence(tree, tree.state.flags, first=True, last=True)
     limits.SHORTEST_MATCH.check(tree.getwidth()[0])  # Nested repetitions multiply.
     return text or "(?:)"
@@ -64,7 +65,7 @@ def literal_alternatives(pattern: str) -> list[str] | None:
     if re.search(r"[\\\[{*+?.]|[^(|]\(|\)[^)|]", shape):
         return None
     to_rust(pattern)  # Refuses a misplaced anchor.
-    return list(dict.fromkeys(_strings(parse(pattern))))
+    return list(dict.fromkeys(_strings(_parse(pattern))))
 
 
 def _strings(items: _parser.SubPattern) -> list[str]:
@@ -84,7 +85,7 @@ def _strings(items: _parser.SubPattern) -> list[str]:
 def samples(pattern: str) -> list[str]:
     """A few short strings that the pattern is likely to match, through different branches."""
     try:
-        return _samples(parse(pattern))
+        return _samples(_parse(pattern))
     except ConstraintError:
         return []
 
@@ -108,7 +109,7 @@ def _samples(items: _parser.SubPattern) -> list[str]:
     return texts
 
 
-def parse(pattern: str) -> _parser.SubPattern:
+def _parse(pattern: str) -> _parser.SubPattern:
     if not isinstance(pattern, str):
         raise ConstraintError(f"a regex must be a str, not {type(pattern).__name__}")
     limits.REGEX_SIZE.check(len(pattern))
@@ -148,16 +149,56 @@ def to_python(pattern: str) -> str:
     return "".join(parts)
 
 
-class Translator:
-    """`spell` writes a class of characters. `anchor` is written for one that is not at an end."""
+def to_rust_search(pattern: str, spell: Callable[[CodePoints], str]) -> str:
+    """A Rust regex for the strings in which `pattern` is found. `spell` writes each class."""
+    tree = _parse(pattern)
+    items = _unanchored(_unanchored(list(tree), at_start=True), at_start=False)
+    return _Translator(spell).sequence(items, tree.state.flags, first=True, last=True)
 
-    def __init__(self, spell: Callable[[CodePoints], str], anchor: str | None = None) -> None:
-        self.wrote_anchor = False
+
+def _unanchored(items: _Items, at_start: bool) -> _Items:
+    """`items` with any text at one end, in each branch that has no anchor there."""
+    anchor = "AT_BEGINNING" if at_start else "AT_END"
+    edge, rest = (items[:1], items[1:]) if at_start else (items[-1:], items[:-1])
+    if not _has_anchor(edge, anchor):
+        anything = list(_parse("(?s:.*)"))
+        return anything + items if at_start else items + anything
+    ((op, argument),) = edge
+    if op.name == "SUBPATTERN":
+        edge = [(op, (*argument[:3], _unanchored(list(argument[3]), at_start)))]
+    elif op.name != "AT":
+        branches = [_unanchored(each, at_start) for each in _branches(op.name, argument)]
+        edge = [(_parser.BRANCH, (None, branches))]
+    return edge + rest if at_start else rest + edge
+
+
+def _has_anchor(items: _Items, anchor: str) -> bool:
+    return any(
+        argument.name.startswith(anchor)
+        if op.name == "AT"
+        else any(_has_anchor(each, anchor) for each in _branches(op.name, argument))
+        for op, argument in items
+    )
+
+
+def _branches(op: str, argument: Any) -> list[_Items]:
+    """The alternatives of a group that matches at most once. Other items have none."""
+    if op == "SUBPATTERN":
+        return [list(argument[3])]
+    if op == "BRANCH":
+        return [list(each) for each in argument[1]]
+    is_optional = op in ("MAX_REPEAT", "MIN_REPEAT") and argument[:2] == (0, 1)
+    return [list(argument[2]), []] if is_optional else []
+
+
+class _Translator:
+    """`spell` writes a class of characters."""
+
+    def __init__(self, spell: Callable[[CodePoints], str]) -> None:
         self._spell = spell
-        self._anchor = anchor
         self._size = 0
 
-    def sequence(self, items: _parser.SubPattern, flags: int, first: bool, last: bool) -> str:
+    def sequence(self, items: _Items, flags: int, first: bool, last: bool) -> str:
         """`first` and `last`: nothing can be matched before, or after, these items."""
         solid = [index for index, (op, _) in enumerate(items) if op.name != "AT"] or [-1]
         head = solid[0] if solid[0] >= 0 else len(items)
@@ -184,9 +225,6 @@ class Translator:
             op = argument.name
             if (first and op.startswith("AT_BEGINNING")) or (last and op.startswith("AT_END")):
                 return ""
-            if self._anchor and op.startswith(("AT_BEGINNING", "AT_END")):
-                self.wrote_anchor = True
-                return self._anchor
         if op in _REFUSED:
             raise ConstraintError(f"the regex has {_REFUSED[op]}, which no mask can honour exactly")
         text = self._spell(_characters(op, _frozen(argument), flags))
@@ -200,7 +238,7 @@ def _frozen(argument: Any) -> Any:
 
 
 def code_points(character_class: str) -> CodePoints:
-    ((op, argument),) = parse(character_class)
+    ((op, argument),) = _parse(character_class)
     return _characters(op.name, _frozen(argument), 0)
 
 

@@ -8,8 +8,9 @@ _YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_FRACTION = r"(\.[0-9]{1,17})?"  # Its digits end, as those of a number do.
 # A leap second is the last of a day in UTC.
-_TIME = rf"({_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})|23:59:60(\.[0-9]+)?([zZ]|[+-]00:00))"
+_TIME = f"({_CLOCK}:[0-5][0-9]{_FRACTION}([zZ]|[+-]{_CLOCK})|23:59:60{_FRACTION}([zZ]|[+-]00:00))"
 _HOURS = "T(NH(NM(NS)?)?|NM(NS)?|NS)"
 _DURATION = f"P((NY(NM(ND)?)?|NM(ND)?|ND)({_HOURS})?|{_HOURS}|NW)".replace("N", "[0-9]+")
 

@@ -12,31 +12,57 @@ from .. import regexes
 from ..regexes import CodePoints
 
 _TIMEOUT_S = 1.0
-_SPACE = r"\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+_SPACE = r" \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\t-\r"
 _MEMBERS = {"d": "0-9", "w": "0-9A-Z_a-z", "s": _SPACE}
+# Pydantic's patterns may have these.
+_POSIX = {
+    "[:alnum:]": "0-9A-Za-z",
+    "[:alpha:]": "A-Za-z",
+    "[:ascii:]": r"\x00-\x7f",
+    "[:blank:]": r"\t -\x20",
+    "[:cntrl:]": r"\x7f\x00-\x1f",
+    "[:digit:]": "0-9",
+    "[:graph:]": "!-~",
+    "[:lower:]": "a-z",
+    "[:print:]": " -~",
+    "[:punct:]": r"!-/:-@\[-`{-~",
+    "[:space:]": r" \t-\r",
+    "[:upper:]": "A-Z",
+    "[:word:]": "0-9A-Z_a-z",
+    "[:xdigit:]": "0-9A-Fa-f",
+}
 _OUTSIDE_CLASSES = {"$": r"\Z", r"\b": r"(?a:\b)", r"\B": r"(?a:\B)"}
 _ESCAPED: CodePoints = ((0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")))
 
 # One character of a string. Only what JSON cannot hold as itself is written as an escape.
 CHARACTER = r'(?:[^"\\\x00-\x1F]|\\(?:["\\bfnrt]|u00[01][0-9a-fA-F]))'
-STRING = f'/"{CHARACTER}*"/'
 
 
 @functools.lru_cache(128)
 def _to_python(pattern: str) -> str:
     r"""In a schema, `\d`, `\w` and `\b` are ASCII, and `$` does not match before a line break."""
-    parts = []
+    parts: list[str] = []
     for piece, in_class in regexes.pieces(pattern):
-        if piece[0] == "\\" and piece[1:].lower() in _MEMBERS:
-            members = _MEMBERS[piece[1].lower()]
-            if piece[1].isupper():
-                members = _all_but(members)
-            piece = members if in_class else f"[{members}]"
-        elif not in_class:
-            piece = _OUTSIDE_CLASSES.get(piece, piece)
-        parts.append(piece)
+        if not (members := _members(piece)):
+            parts.append(piece if in_class else _OUTSIDE_CLASSES.get(piece, piece))
+        elif in_class:
+            if parts[-1] == "-":  # Beside a class, a hyphen makes no range.
+                parts[-1] = r"\-"
+            parts.append(members)
+        else:
+            parts.append(f"[{members}]")
     limits.EXPANDED_REGEX_SIZE.check(sum(map(len, parts)))
     return "".join(parts)
+
+
+def _members(piece: str) -> str | None:
+    r"""The characters of a named class such as `\w`, written for use in brackets.
+
+    Each ends in a range, so that a hyphen after it is literal.
+    """
+    if piece[0] != "\\" or piece[1:].lower() not in _MEMBERS:
+        return _POSIX.get(piece)
+    return _all_but(_MEMBERS[piece[1].lower()]) if piece[1].isupper() else _MEMBERS[piece[1]]
 
 
 @functools.cache
@@ -72,19 +98,9 @@ def search(pattern: str, text: str) -> bool:
 def terminal(pattern: str) -> str | None:
     """Lark for the JSON strings in which `pattern` is found. None if no mask can follow it."""
     try:
-        tree = regexes.parse(_to_python(pattern))
-        anchors = [argument.name if op.name == "AT" else "" for op, argument in tree] or [""]
-        first, last = anchors[0].startswith("AT_BEGINNING"), anchors[-1].startswith("AT_END")
-        # An anchor inside a branch matches the quote at that end of the string.
-        translator = regexes.Translator(_spell, anchor='"')
-        body = translator.sequence(tree, tree.state.flags, first, last)
+        return f'/"{regexes.to_rust_search(_to_python(pattern), _spell)}"/'
     except ConstraintError:
         return None
-    before = '"' if first else f'"{CHARACTER}*'
-    after = '"' if last else f'{CHARACTER}*"'
-    if not translator.wrote_anchor:
-        return f"/{before}{body}{after}/"
-    return f"(/(?:{before})?{body}(?:{after})?/ & {STRING})"
 
 
 def literal(text: str) -> str:
@@ -97,6 +113,8 @@ def literal(text: str) -> str:
 @functools.lru_cache(1024)
 def _spell(characters: CodePoints) -> str:
     """A regex for one of the `characters` as JSON writes it."""
+    if characters == regexes.ANY:
+        return CHARACTER
     options = [regexes.rust_class(regexes.without(characters, _ESCAPED))]
     for low, high in regexes.without(characters, regexes.complement(_ESCAPED)):
         for code in range(low, high + 1):

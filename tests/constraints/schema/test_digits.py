@@ -10,6 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from schema_helpers import is_masked_in, object_of
 
+from outlines_mlx import ConstraintError
+from outlines_mlx.constraints.constraint import language_of
+from outlines_mlx.constraints.walks import next_bytes, state_after
+
 NUMBER = {"type": "number"}
 
 
@@ -60,3 +64,13 @@ def test_a_bound_is_exact_to_the_last_digit(model, size, sign, side):
         is_inside = (number - bound) * inwards > 0
         assert is_masked_in(opened, number) == is_inside
         assert is_masked_in(closed, number) == (is_inside or number == bound)
+
+
+@pytest.mark.parametrize(
+    ("kind", "start"), [({"format": "time"}, '"10:15:00.'), (list[float], "[4."), (float, "4.")]
+)
+def test_other_fractions_end_too(model, kind, start):
+    source = language_of(model.compile(kind)).source
+    assert ord("0") in next_bytes(state_after(source, start.encode() + b"0" * 9))
+    with pytest.raises(ConstraintError, match="not the start"):
+        state_after(source, start.encode() + b"0" * 18)

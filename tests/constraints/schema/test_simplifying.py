@@ -4,6 +4,7 @@ import enum
 import itertools
 import json
 import random
+import re
 from typing import Literal
 
 import jsonschema
@@ -111,12 +112,36 @@ def test_what_is_listed_as_checked_is_checked_in_every_draft(model, draft, inner
         ({"pattern": r"^\W$"}, ["é", '"', "\n"], ["a", "_"]),
         ({"pattern": r"^[\w.]+\s\d$"}, ["a.\u20031"], ["é 1", "a ٣", "a 1\n"]),
         ({"pattern": "(^|,)a(,|$)"}, ["a", 'b",a', "a,b"], ["ba", '"a"']),
+        ({"pattern": "^$|^(?:[a-z]{4})+$"}, ["", "abcd"], ["a", "abcd!"]),
+        ({"pattern": r"^[+-\d][\s-x]$"}, ["--", "1x", "+ "], [",x", "1a"]),
+        ({"pattern": "^[[:alpha:]_][^[:punct:]]$"}, ["a1", "_a"], ["1a", "a[", ":a"]),
     ],
 )
 def test_the_mask_and_the_check_say_all_that_the_schema_says(model, schema, good, bad):
     constraint = model.compile(object_of(it=schema) | {"$defs": {"text": STRING}})
     for judge in (is_masked_in, accepts):
         assert [each for each in good + bad if judge(constraint, {"it": each})] == good
+
+
+def random_pattern(chance, depth=3):
+    if not depth or chance.random() < 0.2:
+        return chance.choice(["a", "b", '"', ".", "", "^", "$", "^a", "b$"])
+    one, other = (random_pattern(chance, depth - 1) for _ in range(2))
+    return chance.choice(
+        [one + other, f"({one}|{other})", f"{one}|{other}", f"({one})?", f"({one})+"]
+    )
+
+
+def test_a_masked_pattern_is_found_where_python_finds_it():
+    chance, compiler, masked = random.Random(0), Compiler(BYTES), 0
+    texts = ["".join(each) for size in range(4) for each in itertools.product('ab"', repeat=size)]
+    for pattern in (random_pattern(chance) for _ in range(300)):
+        constraint = compiler.compile({"type": ["string", "null"], "pattern": pattern})
+        if not constraint.checked_afterwards:
+            masked += 1
+            found = [text for text in texts if re.search(pattern, text)]
+            assert [text for text in texts if is_masked_in(constraint, text)] == found, pattern
+    assert masked > 150
 
 
 TAG = Literal["billing", "shipping", "refund"]
