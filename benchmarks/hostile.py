@@ -55,19 +55,30 @@ CASES = {
     "oneOf doubling 40 times": lambda: doubling("oneOf", 40),
     "a product of 30 anyOf": lambda: cross_product(30),
     "minItems 1e9": lambda: {"type": "array", "minItems": 10**9},
+    "1e9 forced items": lambda: {"type": "array", "items": {"const": 1}, "minItems": 10**9},
     "maxLength 1e9": lambda: {"type": "string", "maxLength": 10**9},
     "multipleOf 86400000": lambda: {"type": "integer", "multipleOf": 86_400_000},
     "a round step under a far bound": lambda: {"multipleOf": 7_000_000, "maximum": 10**12},
     "two large prime multiples": lambda: {"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]},
     "a backtracking pattern": lambda: {"const": "a" * 60 + "!", "not": {"pattern": "^(a|aa)+$"}},
+    "20,000 optional properties": lambda: {"properties": {f"p{n}": {} for n in range(20_000)}},
     "5,000 optional properties": lambda: {"properties": {f"p{n}": {} for n in range(5000)}},
-    "2,000 optional properties": lambda: {"properties": {f"p{n}": {} for n in range(2000)}},
+    "5,000 required properties": lambda: {"required": [f"p{n}" for n in range(5000)]},
+    "a tagged oneOf of 2,000": lambda: {
+        "type": "object",
+        "oneOf": [{"properties": {"t": {"const": n}}, "required": ["t"]} for n in range(2000)],
+    },
+    "100 oneOf of 70 that overlap": lambda: {
+        "prefixItems": [{"oneOf": [{"minimum": n} for n in range(70)]}] * 100
+    },
     "a oneOf of 2,000 that overlap": lambda: {"oneOf": [{"minimum": n} for n in range(2000)]},
     "200 dependencies": lambda: {"dependencies": {f"a{n}": [f"b{n}"] for n in range(200)}},
     "40 patterns for keys": lambda: {"patternProperties": {f"k{n}x": {} for n in range(40)}},
     "GBNF doubling 40 times": lambda: CFG(
         "".join(f"r{n} ::= r{n + 1} r{n + 1}?\n" for n in range(40)) + 'r40 ::= "a"\nroot ::= r0'
     ),
+    "GBNF without end": lambda: CFG('root ::= "a" root'),
+    "GBNF that forces 1e10 bytes": lambda: CFG('root ::= ("a"{100000}){100000}'),
     "ambiguous GBNF": lambda: CFG("root ::= root root | root root root | [^a]"),
     "a schema that is its own branch": lambda: {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
 }

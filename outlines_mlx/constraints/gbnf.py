@@ -5,7 +5,9 @@ recursion becomes one terminal, and in any other each terminal is a single chara
 """
 
 import graphlib
+import heapq
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from .. import limits
@@ -37,11 +39,67 @@ def to_lark(gbnf: str) -> str:
     reader = _Reader(gbnf)
     bodies = {
         number: " | ".join(" ".join(items) or '""' for items in options)
-        for number, options in reader.rules.items()
+        for number, options in _finite_part(reader.rules).items()
     }
     prefix = "r" if reader.names_tokens or not _fits_a_terminal(bodies) else "R"
     lines = ["start: @0", *(f"@{number}: {body}" for number, body in bodies.items())]
     return _REFERENCE.sub(rf"{prefix}\1", "\n".join(lines))
+
+
+def _finite_part(rules: dict[int, _Options]) -> dict[int, _Options]:
+    """Without the rules that can never end, which a mask would lead into."""
+    shortest = _shortest(rules)
+    if 0 not in shortest:
+        raise ConstraintError("nothing can satisfy the grammar: its root can never end")
+
+    def ends(item: str) -> bool:
+        return not (reference := _REFERENCE.match(item)) or int(reference[1]) in shortest
+
+    return {
+        number: [
+            list(filter(ends, items))
+            for items in rules[number]
+            if all(ends(item) or not _least_count(item) for item in items)
+        ]
+        for number in shortest
+    }
+
+
+def _shortest(rules: dict[int, _Options]) -> dict[int, int]:
+    """The length of the shortest text of each rule that has one, by Dijkstra's method."""
+    options = [(number, items) for number, each in rules.items() for items in each]
+    lengths = [0] * len(options)
+    # How often each alternative needs the rules whose lengths are not in `lengths` yet.
+    needs = [Counter[int]() for _ in options]
+    users: dict[int, set[int]] = defaultdict(set)
+    for index, (_, items) in enumerate(options):
+        for item in filter(_least_count, items):
+            if reference := _REFERENCE.match(item):
+                needs[index][int(reference[1])] += _least_count(item)
+                users[int(reference[1])].add(index)
+            else:
+                lengths[index] += _least_count(item) * (item.count("/") // 2)
+
+    shortest: dict[int, int] = {}
+    ready = sorted((lengths[i], options[i][0]) for i in range(len(options)) if not needs[i])
+    while ready:
+        length, number = heapq.heappop(ready)
+        if number in shortest:
+            continue
+        limits.SHORTEST_DERIVATION.check(length)  # Nested repetitions multiply.
+        shortest[number] = length
+        for index in users[number]:
+            lengths[index] += needs[index].pop(number) * length
+            if not needs[index]:
+                heapq.heappush(ready, (lengths[index], options[index][0]))
+    return shortest
+
+
+def _least_count(item: str) -> int:
+    """How often `item` stands at least, by the operator at its end."""
+    if item[-1] == "}":
+        return int(item.rpartition("{")[2][:-1].partition(",")[0])
+    return 0 if item[-1] in "*?" else 1
 
 
 def _fits_a_terminal(bodies: dict[int, str]) -> bool:

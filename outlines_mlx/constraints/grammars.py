@@ -22,8 +22,9 @@ def grammar_language(definition: str) -> Language:
     if not isinstance(definition, str):
         raise ConstraintError(f"a grammar must be a str, not {type(definition).__name__}")
     limits.GRAMMAR_SIZE.check(len(definition))
-    if _GBNF_RULE.search(definition) and not _LARK_START.search(definition):
+    is_gbnf = bool(_GBNF_RULE.search(definition)) and not _LARK_START.search(definition)
+    if is_gbnf:
         definition = gbnf.to_lark(definition)
     names_tokens = "<" in _QUOTED.sub("", definition)
     text = LLMatcher.grammar_from_lark(definition + _LARK_OPTIONS)
-    return Language(Grammar(text, "grammar", names_tokens=names_tokens))
+    return Language(Grammar(text, "grammar", names_tokens=names_tokens, rules_end=is_gbnf))

@@ -27,6 +27,7 @@ from .schema.compiling import (
     load_schema,
     whitespace_regex,
 )
+from .schema.objects import REPEATED_KEYS
 
 _SYNTAX = frozenset("\\[{|*")
 
@@ -107,8 +108,11 @@ def _term_language(
             raise ConstraintError("the outlines_core backend cannot mix schemas with other types")
         start = to_lark(term, members.rule_of)
         unmasked = {name for each in members for name in each.checked_afterwards}
-        if unmasked and not parser.is_readable:
-            raise ConstraintError(f"{min(unmasked)} cannot be enforced inside a regex term")
+        if not parser.is_readable:
+            # Nothing here can be checked. With a key twice, a document is still valid.
+            unmasked.discard(REPEATED_KEYS)
+            if unmasked:
+                raise ConstraintError(f"{min(unmasked)} cannot be enforced inside a regex term")
         mixed = grammar_around(list(members), start, "output type", is_json(output_type))
         return Language(mixed, parse, tuple(sorted(afterwards | unmasked)), is_json(output_type))
 

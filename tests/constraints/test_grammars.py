@@ -56,9 +56,9 @@ def test_a_random_grammar_accepts_exactly_the_strings_that_it_derives(model, see
     chance, names = random.Random(seed), ["root", "start", "my-rule"]
     lines, meanings = [], {}
     for index, name in enumerate(names):
-        # With an odd seed rules may be recursive. The second alternative always ends.
+        # With an odd seed rules may be recursive, and only the root is sure to end.
         first = expression(chance, names if seed % 2 else names[index + 1 :], 3)
-        second = expression(chance, [], 1)
+        second = expression(chance, names if index and seed % 2 else [], 1)
         lines.append(f"{name} ::= {first[0]}\n  | {second[0]}")
         meanings[name] = first[1], second[1]
     derived, before = {name: set() for name in names}, None
@@ -85,6 +85,7 @@ SELECT = 'root ::= "SELECT " cols ws "FROM t"\ncols ::= [a-z]+ (ws "," ws [a-z]+
         ('root ::= "ab"{2,} "c"{0} "d"?+', "ababdd", "ababc"),
         ('root ::= Item item\nItem ::= "A"\nitem ::= "x"\nitem ::= | "a"', "Aa", "Ax"),
         ("root ::= " + "(" * 60 + '"a"' + ")" * 60, "a", ""),
+        ('root ::= "a" loop* | "b" loop\nloop ::= "c" loop', "a", "bc"),
         ('start: "a" "b"\n%ignore " "', " a b", " b"),
     ],
 )
@@ -108,6 +109,8 @@ def test_a_grammar_may_name_a_token(model):
         (r'root ::= "\q"', r"unknown escape \\q"),
         ('root ::= * "a"', "nothing stands before"),
         ('root ::= "a"{3,2}', "wrong order"),
+        ('root ::= "a" root', "can never end"),
+        ('root ::= ("a"{1000}){1000}', "100,000 characters in the shortest"),
         ("root ::= []", "no character matches"),
         ('root ::= "a"{999999}', "100,000 repetitions"),
     ],

@@ -35,9 +35,8 @@ class Arrays:
         wants = [part for part in case.parts if "contains" in part]
         wants = [part for part in wants if part.get("minContains", 1) or "maxContains" in part]
         is_plain = not size and self._distinct is None and self._least <= 1 and most == math.inf
-        if is_plain and [(w.get("minContains", 1), "maxContains" in w) for w in wants] == [
-            (1, False)
-        ]:
+        counts = [(part.get("minContains", 1), part.get("maxContains")) for part in wants]
+        if is_plain and counts == [(1, None)]:
             self._wanted = (*self._places[0], wants[0]["contains"])
         elif wants:
             self.unmasked.add("contains")

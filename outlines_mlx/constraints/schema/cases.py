@@ -25,6 +25,8 @@ Schemas = tuple[Schema, ...]
 KINDS = frozenset(["null", "boolean", "integer", "fraction", "string", "array", "object"])
 # Choices multiply. One that would make more cases than this is left to the check.
 _MOST_CASES = 64
+# A `oneOf` is left to the check if more pairs of its branches than this would have to be compared.
+_MOST_PAIRS = 5_000
 _CHOICES = ("anyOf", "oneOf", "not", "if", *DEPENDENCIES)
 _UNEVALUATED = {"unevaluatedProperties", "unevaluatedItems"}
 _NOT_PLAIN = {
@@ -44,6 +46,8 @@ class Case:
     names: tuple[str, ...] = ()
     # The required keys that keep their order. One that only a condition requires does not.
     ordered: frozenset[str] = frozenset()
+    # The required keys that a schema asks for. Others are required only so as to fail a schema.
+    asked: frozenset[str] = frozenset()
     # All the values of the case by `identity`, if an enum lists them. They pass every part.
     values: dict[Hashable, Any] | None = field(default=None, compare=False)
 
@@ -101,13 +105,13 @@ class Simplifier:
         cases = [Case()]
         for node in nodes:
             cases = self._product(cases, self._plain(node), False)
-        for node, keyword in (
-            (n, k) for n in nodes if isinstance(n, Node) for k in _CHOICES if k in n
-        ):
-            cases = self._choose(cases, node, keyword, inside)
+        for node in nodes:
+            for keyword in _CHOICES:
+                if isinstance(node, Node) and keyword in node:
+                    cases = self._choose(cases, node, keyword, inside)
         return cases
 
-    def _flatten(self, schema: Schema) -> Iterator[Any]:
+    def _flatten(self, schema: Schema) -> Iterator[Schema]:
         """`schema` and all that it includes, in the order in which they list their keys."""
         if not isinstance(schema, Node):
             yield schema
@@ -136,7 +140,7 @@ class Simplifier:
                 unmasked.append((node[ORIGIN], Node({"not": rule})))
         names = tuple(node.get("properties", ()))
         required = frozenset(node.get("required", ()))
-        cases = [Case(kinds, (part,) if part else (), tuple(unmasked), names, required)]
+        cases = [Case(kinds, (part,) if part else (), tuple(unmasked), names, required, required)]
         for key in ("enum", "const"):
             if key in node:
                 values = {identity(each): each for each in listed_in(Node({key: node[key]}))}
@@ -188,7 +192,7 @@ class Simplifier:
 
     def _failing(self, schema: Schema, origin: str, inside: bool) -> list[Case]:
         found = self.cases([self._negate(schema, origin)], inside)
-        return [replace(case, names=(), ordered=frozenset()) for case in found]
+        return [replace(case, names=(), ordered=frozenset(), asked=frozenset()) for case in found]
 
     def _dependency(self, name: str, schema: Schema, inside: bool) -> list[Case]:
         """Either the key `name` is absent, or it is present and the object passes `schema`."""
@@ -200,9 +204,14 @@ class Simplifier:
     def _exactly_one(self, cases: list[Case], schemas: list[Schema]) -> list[Case] | None:
         """Each branch of a `oneOf`, less the others that overlap it. None if no mask says that."""
         branches = [self._product(cases, self._branch((each,), True), True) for each in schemas]
+        if self._are_tagged(branches):
+            return [case for branch in branches for case in branch]
         listed = [{key for case in each for key in case.values or ()} for each in branches]
         counts = Counter(key for keys in listed for key in keys)
         unlisted = [i for i, each in enumerate(branches) if any(c.values is None for c in each)]
+        overlapping = sum(any(counts[key] > 1 for key in keys) for keys in listed)
+        if (len(unlisted) + overlapping) * len(branches) > _MOST_PAIRS:
+            return None
         found: list[Case] = []
         for index, branch in enumerate(branches):
             shared = any(counts[key] > 1 for key in listed[index])
@@ -216,6 +225,24 @@ class Simplifier:
                 branch = rest
             found += branch
         return found if len(found) <= max(_MOST_CASES, sum(map(len, branches))) else None
+
+    def _are_tagged(self, branches: list[list[Case]]) -> bool:
+        """Whether all are objects that one required key tells apart by its listed values."""
+        cases = [(index, case) for index, branch in enumerate(branches) for case in branch]
+
+        def is_tag(name: str) -> bool:
+            owners: dict[Hashable, int] = {}
+            for index, case in cases:
+                if case.kinds != {"object"} or name not in case.required:
+                    return False
+                for tag in self.cases(case.member(name), False):
+                    if not tag.values or any(
+                        owners.setdefault(v, index) != index for v in tag.values
+                    ):
+                        return False
+            return True
+
+        return bool(cases) and any(map(is_tag, cases[0][1].required))
 
     def _bounded_product(
         self, left: list[Case], right: list[Case], inside: bool
@@ -257,6 +284,7 @@ class Simplifier:
             one.unmasked + other.unmasked,
             tuple(dict.fromkeys(one.names + other.names)),
             one.ordered | other.ordered,
+            one.asked | other.asked,
         )
         is_joint = inside and "object" in kinds and one.parts and other.parts
         if is_joint and not all(self.cases(case.member(name), False) for name in case.required):

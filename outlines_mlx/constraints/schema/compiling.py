@@ -115,8 +115,8 @@ def grammar_around(schemas: list[CompiledSchema], start: str, what: str, is_json
     def samples() -> list[str]:
         return [sample for each in schemas for sample in each.samples()]
 
-    hinted = Grammar(lambda: text(True), what, samples) if is_json else None
-    return Grammar(text(False), what, samples, hinted=hinted)
+    hinted = Grammar(lambda: text(True), what, samples, rules_end=True) if is_json else None
+    return Grammar(text(False), what, samples, hinted=hinted, rules_end=True)
 
 
 def load_schema(schema: Any) -> Any:

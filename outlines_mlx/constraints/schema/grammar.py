@@ -74,7 +74,8 @@ class SchemaGrammar:
     def _write_value(self, schemas: Schemas) -> str:
         terminals: list[str] = []
         options: list[str] = []
-        for case in self._simplifier.cases(schemas):
+        cases = self._simplifier.cases(schemas)
+        for case in cases:
             for value in self._constants(case):
                 is_scalar = not isinstance(value, list | dict)
                 (terminals if is_scalar else options).append(self.rules.constant(value))
@@ -86,17 +87,30 @@ class SchemaGrammar:
                 options.append(self.rules.terminal(strings.terminal))
                 self.patterns |= dict.fromkeys(strings.patterns)
                 self._note(case, "string", strings.unmasked)
-            for kind, container in self._containers(case):
-                if container.is_possible(self.has_values):
-                    if container not in self._names:
-                        self._names[container] = self.rules.name()
-                        self._pending.append(container)
-                    options.append(self._names[container])
-                    self._note(case, kind, set())
+        for case, kind, container in self._containers_to_write(cases):
+            if container not in self._names:
+                self._names[container] = self.rules.name()
+                self._pending.append(container)
+            options.append(self._names[container])
+            self._note(case, kind, set())
         if terminals:
             options.append(self.rules.terminal(" | ".join(dict.fromkeys(terminals))))
         options = [self.rules.rule(each) if each[0] == "%" else each for each in options]
         return self.rules.rule(*dict.fromkeys(options))
+
+    def _containers_to_write(self, cases: list[Case]) -> list[tuple[Case, str, Objects | Arrays]]:
+        """Those that have values. Contrived objects count only if there are no other objects."""
+        found = [
+            (case, kind, container)
+            for case in cases
+            for kind, container in self._containers(case)
+            if container.is_possible(self.has_values)
+        ]
+        objects = [each for _, _, each in found if isinstance(each, Objects)]
+        contrived = {each for each in objects if each.is_contrived}
+        if contrived.issuperset(objects):
+            return found
+        return [(case, kind, each) for case, kind, each in found if each not in contrived]
 
     def _note(self, case: Case, kind: str, unmasked: set[str]) -> None:
         self.unmasked |= unmasked

@@ -28,6 +28,7 @@ class Objects:
     def __init__(self, case: Case, simplifier: Simplifier, extra_keys: bool) -> None:
         self.unmasked: set[str] = set()
         self._case = case
+        self._extra_keys = extra_keys
         least, most = case.size("Properties")
         # From here on, only the keys that are not required are counted.
         self._least = max(0, least - len(case.required))
@@ -40,6 +41,8 @@ class Objects:
         ]
         mentioned = [name for each in case.all("properties") for name in each]
         is_closed = bool(case.names) and not extra_keys and not _invites_keys(case)
+        # Such as `{"a": 1, "b": null}`, which fails the branch of a `oneOf` where `b` is a string.
+        self.is_contrived = is_closed and not case.required.keys() <= {*case.names, *case.asked}
         names = dict.fromkeys(
             [*case.names, *case.required, *listed, *(() if is_closed else mentioned)]
         )
@@ -120,8 +123,6 @@ class Objects:
             for key, schemas in self._others
             if self._most and grammar.has_values(schemas)
         ]
-        if others and self._least > 1:  # The mask cannot tell if one key is written twice.
-            self.unmasked.add("minProperties")
 
         options = [] if required or self._least else [empty]
         if not (unordered or optional or others):
@@ -130,11 +131,14 @@ class Objects:
         if not (required or optional) and self._most == math.inf and self._least <= 1:
             other = rules.rule(*others)
             return [*options, f"{opening} {other} ({rules.comma} {other})* {closing}"]
-        # `required` may list its keys in another order than `properties`. The model chooses each
-        # key of this object anyway, so it costs no pass to let it follow either list.
+        orders = [ordered]
+        # `required` may list its keys in another order than `properties`. Where the specification
+        # is followed, and the model chooses each key anyway, that order is the schema's too.
         as_required = [member(name) for name in case.required if name not in unordered]
+        if self._extra_keys and as_required != ordered:
+            orders.append(as_required)
         flagged = [member(name) for name in unordered]
-        for order in [ordered] if ordered == as_required else [ordered, as_required]:
+        for order in orders:
             starts = self._in_any_order(rules, order, flagged, optional, others)
             options += [f"{opening} {start}" for start in starts]
         return options
@@ -160,6 +164,8 @@ class Objects:
         if overflow := optional[BITS - optional_from :]:
             self.unmasked.add(REPEATED_KEYS)
             optional, others = optional[: BITS - optional_from], others + overflow
+        if others and self._least > 1:  # The mask cannot tell if one of these is written twice.
+            self.unmasked.add("minProperties")
         rest = rules.name()  # What follows a member.
 
         def once(members: list[str], first_bit: int) -> list[str]:

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import tiny
+from outlines.types import JsonSchema
 from schema_helpers import accepts, is_masked_in, object_of
 
 from outlines_mlx import ConstraintError
@@ -33,7 +34,7 @@ def orders(constraint, names):
         (numbers("ab"), ["", "a", "b", "ab", "ba"]),
         (numbers("abc", "ac"), ["ac", "abc", "acb", "bac"]),
         (numbers("abc", "cba"), ["abc"]),
-        (numbers("abc", "ca"), ["ac", "ca", "abc", "acb", "bac", "bca", "cab", "cba"]),
+        (numbers("abc", "ca"), ["ac", "abc", "acb", "bac"]),
         (numbers("abc", "b", maxProperties=2), ["b", "ab", "ba", "bc", "cb"]),
         (numbers("abc", minProperties=2, maxProperties=2), ["ab", "ac", "ba", "bc", "ca", "cb"]),
         (numbers("ab", dependentRequired={"b": ["a"]}), ["", "a", "ab", "ba"]),
@@ -96,5 +97,21 @@ def test_hundreds_of_optional_keys_come_in_any_order_and_never_twice(model):
     assert constraint.checked_afterwards == ("repeated keys",)
     assert set(model.complete("?", constraint, max_tokens=9, on_limit="close").value) < set(names)
     assert model.compile(numbers(names[:64])).checked_afterwards == ()
-    with pytest.raises(ConstraintError, match="2,000 optional properties"):
-        model.compile(numbers(map(str, range(2001))))
+    with pytest.raises(ConstraintError, match="5,000 optional properties"):
+        model.compile(numbers(map(str, range(5001))))
+
+
+def test_many_optional_keys_may_stand_inside_a_term(model):
+    term = "A: " + JsonSchema(numbers([f"key{index}" for index in range(80)]))
+    assert model.compile(term).accepts('A: {"key79": 1, "key0": 2}')
+
+
+def test_with_extra_keys_the_order_of_required_counts_too(model):
+    constraint = model.compile(numbers("abc", "cab"), extra_keys=True)
+    assert orders(constraint, "abc") == ["abc", "cab"]
+
+
+def test_a_branch_gets_no_key_just_to_differ_from_another(model):
+    either = model.compile({"oneOf": [object_of(a=NUMBER), object_of(b=NUMBER)]})
+    assert orders(either, "ab") == ["a", "b"]
+    assert not is_masked_in(either, {"a": 1, "b": None})

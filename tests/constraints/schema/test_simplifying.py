@@ -241,3 +241,11 @@ def test_a_random_schema_of_any_keywords_is_judged_as_jsonschema_does(seed):
                     schema,
                     document,
                 )
+
+
+def test_a_large_one_of_is_masked_if_it_is_tagged_and_otherwise_checked(model):
+    tagged = model.compile({"oneOf": [object_of(tag={"const": n}, x=STRING) for n in range(500)]})
+    assert is_masked_in(tagged, {"tag": 499, "x": ""})
+    overlapping = model.compile({"oneOf": [{"minimum": n} for n in range(500)]})
+    assert overlapping.checked_afterwards == ("oneOf",)
+    assert accepts(overlapping, 0) and not accepts(overlapping, 1)

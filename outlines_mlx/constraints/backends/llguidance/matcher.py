@@ -15,11 +15,13 @@ from ....errors import ConstraintError
 from ....tokens.vocabulary import BYTES, Mask, Vocabulary, allows, tokens_in
 from ...constraint import dead_end
 
+_LIMITS = LLParserLimits(verbose_errors=False)
 # An object takes a few parser items for each optional key, and GBNF takes some for each character.
-_LIMITS = LLParserLimits(
-    max_items_in_row=10_000,
+# Other grammars keep the defaults, which refuse endless forced text sooner.
+_WIDE_LIMITS = LLParserLimits(
+    max_items_in_row=20_000,
     initial_lexer_fuel=10_000_000,
-    step_max_items=5_000_000,
+    step_max_items=500_000,
     verbose_errors=False,
 )
 _TRIAL_BYTES = 16
@@ -36,6 +38,7 @@ class Grammar:
 
     `samples` gives short strings that its regexes match, which help to end a text at its limit.
     A grammar of JSON has a `hinted` twin for the same purpose, which `closing` describes.
+    If each of its rules is known to end, `rules_end` gives it larger budgets.
     """
 
     def __init__(
@@ -45,8 +48,10 @@ class Grammar:
         samples: Callable[[], list[str]] = list,
         names_tokens: bool = False,
         hinted: Grammar | None = None,
+        rules_end: bool = False,
     ) -> None:
         self.hinted = hinted
+        self._limits = _WIDE_LIMITS if rules_end else _LIMITS
         self._names_tokens = names_tokens
         self._samples = samples
         self._text = text
@@ -61,7 +66,7 @@ class Grammar:
         with self._lock:
             if vocabulary not in self._fresh:
                 text = self._text if isinstance(self._text, str) else self._text()
-                matcher = LLMatcher(_tokenizer(vocabulary), text, log_level=0, limits=_LIMITS)
+                matcher = LLMatcher(_tokenizer(vocabulary), text, log_level=0, limits=self._limits)
                 if matcher.is_error():
                     raise ConstraintError(f"bad {self._what}: {_one_line(matcher.get_error())}")
                 self._fresh[vocabulary] = matcher
