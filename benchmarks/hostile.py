@@ -79,6 +79,10 @@ CASES = {
     ),
     "GBNF without end": lambda: CFG('root ::= "a" root'),
     "GBNF that forces 1e10 bytes": lambda: CFG('root ::= ("a"{100000}){100000}'),
+    "a chain of 20,000 GBNF rules": lambda: CFG(
+        "".join(f'r{n} ::= "a"? r{n + 1}\n' for n in range(20_000)) + 'r20000 ::= "b"\nroot ::= r0'
+    ),
+    "100,000 loops in GBNF": lambda: CFG('w ::= [a-z]+ " "\nroot ::= "(" root | ' + "w " * 100_000),
     "ambiguous GBNF": lambda: CFG("root ::= root root | root root root | [^a]"),
     "a schema that is its own branch": lambda: {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
 }

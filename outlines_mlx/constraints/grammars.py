@@ -6,9 +6,9 @@ from llguidance import LLMatcher
 
 from .. import limits
 from ..errors import ConstraintError
-from . import gbnf
 from .backends.llguidance.matcher import Grammar
 from .constraint import Language
+from .gbnf.lark import to_lark
 
 _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 # In Lark, a < outside strings, comments and regexes names a token: <|im_start|> or <[7]>.
@@ -24,7 +24,7 @@ def grammar_language(definition: str) -> Language:
     limits.GRAMMAR_SIZE.check(len(definition))
     is_gbnf = bool(_GBNF_RULE.search(definition)) and not _LARK_START.search(definition)
     if is_gbnf:
-        definition = gbnf.to_lark(definition)
+        definition = to_lark(definition)
     names_tokens = "<" in _QUOTED.sub("", definition)
     text = LLMatcher.grammar_from_lark(definition + _LARK_OPTIONS)
     return Language(Grammar(text, "grammar", names_tokens=names_tokens, rules_end=is_gbnf))

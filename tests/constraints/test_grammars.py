@@ -20,7 +20,15 @@ ATOMS = {
     "[ab]": {"a", "b"},
     "[^a]": {"b", "é"},
 }
-REPEATS = {"?": (0, 1), "*": (0, LONGEST), "+": (1, LONGEST), "{2}": (2, 2), "{1,2}": (1, 2)}
+REPEATS = {
+    "{2,}": (2, LONGEST),
+    "{0}": (0, 0),
+    "?": (0, 1),
+    "*": (0, LONGEST),
+    "+": (1, LONGEST),
+    "{2}": (2, 2),
+    "{1,2}": (1, 2),
+}
 
 
 def joined(left, right):
@@ -93,6 +101,11 @@ def test_the_syntax(model, grammar, good, bad):
     constraint = model.compile(CFG(grammar))
     assert constraint.accepts(good) and not constraint.accepts(bad)
     assert constraint.accepts(model.complete("?", constraint, max_tokens=3, on_limit="close").value)
+
+
+def test_loops_within_loops_do_not_slow_a_long_text(model):
+    grammar = 'root ::= (text | "<" root ">")*\ntext ::= ws [^<>]+ ws\nws ::= " "*'
+    assert model.compile(CFG(grammar)).accepts("a <few> plain words " + "and more " * 500)
 
 
 def test_a_grammar_may_name_a_token(model):
