@@ -72,6 +72,8 @@ CASES = {
         "prefixItems": [{"oneOf": [{"minimum": n} for n in range(70)]}] * 100
     },
     "a oneOf of 2,000 that overlap": lambda: {"oneOf": [{"minimum": n} for n in range(2000)]},
+    "a tuple of 20,000": lambda: {"prefixItems": [{}] * 20_000},
+    "900 large steps": lambda: {"prefixItems": [{"multipleOf": 99_000 + n} for n in range(900)]},
     "200 dependencies": lambda: {"dependencies": {f"a{n}": [f"b{n}"] for n in range(200)}},
     "40 patterns for keys": lambda: {"patternProperties": {f"k{n}x": {} for n in range(40)}},
     "GBNF doubling 40 times": lambda: CFG(

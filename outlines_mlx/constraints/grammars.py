@@ -6,13 +6,12 @@ from llguidance import LLMatcher
 
 from .. import limits
 from ..errors import ConstraintError
+from .backends.llguidance.depth import QUOTED, depth_of
 from .backends.llguidance.matcher import Grammar
 from .constraint import Language
 from .gbnf.lark import to_lark
 
 _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
-# In Lark, a < outside strings, comments and regexes names a token: <|im_start|> or <[7]>.
-_QUOTED = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\]|\\.)+/')
 # Ignored text may also come first, as in Lark itself.
 _LARK_OPTIONS = '\n%llguidance {"allow_initial_skip": true}'
 _LARK_START = re.compile(r"^\s*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
@@ -25,6 +24,7 @@ def grammar_language(definition: str) -> Language:
     is_gbnf = bool(_GBNF_RULE.search(definition)) and not _LARK_START.search(definition)
     if is_gbnf:
         definition = to_lark(definition)
-    names_tokens = "<" in _QUOTED.sub("", definition)
+    limits.RULE_CHAIN.check(depth_of(definition))
+    names_tokens = "<" in QUOTED.sub("", definition)  # As in <|im_start|> or <[7]>.
     text = LLMatcher.grammar_from_lark(definition + _LARK_OPTIONS)
     return Language(Grammar(text, "grammar", names_tokens=names_tokens, rules_end=is_gbnf))

@@ -131,3 +131,21 @@ def test_a_grammar_may_name_a_token(model):
 def test_a_bad_grammar_is_named(model, grammar, message):
     with pytest.raises(ConstraintError, match=message):
         model.compile(CFG(grammar))
+
+
+@pytest.mark.parametrize(
+    ("rule", "ends"),
+    [
+        ('r{} ::= "a" r{}?', 'root ::= r0\nr5000 ::= "b"'),
+        ('r{}: "a" r{}?', 'start: r0\nr5000: "b"'),
+    ],
+)
+def test_a_chain_of_rules_that_would_overflow_the_stack_is_refused(model, rule, ends):
+    lines = [rule.format(n, n + 1) for n in range(5000)]
+    with pytest.raises(ConstraintError, match="1,000 rules"):
+        model.compile(CFG("\n".join([*lines, ends])))
+
+
+def test_a_long_run_of_loops_is_no_chain(model):
+    grammar = 'ws ::= " "*\nroot ::= "(" root | ' + 'ws "a" ' * 1000
+    assert model.compile(CFG(grammar)).accepts("(" + " a" * 1000)

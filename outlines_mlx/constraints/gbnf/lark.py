@@ -9,6 +9,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from ... import limits
+from ..backends.llguidance.depth import depth_of
 from .ending import finite_part
 from .reading import ROOT, Item, Rules, read
 
@@ -22,12 +24,18 @@ def to_lark(gbnf: str) -> str:
     rules, names_tokens = read(gbnf)
     rules = finite_part(rules)
     order, recursive = _leaves_first(rules)
-    if names_tokens or recursive or not _fits_a_terminal(rules, order):
-        inlined = _worth_inlining(rules, order, recursive)
-        start, bodies = f"r{ROOT}", _Automata(rules, order, inlined).bodies
-    else:
-        start = f"R{ROOT}"
+    if not (names_tokens or recursive) and _fits_a_terminal(rules, order):
         bodies = {f"R{n}": [_sequence(items, "R") for items in rules[n]] for n in order}
+        return _text(f"R{ROOT}", bodies)
+    inlined = _worth_inlining(rules, order, recursive)
+    lark = _text(f"r{ROOT}", _Automata(rules, order, inlined).bodies)
+    if depth_of(lark) <= limits.RULE_CHAIN.most:
+        return lark
+    # A long run of loops makes a long chain of states. As rules of their own, they make none.
+    return _text(f"r{ROOT}", _Automata(rules, order, set()).bodies)
+
+
+def _text(start: str, bodies: dict[str, list[str]]) -> str:
     lines = (f"{name}: {' | '.join(options)}" for name, options in bodies.items())
     return "\n".join([f"start: {start}", *lines])
 

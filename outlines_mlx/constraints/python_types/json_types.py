@@ -16,6 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from ...errors import ConstraintError
 
 ANY_OBJECT = {"type": "object"}
+_INTEGER = r"^(0|-?[1-9]\d*)$"
 _DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _LOCAL_DATE_TIME = (
     r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])T([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,6})?$"
@@ -89,8 +90,16 @@ class _Satisfiable(GenerateJsonSchema):
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
         generated = super().dict_schema(schema)
-        closed = {"additionalProperties": False} if "patternProperties" in generated else {}
-        return generated | closed
+        if "patternProperties" in generated:
+            generated["additionalProperties"] = False
+        # Pydantic reads integers from the text of keys, which its schema does not say.
+        if schema.get("keys_schema", {}).get("type") == "int":
+            generated["propertyNames"] = {"pattern": _INTEGER}
+        elif "$ref" in (names := generated.get("propertyNames", {})):
+            listed = self.resolve_ref_schema(names).get("enum", ())
+            if {type(each) for each in listed} == {int}:
+                generated["propertyNames"] = {"enum": list(map(str, listed))}
+        return generated
 
     def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
         # A tag with a default is optional to its own class, but the union cannot do without it.

@@ -75,8 +75,8 @@ class Arrays:
         item = grammar.value(self._places[last])
         rest = _repeat(f"({rules.comma} {item})", self._least - last - 1, most - last - 1)
         for index in reversed(range(last)):
-            following = rules.rule(f"{rules.comma} {item} {rest}")
-            rest = following if index + 1 < self._least else f"{following}?"
+            following = f"{rules.comma} {item} {rest}"
+            rest = following if index + 1 < self._least else f"{rules.rule(following)}?"
             item = grammar.value(self._places[index])
         return [*options, f"{opening} {item} {rest} {closing}"]
 

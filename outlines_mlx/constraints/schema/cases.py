@@ -12,8 +12,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ... import limits
 from . import patterns
+from .deadline import Deadline
 from .dialects import DEPENDENCIES, Document, Node, Schema
 from .negation import FAILS, ORIGIN, negate
 from .validation import Validator
@@ -75,13 +75,17 @@ class Case:
 
 
 class Simplifier:
-    def __init__(self, document: Document, validator: Validator) -> None:
-        self.validator = validator
+    def __init__(self, document: Document, validator: Validator, deadline: Deadline) -> None:
+        self.deadline = deadline
+        self._validator = validator
         self._document = document
-        self._steps = 0
         self._cases = functools.cache(self._cases)  # type: ignore[method-assign]
         self._plain = functools.cache(self._plain)  # type: ignore[method-assign]
         self._negate = functools.cache(lambda schema, origin: negate(schema, document, origin))
+
+    def allows(self, schema: Schema, value: object) -> bool:
+        self.deadline.check()
+        return self._validator.allows(schema, value)
 
     def essence(self, schemas: Iterable[Schema]) -> Schemas:
         """The same demands, with bare references followed, so that equal ones compare equal."""
@@ -98,6 +102,7 @@ class Simplifier:
 
         It looks one level deep, which tells the branches of a tagged union apart.
         """
+        self.deadline.check()
         return self._cases(self.essence(schemas), inside)
 
     def _cases(self, schemas: Schemas, inside: bool) -> list[Case]:
@@ -259,12 +264,11 @@ class Simplifier:
 
     def _product(self, left: list[Case], right: list[Case], inside: bool) -> list[Case]:
         """The cases of the values that fit both lists."""
-        self._steps += len(left) * len(right)
-        limits.SCHEMA_STEPS.check(self._steps)
         merged = (self._merge(one, other, inside) for one in left for other in right)
         return [case for case in merged if case]
 
     def _merge(self, one: Case, other: Case, inside: bool) -> Case | None:
+        self.deadline.check()
         kinds = one.kinds & other.kinds
         if one.values is None and other.values is not None:
             one, other = other, one
@@ -275,7 +279,7 @@ class Simplifier:
                 for key, value in one.values.items()
                 if kind_of(value) in kinds
                 and (other.values is None or key in other.values)
-                and all(self.validator.allows(rule, value) for rule in rules)
+                and all(self.allows(rule, value) for rule in rules)
             }
             return Case(kinds, values=values) if values else None
         case = Case(

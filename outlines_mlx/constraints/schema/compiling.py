@@ -14,10 +14,12 @@ from ... import limits
 from ...errors import ConstraintError, warn
 from ...results.json_spans import pointer_to
 from .. import regexes
+from ..backends.llguidance.depth import depth_of
 from ..backends.llguidance.matcher import Grammar
 from ..constraint import Violation
 from ..python_types.json_types import JsonType
 from .cases import Simplifier
+from .deadline import Deadline
 from .dialects import Document, Node
 from .drafts import KEYWORDS
 from .grammar import SchemaGrammar
@@ -48,9 +50,10 @@ class CompiledSchema:
         schema = load_schema(kind.schema)
         whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
         try:
-            document = Document(schema)
+            deadline = Deadline()
+            document = Document(schema, deadline)
             self._validator = Validator(document)
-            simplifier = Simplifier(document, self._validator)
+            simplifier = Simplifier(document, self._validator, deadline)
             grammar = SchemaGrammar(simplifier, Rules(prefix, whitespace), style.extra_keys)
             self.start = grammar.write((document.root,))
         except RecursionError:
@@ -108,15 +111,19 @@ class CompiledSchema:
 def grammar_around(schemas: list[CompiledSchema], start: str, what: str, is_json: bool) -> Grammar:
     """The grammar of the Lark expression `start`, which uses the rules of `schemas`."""
 
-    def text(hinted: bool) -> str:
-        parts = [f"start: {start}", *(each.rules.text(hinted) for each in schemas)]
-        return LLMatcher.grammar_from_lark("\n".join(parts))
+    def lark(hinted: bool) -> str:
+        return "\n".join([f"start: {start}", *(each.rules.text(hinted) for each in schemas)])
+
+    def hinted_text() -> str:
+        return LLMatcher.grammar_from_lark(lark(hinted=True))
 
     def samples() -> list[str]:
         return [sample for each in schemas for sample in each.samples()]
 
-    hinted = Grammar(lambda: text(True), what, samples, rules_end=True) if is_json else None
-    return Grammar(text(False), what, samples, hinted=hinted, rules_end=True)
+    plain = lark(hinted=False)
+    limits.RULE_CHAIN.check(depth_of(plain))
+    hinted = Grammar(hinted_text, what, samples, rules_end=True) if is_json else None
+    return Grammar(LLMatcher.grammar_from_lark(plain), what, samples, hinted=hinted, rules_end=True)
 
 
 def load_schema(schema: Any) -> Any:

@@ -15,6 +15,7 @@ import referencing.exceptions
 from ... import limits
 from ...errors import ConstraintError
 from . import patterns
+from .deadline import Deadline
 from .drafts import draft_of
 from .formats import FORMATS
 
@@ -53,7 +54,8 @@ _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 class Document:
     """The rewritten schema is `root`. Each `$ref` in it is a key of `targets`."""
 
-    def __init__(self, schema: Any) -> None:
+    def __init__(self, schema: Any, deadline: Deadline) -> None:
+        self._deadline = deadline
         self._draft = draft_of(schema)
         self._references: dict[int, str] = {}
         self._pending: list[Any] = []
@@ -101,6 +103,7 @@ class Document:
         node = Node()
         hides_siblings = "$ref" in schema and self._draft.name.startswith("draft-0")
         for key in ["$ref"] if hides_siblings else schema:
+            self._deadline.check()
             node.update(self._keyword(schema, key, resolver))
         if schema.get("nullable") is True:
             node = _or_null(node)

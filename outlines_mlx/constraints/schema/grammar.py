@@ -163,13 +163,14 @@ class SchemaGrammar:
         return distinct if len(distinct) <= _MOST_LISTED else None
 
     def _constants(self, case: Case) -> list[Any]:
+        self._simplifier.deadline.check()
         if case.values is not None:
             return list(case.values.values())
         return self._passing(case, [each for each in _CONSTANTS if kind_of(each) in case.kinds])
 
     def _passing(self, case: Case, values: list[Any]) -> list[Any]:
         checks = [*(part for part in case.parts if "not" in part), *(r for _, r in case.unmasked)]
-        allows = self._simplifier.validator.allows
+        allows = self._simplifier.allows
         return [value for value in values if all(allows(rule, value) for rule in checks)]
 
     def _numbers_of(self, case: Case) -> Numbers | None:

@@ -85,7 +85,8 @@ class Numbers:
             found = self._multiples(low, high, step)
             texts = ["-" * (each < 0) + _split(each)[0] + _ending(each, places) for each in found]
             return [f"/{'|'.join(texts)}/"] if texts else []
-        if not self._is_fraction and (lark := multiples(step, low, high)):
+        lark = None if self._is_fraction else multiples(step, low, high)
+        if lark and try_out(lark) == "fine":
             return [lark]
         self.unmasked.add("multipleOf")
         return self._signed(low, high, None)

@@ -28,6 +28,7 @@ class Objects:
     def __init__(self, case: Case, simplifier: Simplifier, extra_keys: bool) -> None:
         self.unmasked: set[str] = set()
         self._case = case
+        self._deadline = simplifier.deadline
         self._extra_keys = extra_keys
         least, most = case.size("Properties")
         # From here on, only the keys that are not required are counted.
@@ -46,13 +47,12 @@ class Objects:
         names = dict.fromkeys(
             [*case.names, *case.required, *listed, *(() if is_closed else mentioned)]
         )
-        self._members = {
-            name: case.member(name)
-            if all(simplifier.validator.allows(rule, name) for rule in name_rules)
-            else (False,)
-            for name in names
-        }
         limits.OPTIONAL_KEYS.check(len(names) - len(case.required))
+        self._members: dict[str, Schemas] = {}
+        for name in names:
+            self._deadline.check()
+            is_allowed = all(simplifier.allows(rule, name) for rule in name_rules)
+            self._members[name] = case.member(name) if is_allowed else (False,)
         # Other keys: a terminal for them, and the schemas of their values.
         self._others: list[tuple[str, Schemas]] = []
         taken = Node({"not": Node(enum=[*dict.fromkeys([*names, *mentioned])])})
@@ -65,6 +65,7 @@ class Objects:
         parts = self._case.parts
         groups: list[tuple[Case, frozenset[str]]] = [(keys, frozenset())]
         for pattern in dict.fromkeys(key for part in parts for key in _by_pattern(part)):
+            self._deadline.check()
             match = Node(pattern=pattern)
             miss = Node({"not": match, ORIGIN: "patternProperties"})
             split = [

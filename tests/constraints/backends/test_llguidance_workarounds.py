@@ -1,6 +1,8 @@
 """The faults of llguidance that are worked around. When a test fails, delete its workaround."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -73,3 +75,14 @@ def test_the_byte_ff_is_hidden_because_it_takes_that_for_a_control_token():
     spellings = matcher._Spellings(BYTES)
     spellings.tokens = [*BYTES.spellings, b"\xffa"]
     assert LLTokenizer(TokenizerWrapper(spellings)).is_special_token(257)
+
+
+def test_depth_is_limited_because_a_long_chain_of_rules_overflows_its_stack():
+    program = """if True:
+        import resource
+        from llguidance import LLMatcher
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        rules = "".join(f'r{n}: "a" r{n + 1}?\\n' for n in range(100_000))
+        LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f'start: r0\\n{rules}r100000: "b"'))
+    """
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode < 0

@@ -14,7 +14,7 @@ import random_schemas
 import tiny
 from schema_helpers import accepts, is_masked_in, object_of
 
-from outlines_mlx import ConstraintError
+from outlines_mlx import ConstraintError, limits
 from outlines_mlx.constraints.compiler import Compiler
 from outlines_mlx.constraints.constraint import language_of, matches
 from outlines_mlx.constraints.schema.compiling import JsonStyle
@@ -163,6 +163,14 @@ def test_the_listed_keys_of_a_dict_need_no_check(model):
     assert not is_masked_in(constraint, [{"green": 1}, {}])
 
 
+def test_the_integer_keys_of_a_dict_are_masked(model):
+    level = enum.IntEnum("Level", {"LOW": 1, "HIGH": 2})
+    constraint = model.compile(pydantic.RootModel[tuple[dict[level, level], dict[int, int]]])
+    assert accepts(constraint, [{"2": 1}, {"-7": 1}])
+    source = language_of(constraint).source
+    assert not any(matches(source, text) for text in (b'[{"3": 1}, {}]', b'[{}, {"a": 1}]'))
+
+
 @pytest.mark.parametrize(("size", "most"), [(64, 64), (77, 10), (1000, 7)])
 def test_a_set_of_many_values_is_masked_up_to_a_length(model, size, most):
     values = [f"v{index}" for index in range(size)]
@@ -249,3 +257,21 @@ def test_a_large_one_of_is_masked_if_it_is_tagged_and_otherwise_checked(model):
     overlapping = model.compile({"oneOf": [{"minimum": n} for n in range(500)]})
     assert overlapping.checked_afterwards == ("oneOf",)
     assert accepts(overlapping, 0) and not accepts(overlapping, 1)
+
+
+def test_a_chain_of_definitions_that_would_overflow_the_stack_is_refused(model):
+    chain = {str(n): {"items": {"$ref": f"#/$defs/{(n + 1) % 2000}"}} for n in range(2000)}
+    with pytest.raises(ConstraintError, match="1,000 rules or subschemas"):
+        model.compile({"$ref": "#/$defs/0", "$defs": chain})
+
+
+def test_a_schema_whose_combinations_never_end_is_refused(model, monkeypatch):
+    monkeypatch.setattr(limits, "SCHEMA_SECONDS", limits.SCHEMA_SECONDS._replace(most=0.1))
+    sizes = 7, 11, 13, 17, 19  # Cycles that line up only after 323,323 steps.
+    cycles = {
+        f"{size}-{n}": {"items": {"$ref": f"#/$defs/{size}-{(n + 1) % size}"}}
+        for size in sizes
+        for n in range(size)
+    }
+    with pytest.raises(ConstraintError, match="seconds of work"):
+        model.compile({"allOf": [{"$ref": f"#/$defs/{size}-0"} for size in sizes], "$defs": cycles})

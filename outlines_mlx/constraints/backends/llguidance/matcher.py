@@ -148,11 +148,12 @@ class _GrammarState:
 
 @functools.lru_cache(128)
 def try_out(terminal: str) -> Literal["fine", "empty", "too complex"]:
-    """Whether a Lark terminal can be followed, which compiling it does not show.
+    """Whether a Lark terminal or a `%json` number can be followed. Compiling does not show it.
 
     It gets llguidance's own, smaller budgets, since it is to be one of many in a grammar.
     """
-    grammar = LLMatcher.grammar_from_lark(f"start: TRIED\nTRIED: {terminal}")
+    name = "tried" if terminal.startswith("%json") else "TRIED"
+    grammar = LLMatcher.grammar_from_lark(f"start: {name}\n{name}: {terminal}")
     matcher = LLMatcher(_tokenizer(BYTES), grammar, log_level=0)
     for count in range(_TRIAL_BYTES):
         options = [byte for byte in tokens_in(matcher.compute_bitmask()) if byte < 256]
