@@ -43,9 +43,11 @@ def counting(network):
         kind.__call__ = forward
 
 
-def measure_once(model, work):
-    """From an empty prefix cache. The peak is MLX's memory above what was held before."""
+def measure_once(model, work, setup=None):
+    """After an empty prefix cache and any `setup`. The peak is MLX's memory above idle."""
     model.prefix_cache.clear()
+    if setup:
+        setup()
     mx.synchronize()
     idle = mx.get_active_memory()
     mx.reset_peak_memory()
@@ -58,9 +60,10 @@ def measure_once(model, work):
     return Measurement(seconds, len(sizes), sum(sizes), peak, result)
 
 
-def compare(model, works, repeats):
+def compare(model, works, repeats, setups=None):
     """The median run of each work. They take turns, so that drift affects them alike."""
-    rounds = [[measure_once(model, work) for work in works] for _ in range(repeats)]
+    pairs = list(zip(works, setups or [None] * len(works), strict=True))
+    rounds = [[measure_once(model, *pair) for pair in pairs] for _ in range(repeats)]
     medians = []
     for runs in zip(*rounds, strict=True):
         middle = statistics.median_low(run.seconds for run in runs)

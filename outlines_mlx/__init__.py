@@ -18,8 +18,10 @@ from .errors import (
 )
 from .results import (
     Alternative,
+    Answer,
     Candidate,
     Completion,
+    Decision,
     Field,
     Ranking,
     Token,
@@ -30,7 +32,7 @@ from .results import (
 )
 
 if TYPE_CHECKING:
-    from . import generate, samplers
+    from . import generate, questions, samplers
     from .batches import TokenStream
     from .constraints.constraint import Constraint
     from .loading import from_mlxlm, load
@@ -40,11 +42,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Alternative",
+    "Answer",
     "Candidate",
     "Completion",
     "Constraint",
     "ConstraintError",
     "ContextLengthError",
+    "Decision",
     "Field",
     "LoadError",
     "Model",
@@ -66,6 +70,7 @@ __all__ = [
     "generate",
     "load",
     "perplexity",
+    "questions",
     "samplers",
 ]
 
@@ -81,7 +86,7 @@ _LAZY_NAMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("generate", "samplers"):
+    if name in ("generate", "questions", "samplers"):
         return importlib.import_module(f".{name}", __name__)
     if name in _LAZY_NAMES:
         return getattr(importlib.import_module(_LAZY_NAMES[name], __name__), name)

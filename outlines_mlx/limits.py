@@ -15,6 +15,8 @@ class Limit(NamedTuple):
 
 
 CHOICES = Limit(100_000, "choices")
+QUESTIONS = Limit(400, "questions")
+OPTIONS = Limit(10_000, "options for one question")
 REGEX_SIZE = Limit(200_000, "characters in a regex")
 EXPANDED_REGEX_SIZE = Limit(2_000_000, "characters in a regex with its classes written out")
 REGEX_DEPTH = Limit(50, "nested groups in a regex")

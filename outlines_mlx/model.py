@@ -44,13 +44,15 @@ from .options import (
     is_integer,
 )
 from .policies.custom import CustomPolicy, run_custom
+from .policies.decide import BranchCache, Survey
 from .policies.generate import generate, think
 from .policies.priors import mean_scores, with_prior
 from .policies.rank import rank
 from .policies.score import score
 from .policies.search import search
 from .policies.task import Task, check_options
-from .results import Completion, Ranking
+from .questions import Input, Question, Wording, check_questions
+from .results import Completion, Decision, Ranking
 
 _ANY_TEXT = Regex("(?s).*")
 
@@ -69,6 +71,7 @@ class Model(MLXLM):
         self._engine = engine
         self._encoder = encoder
         self._compiler = Compiler(encoder.vocabulary)
+        self._branch_cache = BranchCache(encoder, engine.prefix_cache)
 
     @functools.cached_property
     def tokenizer(self) -> TransformerTokenizer:  # type: ignore[override]
@@ -315,6 +318,60 @@ class Model(MLXLM):
         """The `k` likeliest distinct outputs of `output_type`, the end token counted."""
         return only(self._search([prompt], output_type, k, options))
 
+    # Typed questions
+
+    def decide(
+        self,
+        input: Input,
+        questions: Mapping[str, Question],
+        *,
+        wording: Wording | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> Decision:
+        """Answer `questions` about text, JSON data or a chat, with a probability for each option.
+
+        The input is read once, and no question sees another. `wording` replaces our words.
+        """
+        return only(self._decide([input], self._survey(questions, wording, options)))
+
+    def decide_batch(
+        self,
+        inputs: Iterable[Input],
+        questions: Mapping[str, Question],
+        *,
+        wording: Wording | None = None,
+        return_errors: bool = False,
+        **options: Unpack[PromptOptions],
+    ) -> list[Decision]:
+        """`decide` for each input, with errors as in `complete_batch`."""
+        inputs = list(rows_of(inputs))
+        outcomes = self._decide(inputs, self._survey(questions, wording, options))
+        return collect(outcomes, len(inputs), return_errors)
+
+    def iter_decide(
+        self,
+        inputs: Iterable[Input],
+        questions: Mapping[str, Question],
+        *,
+        wording: Wording | None = None,
+        return_errors: bool = False,
+        **options: Unpack[PromptOptions],
+    ) -> Iterator[Decision]:
+        """`decide_batch` for any iterable: lazily, in order and in bounded memory."""
+        survey = self._survey(questions, wording, options)
+        return lazily(self._decide(rows_of(inputs), survey), return_errors)
+
+    def render_questions(
+        self,
+        input: Input,
+        questions: Mapping[str, Question],
+        *,
+        wording: Wording | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> dict[str, list[str]]:
+        """For each question, the prompts that `decide` asks it with."""
+        return self._survey(questions, wording, options).render(input)
+
     # Policies of your own
 
     def run(
@@ -427,6 +484,19 @@ class Model(MLXLM):
         assert language is not None
         policy = functools.partial(search, language=language, k=k)
         return batches.in_order(self._engine, (self._request(policy, p, options) for p in prompts))
+
+    def _survey(
+        self, questions: object, wording: Wording | None, given: Mapping[str, object]
+    ) -> Survey:
+        _, options = self._prepare(None, self._parse(given, PromptOptions))
+        return Survey(self._branch_cache, check_questions(questions), wording, options)
+
+    def _decide(self, inputs: Iterable[Input], survey: Survey) -> Iterator[Decision | Exception]:
+        for outcome in batches.in_order(self._engine, survey.prior_requests()):
+            only([outcome])
+        requests = (survey.request(functools.partial(survey.context, each)) for each in inputs)
+        for outcome in batches.in_order(self._engine, requests):
+            yield outcome if isinstance(outcome, Exception) else survey.decision(outcome)
 
     def _run(
         self, custom: CustomPolicy[Result], prompts: list[PromptLike], given: Mapping[str, object]

@@ -137,6 +137,26 @@ class PromptEncoder:
         tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return self._with_one_bos(tokens)
 
+    def encode_rendered(self, text: str) -> list[int]:
+        """As `encode_raw`, for a text in which names of control tokens may be guarded."""
+        guard = self.control.guard
+        if guard not in text:
+            return self.encode_raw(text)
+        encoding = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        tokens: list[int] = []
+        run: list[int] = []  # The text tokens since the last control token, which ended at `start`.
+        start = 0
+        steps = [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), len(text)))]
+        for token, (begin, end) in steps:
+            if token is not None and token not in self.vocabulary.control:
+                run.append(token)
+                continue
+            if guard in text[start:begin]:
+                run = self.vocabulary.encode(text[start:begin].replace(guard, "").encode())
+            tokens += run if token is None else [*run, token]
+            run, start = [], end
+        return self._with_one_bos(tokens)
+
     def encode_markup(self, text: bytes, markup: str) -> list[int]:
         """`text` and then the template's own `markup`, in the middle of a document."""
         first, *rest = self.control.names.split(markup)
@@ -212,11 +232,11 @@ class PromptEncoder:
             text = (text.rstrip(" ") if begun[0].isspace() else text) + begun
         else:
             return self._at_answer(format.before_answer(text))
-        return Prompt(self._encode_rendered(text), True, text, is_thinking=thinking)
+        return Prompt(self.encode_rendered(text), True, text, is_thinking=thinking)
 
     def _at_answer(self, text: str, is_chat: bool = True) -> Prompt:
         body = text.rstrip(" ")
-        tokens = self._encode_rendered(body)
+        tokens = self.encode_rendered(body)
         return Prompt(tokens, is_chat, body, is_at_answer=True, lead=text[len(body) :])
 
     def _guarded(self, message: Message) -> Message:
@@ -225,25 +245,6 @@ class PromptEncoder:
         if reasoning and not reasoning.is_channel and message["role"] == "assistant":
             exempt = [first_marker(reasoning.start), reasoning.stop]
         return dict(self.control.guarded(message, exempt))
-
-    def _encode_rendered(self, text: str) -> list[int]:
-        guard = self.control.guard
-        if guard not in text:
-            return self.encode_raw(text)
-        encoding = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
-        tokens: list[int] = []
-        run: list[int] = []  # The text tokens since the last control token, which ended at `start`.
-        start = 0
-        steps = [*zip(encoding.ids, encoding.offsets, strict=True), (None, (len(text), len(text)))]
-        for token, (begin, end) in steps:
-            if token is not None and token not in self.vocabulary.control:
-                run.append(token)
-                continue
-            if guard in text[start:begin]:
-                run = self.vocabulary.encode(text[start:begin].replace(guard, "").encode())
-            tokens += run if token is None else [*run, token]
-            run, start = [], end
-        return self._with_one_bos(tokens)
 
     def _with_one_bos(self, tokens: list[int]) -> list[int]:
         if not tokens:

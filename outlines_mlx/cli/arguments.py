@@ -58,6 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary, add_flags in [
         ("choice", "rank choices by how likely each is as the answer", _choice),
+        ("decide", "answer typed questions about a text, with probabilities", _decide),
         ("generate", "write text, free or under a regex, JSON Schema or grammar", _generate),
         ("score", "give the likelihood and perplexity of a text", _score),
         ("serve", "answer OpenAI-style requests over HTTP", _serve),
@@ -82,6 +83,15 @@ def _choice(parser: argparse.ArgumentParser) -> None:
     add("--prior", type=_filled, metavar="batch|FILE", help=OPTIONS["prior"].help)
     _options(parser, options.RankOptions, without=["k"])
     _files(parser)("--label-column", **_NAME, help="the true labels: report the accuracy")
+
+
+def _decide(parser: argparse.ArgumentParser) -> None:
+    _text_and_result(parser, "TEXT")
+    add = parser.add_argument_group("questions").add_argument
+    add("--questions", required=True, **_FILE, help="the questions by name, in JSON or YAML")
+    add("--wording", **_FILE, help="replace words of the prompt, in JSON or YAML")
+    _options(parser, options.PromptOptions)
+    _files(parser)
 
 
 def _generate(parser: argparse.ArgumentParser) -> None:

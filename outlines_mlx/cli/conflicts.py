@@ -14,7 +14,16 @@ _FOR_FILES = (
     *("output", "column", "template", "input_format", "encoding", "sheet", "overwrite"),
     *("retry_failed", "label_column", "prompt_column"),
 )
-_READ_FROM = ("input", "choices_file", "schema", "grammar", "prior", "chat_template")
+_READ_FROM = (
+    "input",
+    "choices_file",
+    "schema",
+    "grammar",
+    "prior",
+    "chat_template",
+    "questions",
+    "wording",
+)
 _EXCLUSIVE = [
     *[("html", "input"), ("prompt", "prompt_column"), ("retry_failed", "overwrite")],
     *[("show_prompt", "html"), ("show_prompt", "json")],
@@ -23,6 +32,7 @@ _EXCLUSIVE = [
 # By command: flags that need at least one of some others.
 _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
     "choice": [((*_SAMPLING, *PENALTIES, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
+    "decide": [],
     "generate": [
         (("rank_fields", "extra_keys", "whitespace_pattern"), ("schema",)),
         (("seed",), _SAMPLING),
@@ -59,9 +69,10 @@ def _check_results(args: argparse.Namespace) -> None:
     suffix = args.output.suffix.lower() if args.output else None
     if suffix not in (None, ".jsonl", ".ndjson", ".csv"):
         raise UsageError(f"--output must end in .jsonl or .csv, not {args.output.name!r}")
-    if args.top_logprobs and suffix == ".csv":
+    top_logprobs = getattr(args, "top_logprobs", None)
+    if top_logprobs and suffix == ".csv":
         raise UsageError("a .csv output has no place for --top-logprobs; use .jsonl")
-    if args.top_logprobs and args.command == "choice" and not (args.json or args.output):
+    if top_logprobs and args.command == "choice" and not (args.json or args.output):
         raise UsageError("a table of choices has no place for --top-logprobs; add --json")
 
     target: Path | None = args.output or args.html

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..results import Completion, Ranking, Token
+from ..results import Completion, Decision, Ranking, Token
 from .console import printable
 
 # Blue to red, which people with red-green blindness can tell apart, legible on dark and light.
@@ -40,6 +40,15 @@ class Screen:
             for each in ranking
         ]
         self.table(["choice", "", "probability", "log-prob"], rows)
+
+    def decision(self, decision: Decision) -> None:
+        rows: list[Sequence[str | Text]] = []
+        for name, answer in decision.items():
+            for text, share, is_chosen in answer._bars():
+                rows.append((name, Text(printable(text), "bold" * is_chosen), *self._share(share)))
+                name = ""
+            rows.append(("", "", Text("\n".join(answer._remarks()), "dim"), ""))
+        self.table(["question", "option", "", "probability"], rows)
 
     def details(self, completion: Completion) -> None:
         """What follows generated text: the reasoning behind it, its fields, and a key."""

@@ -58,7 +58,7 @@ def show_prompt(command: Command, args: argparse.Namespace) -> Status:
 
 
 def _text(args: argparse.Namespace) -> str:
-    what = "text" if args.command == "score" else "prompt"
+    what = "text" if args.command in ("score", "decide") else "prompt"
     text = args.text
     if text is None and sys.stdin.isatty():
         raise UsageError(f"give a {what} as an argument or on standard input, or use --input")

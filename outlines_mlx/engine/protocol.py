@@ -99,6 +99,7 @@ class Move:
     speculate: Callable[[], Draft | None] | None = None
     # Later moves go on from these branches, so a tree of up to this many nodes is kept for them.
     keep: int = 0
+    nodes_at_once: int = NODES_AT_ONCE
     # This many of `tokens` are as in the policy's last move, and need not be compared again.
     unchanged: int = 0
     # The last read draws a token, and the next move is likely to ask only what follows that token.

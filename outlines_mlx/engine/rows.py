@@ -7,7 +7,7 @@ from collections import deque
 from ..tokens.vocabulary import shared_length
 from .kv.caches import Cache, Pick
 from .layout import Feed
-from .protocol import NODES_AT_ONCE, Draft, Move, Read
+from .protocol import Draft, Move, Read
 from .tree import Tree
 
 # A read, and its place among the readings that the policy is waiting for.
@@ -39,7 +39,7 @@ class Row:
         self.drawn: int | None = None
         self.is_ahead = False
         self._given = 0  # How many of `tokens` the last move named, as against drafted or drew.
-        self._reserve = self._keep = 0
+        self._reserve = self._keep = self._nodes_at_once = 0
         self._tree = Tree(0)
         self._is_mid_move = False
 
@@ -76,6 +76,7 @@ class Row:
         self.branch_reads = deque(sorted(branched, key=lambda each: (each[1].branch, each[1].at)))
         self.may_run_ahead = move.runs_ahead and not draft
         self._is_mid_move, self._keep, self._reserve = False, move.keep, move.reserve
+        self._nodes_at_once = move.nodes_at_once
 
         known = min(move.unchanged, self._given, trunk)
         rest = (move.tokens[known:] + drafted)[: trunk - known]
@@ -131,7 +132,7 @@ class Row:
             self._prune()
         self._is_mid_move = True
         first_new, reads = len(self.tokens), []
-        while self.branch_reads and len(self.tokens) - first_new < NODES_AT_ONCE:
+        while self.branch_reads and len(self.tokens) - first_new < self._nodes_at_once:
             branch = self._next_branch()
             known, slot = self._tree.follow(branch)
             if known == len(branch) and slot < first_new:  # Its logits are gone: feed it again.

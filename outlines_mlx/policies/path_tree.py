@@ -1,9 +1,11 @@
 """Token paths after one context, scored together: each shared beginning is read once."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..engine.protocol import NODES_AT_ONCE, Move, Read, Reading
+from ..results.logspace import log_sum
 from ..tokens.speller import Speller
 from .task import Task
 
@@ -77,3 +79,24 @@ class PathTree:
         for node, token in zip(self._trails[path], path, strict=False):
             speller.add(self._task.describe(token, self._readings[node]))
         return speller
+
+
+def extensions(paths: Iterable[Path]) -> dict[Path, list[Path]]:
+    """For each path that begins others, the nearest of them."""
+    longer: dict[Path, list[Path]] = {}
+    begun: list[Path] = []
+    for path in sorted(paths):
+        while begun and path[: len(begun[-1])] != begun[-1]:
+            begun.pop()
+        if begun:
+            longer.setdefault(begun[-1], []).append(path)
+        begun.append(path)
+    return longer
+
+
+def less_running_on(logprob: float, of_extensions: Iterable[float]) -> float:
+    """The log-probability of a path that does not go on into any of its extensions."""
+    if logprob == -math.inf:
+        return logprob
+    # float32 cannot tell a remainder below this from none.
+    return logprob + math.log(max(-math.expm1(log_sum(of_extensions) - logprob), 1e-9))

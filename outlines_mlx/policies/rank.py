@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..engine.protocol import NODES_KEPT, Policy
 from ..results import Candidate, Completion, Ranking
 from ..results.logspace import log_sum, softmax
 from ..tokens.speller import Speller
-from .path_tree import Path, PathTree
+from .path_tree import PathTree, extensions, less_running_on
 from .priors import prior_scores
 from .task import Task
 
@@ -72,14 +71,7 @@ class _Contest:
             for text, path in zip(self.texts, self.paths, strict=True)
         ]
         # Without an end token, a choice's likelihood includes that of the choices it begins.
-        self._longer: dict[Path, list[Path]] = defaultdict(list)
-        begun: list[Path] = []
-        for path in () if self.end else sorted(self.paths):
-            while begun and path[: len(begun[-1])] != begun[-1]:
-                begun.pop()
-            if begun:
-                self._longer[begun[-1]].append(path)
-            begun.append(path)
+        self._longer = {} if self.end else extensions(self.paths)
 
     def unread(self, index: int) -> list[int]:
         """The nodes that the choice's score still needs, nearest first."""
@@ -93,11 +85,9 @@ class _Contest:
     def own_logprob(self, index: int) -> float:
         path = self.paths[index]
         logprob = self.tree.logprob(path, self.end)
-        if path not in self._longer or self.unread(index) or logprob == -math.inf:
+        if path not in self._longer or self.unread(index):
             return logprob
-        running_on = log_sum(self.tree.logprob(longer, False) for longer in self._longer[path])
-        # float32 cannot tell a remainder below this from none.
-        return logprob + math.log(max(-math.expm1(running_on - logprob), 1e-9))
+        return less_running_on(logprob, (self.tree.logprob(it, False) for it in self._longer[path]))
 
     def score(self, index: int) -> float:
         """An upper bound while any of the choice's nodes is unread."""

@@ -2,14 +2,17 @@
 
 from .completion import Completion, Field
 from .corpus import bits_per_byte, perplexity
+from .decision import Answer, Decision
 from .ranking import Candidate, Ranking
 from .storage import from_dict
 from .tokens import Alternative, Token, Usage
 
 __all__ = [
     "Alternative",
+    "Answer",
     "Candidate",
     "Completion",
+    "Decision",
     "Field",
     "Ranking",
     "Token",

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Mapping
 from html import escape
 from typing import TYPE_CHECKING
 
-from .coverage import coverage_warning
+from .coverage import LOW_COVERAGE, coverage_warning
 
 if TYPE_CHECKING:
     from .completion import Completion
+    from .decision import Answer
     from .ranking import Ranking
     from .tokens import Token
 
@@ -86,6 +88,18 @@ def ranking_view(ranking: Ranking) -> str:
         + _table(["candidate", measure, "", "log-prob"], rows)
         + f'<div class="note">coverage {ranking.coverage:.3g}{proof}</div>'
     )
+
+
+def decision_view(answers: Mapping[str, Answer]) -> str:
+    rows = []
+    for name, answer in answers.items():
+        for text, share, is_chosen in answer._bars():
+            option = f"<b>{escape(text)}</b>" if is_chosen else escape(text)
+            rows.append([escape(name), option, _bar(share), f"{share:.1%}"])
+            name = ""
+        style = "warning" if answer.coverage < LOW_COVERAGE else "note"
+        rows.append(["", "", f'<div class="{style}">{" · ".join(answer._remarks())}</div>', ""])
+    return _view(_table(["question", "option", "probability", ""], rows))
 
 
 def _view(content: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -58,6 +59,17 @@ class Ranking(Sequence[Candidate]):
     @property
     def best(self) -> Candidate:
         return self.candidates[0]
+
+    @property
+    def probabilities(self) -> dict[Any, float | None]:
+        """Each candidate's `probability` by its value, best first.
+
+        They are by text instead if the values cannot be told apart as keys, as objects cannot.
+        """
+        with contextlib.suppress(TypeError):
+            if len(by_value := {each.value: each.probability for each in self}) == len(self):
+                return by_value
+        return {each.text: each.probability for each in self}
 
     @property
     def usage(self) -> Usage:

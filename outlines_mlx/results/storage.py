@@ -6,10 +6,11 @@ The results import this module only when they are stored or loaded, since it imp
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .completion import Completion
+from .decision import Answer, Decision, plain
 from .ranking import Candidate, Ranking, brief
 from .tokens import Alternative, Token, Usage
 
@@ -18,15 +19,17 @@ FORMAT_VERSION = 1
 _LOG_ZERO = -3.4028234663852886e38
 
 
-def to_dict(result: Completion | Ranking) -> dict[str, Any]:
-    if isinstance(result, Ranking):
-        return {"version": FORMAT_VERSION, "type": "ranking", **_pack_ranking(result)}
-    return {"version": FORMAT_VERSION, "type": "completion", **_pack_completion(result)}
+Result = Completion | Ranking | Decision | Answer
 
 
-def from_dict(stored: Mapping[str, Any]) -> Completion | Ranking:
-    """Reload the `to_dict()` of either kind of result."""
-    return load(stored, "completion", "ranking")
+def to_dict(result: Result) -> dict[str, Any]:
+    kind = next(name for name, (holder, *_) in _KINDS.items() if isinstance(result, holder))
+    return {"version": FORMAT_VERSION, "type": kind, **_KINDS[kind][1](result)}
+
+
+def from_dict(stored: Mapping[str, Any]) -> Result:
+    """Reload the `to_dict()` of any kind of result."""
+    return load(stored, *_KINDS)
 
 
 def load(stored: object, *kinds: str) -> Any:
@@ -42,7 +45,7 @@ def load(stored: object, *kinds: str) -> Any:
             f"this release of outlines_mlx reads version {FORMAT_VERSION}"
         )
     try:
-        return _unpack_ranking(stored) if kind == "ranking" else _unpack_completion(stored)
+        return _KINDS[kind][2](stored)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"the stored {kind} is damaged: {error!r}") from error
 
@@ -118,6 +121,39 @@ def _unpack_ranking(stored: Mapping[str, Any]) -> Ranking:
     return Ranking(candidates, stored["coverage"], stored["exact"])
 
 
+def _pack_decision(decision: Decision) -> dict[str, Any]:
+    answers = {name: _pack_answer(answer) for name, answer in decision.items()}
+    return {"answers": answers, "usage": dataclasses.asdict(decision.usage)}
+
+
+def _unpack_decision(stored: Mapping[str, Any]) -> Decision:
+    answers = {name: _unpack_answer(answer) for name, answer in stored["answers"].items()}
+    return Decision(answers, Usage(**stored["usage"]))
+
+
+def _pack_answer(answer: Answer) -> dict[str, Any]:
+    """Probabilities are pairs, since JSON's keys could not be numbers or booleans."""
+    optional = {
+        "expected": answer.expected,
+        "accepted": answer.accepted,
+        "plausible": plain(answer.plausible),
+    }
+    return {
+        "kind": answer.kind,
+        "value": plain(answer.value),
+        "confidence": answer.confidence,
+        "coverage": answer.coverage,
+        "probabilities": plain(list(answer.probabilities.items())),
+        **{key: value for key, value in optional.items() if value is not None},
+    }
+
+
+def _unpack_answer(stored: Mapping[str, Any]) -> Answer:
+    plausible = tuple(stored["plausible"]) if "plausible" in stored else None
+    shares = dict(stored["probabilities"])
+    return Answer(stored["kind"], shares, stored["coverage"], stored.get("accepted"), plausible)
+
+
 def _pack_token(token: Token) -> list[Any]:
     """A list and no dict, because a result holds many tokens."""
     others = [[*_pack_scored(each), *_hex(each)] for each in token.alternatives]
@@ -167,3 +203,12 @@ def _pack_value(completion: Completion) -> Any:
     from pydantic_core import to_json  # Slow to import, and most values are text.
 
     return json.loads(to_json(value, inf_nan_mode="strings", serialize_unknown=True))
+
+
+# By the stored `type`: the class, how to pack it, and how to unpack it.
+_KINDS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[[Any], Result]]] = {
+    "completion": (Completion, _pack_completion, _unpack_completion),
+    "ranking": (Ranking, _pack_ranking, _unpack_ranking),
+    "decision": (Decision, _pack_decision, _unpack_decision),
+    "answer": (Answer, _pack_answer, _unpack_answer),
+}

@@ -16,8 +16,11 @@ from .backend import Backend
 from .bodies import DetokenizeBody, TokenizeBody
 from .chat import ChatBody
 from .completions import CompletionBody
+from .deciding import DecisionReply, QuestionsBody
+from .decisions import DecisionsBody
 from .errors import ApiError, as_api_error
 from .replies import Json, Reply, WireFormat
+from .systemone import SystemOneBody
 from .transport import Attended, read_body, send_events, send_json
 from .worker import Worker
 
@@ -49,6 +52,19 @@ class Service:
                     await reply.wait(feed)
                     await send_json(send, reply.whole)
 
+    async def decisions(self, request: Request) -> Response:
+        return Attended(functools.partial(self._decide, await read_body(request, DecisionsBody)))
+
+    async def system_one(self, request: Request) -> Response:
+        return Attended(functools.partial(self._decide, await read_body(request, SystemOneBody)))
+
+    async def _decide(self, body: QuestionsBody, send: Send) -> None:
+        with self._places(min(len(body.asked()), self._queue_size)):
+            reply = await run_in_threadpool(DecisionReply, self._backend, body, self._name)
+            with self._worker.running(reply.requests) as feed:
+                await reply.wait(feed)
+                await send_json(send, reply.whole)
+
     @contextlib.contextmanager
     def _places(self, count: int) -> Iterator[None]:
         """Held from before a request is compiled until its reply is sent, to bound all its work."""
@@ -70,7 +86,10 @@ class Service:
         return {"status": "ok", "queued_choices": self._queued, "jobs": len(self._worker)}
 
     async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model()]}
+        date = time.strftime("%Y-%m-%d", time.gmtime(self._started))
+        card = {"name": self._name, "description": "Served by outlines-mlx", "release_date": date}
+        # OpenAI's clients read `data`, and TypeSafe's `models`.
+        return {"object": "list", "data": [await self.model()], "models": [card]}
 
     async def model(self) -> Json:
         return {
@@ -98,6 +117,8 @@ def create_app(service: Service, guards: Sequence[Guard]) -> FastAPI:
     guarded = APIRouter(dependencies=[Depends(guard) for guard in guards])
     guarded.post("/v1/chat/completions")(service.chat_completions)
     guarded.post("/v1/completions")(service.completions)
+    guarded.post("/v1/decisions")(service.decisions)
+    guarded.post("/v1/systemone")(service.system_one)
     guarded.get("/v1/models")(service.models)
     guarded.get("/v1/models/{name:path}")(service.model)
     guarded.get("/tokenizer_info")(service.tokenizer_info)
@@ -115,7 +136,7 @@ def create_app(service: Service, guards: Sequence[Guard]) -> FastAPI:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         detail = f"{error.detail}: {request.method} {request.url.path}"
-        if request.url.path in ("/chat/completions", "/completions", "/models"):
+        if request.url.path in ("/chat/completions", "/completions", "/decisions", "/models"):
             detail += "; the client's base URL must end in /v1"
         error = HTTPException(error.status_code, detail, error.headers)
     return as_api_error(error).response()

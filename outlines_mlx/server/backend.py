@@ -11,8 +11,10 @@ from ..engine.scheduler import Scheduler
 from ..errors import ContextLengthError
 from ..model import Model
 from ..options import CompleteOptions, Options
+from ..policies.decide import Survey
 from ..policies.score import score
 from ..policies.task import Task
+from ..questions import Question
 from ..results import Token
 
 
@@ -41,6 +43,9 @@ class Backend:
     def chat_prompt(self, messages: list[Message], thinking: int, variables: Variables) -> Prompt:
         options = Options(chat=True, thinking=thinking or None, template_kwargs=variables)
         return self.encoder.encode(messages, options)
+
+    def survey(self, questions: Mapping[str, Question]) -> Survey:
+        return self._model._survey(questions, None, {})
 
     def check_fits(self, length: int, is_answered: bool = False) -> None:
         if self.context_length and length + is_answered > self.context_length:

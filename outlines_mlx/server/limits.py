@@ -13,3 +13,7 @@ TOOLS = 128
 TEMPLATE_VARIABLES = 64
 # Fewer than the library takes, because every reply lists them all.
 RANKED_CHOICES = 5000
+# Of typed questions: the options of one, and of all in a request.
+QUESTIONS = 400
+DECISION_CHOICES = 255
+DECISION_OPTIONS = 10_000

@@ -1,11 +1,13 @@
 """HTTP itself: reading a body within its limit, streaming, and noticing a client that has left."""
 
+import io
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
 import pydantic
+from backports import zstd
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
@@ -30,10 +32,26 @@ async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
             _check_size(len(data))
     except ClientDisconnect:
         raise ApiError("the body was cut short") from None
+    encoding = request.headers.get("content-encoding", "identity").strip().lower()
     try:
-        return await run_in_threadpool(kind.model_validate_json, data)
+        return await run_in_threadpool(lambda: kind.model_validate_json(_decoded(data, encoding)))
     except pydantic.ValidationError as error:
         raise invalid_body(error) from None
+
+
+def _decoded(data: bytearray, encoding: str) -> bytes | bytearray:
+    """TypeSafe's client compresses long bodies. The limit on size holds for what they expand to."""
+    if encoding == "identity":
+        return data
+    if encoding != "zstd":
+        raise ApiError(f"the Content-Encoding must be zstd or none, not {encoding!r}", status=415)
+    try:
+        with zstd.ZstdFile(io.BytesIO(data)) as file:
+            expanded = file.read(limits.BODY_BYTES + 1)
+    except (zstd.ZstdError, EOFError) as error:
+        raise ApiError(f"the body is not valid zstd: {error}") from None
+    _check_size(len(expanded))
+    return expanded
 
 
 def _check_size(size: int) -> None:

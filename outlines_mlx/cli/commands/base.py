@@ -1,4 +1,4 @@
-"""What `choice`, `generate` and `score` have in common."""
+"""What the commands that run the model have in common."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ...options import Options, RenderOptions
-from ...results import Completion, Ranking
+from ...results import Completion, Decision, Ranking
 from ..display import Screen
 from ..errors import CommandError, blaming_flags
 from ..readers.records import Cells
@@ -16,7 +16,7 @@ from ..readers.records import Cells
 if TYPE_CHECKING:
     from ...model import Model
 
-Result = Completion | Ranking
+Result = Completion | Ranking | Decision
 Messages = list[dict[str, Any]]
 
 

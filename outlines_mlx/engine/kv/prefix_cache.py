@@ -30,6 +30,8 @@ class PrefixCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._entries: list[Prefix] = []
+        # What else was computed with the old weights is known by this to be out of date.
+        self._times_cleared = 0
 
     @property
     def max_bytes(self) -> int:
@@ -51,6 +53,7 @@ class PrefixCache:
         """Forget every prefix. Needed after the network's weights have been changed in place."""
         with LOCK:
             self._entries = []
+            self._times_cleared += 1
 
     def __repr__(self) -> str:
         return f"PrefixCache(nbytes={self.nbytes:,}, max_bytes={self.max_bytes:,})"

@@ -1,0 +1,163 @@
+"""The answers to typed questions about one input."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from . import html
+from .coverage import LOW_COVERAGE
+from .ranking import brief, not_among
+from .tokens import Usage
+
+Kind = Literal["choice", "predicate", "score", "tags"]
+
+_MOST_BARS = 12
+_MOST_IN_REPR = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Answer:
+    """A probability for every option of a question, by value and in the question's order.
+
+    They sum to 1, except for tags, where each has its own. `coverage` is how much of the model's
+    probability went to the options at all. `accepted` and `plausible` are `None` unless calibrated.
+    """
+
+    kind: Kind
+    probabilities: Mapping[Any, float] = field(hash=False)
+    coverage: float
+    accepted: bool | None = None
+    plausible: tuple[Any, ...] | None = None
+
+    @property
+    def value(self) -> Any:
+        """The likeliest option; for tags, the list of those that are more likely than not."""
+        if self.kind == "tags":
+            return [tag for tag, share in self.probabilities.items() if share > 0.5]
+        return max(self.probabilities, key=self.probabilities.__getitem__)
+
+    @property
+    def confidence(self) -> float:
+        """The probability of `value`. For tags, that every tag is as `value` has it."""
+        if self.kind == "tags":
+            return math.prod(max(share, 1 - share) for share in self.probabilities.values())
+        return max(self.probabilities.values())
+
+    @property
+    def expected(self) -> float | None:
+        """For a score, the mean level, counted from 0."""
+        if self.kind != "score":
+            return None
+        return math.fsum(level * share for level, share in enumerate(self.probabilities.values()))
+
+    def _remarks(self) -> list[str]:
+        """What the views say beside the bars."""
+        remarks = [] if self.expected is None else [f"expected level {self.expected:.2f}"]
+        if hidden := len(self.probabilities) - len(self._bars()):
+            remarks.append(f"{hidden:,} less likely options")
+        return [*remarks, f"{'low ' * (self.coverage < LOW_COVERAGE)}coverage {self.coverage:.2g}"]
+
+    def _bars(self) -> list[tuple[str, float, bool]]:
+        """What the views show: each option's text, its probability, and whether it is chosen.
+
+        Of many options, only the likeliest.
+        """
+        chosen = self.value if self.kind == "tags" else [self.value]
+        shares = list(self.probabilities.items())
+        if len(shares) > _MOST_BARS:
+            shares = sorted(shares, key=lambda pair: -pair[1])[: max(_MOST_BARS, len(chosen))]
+        words = {True: "yes", False: "no"} if self.kind == "predicate" else {}
+        return [(str(words.get(it, plain(it))), share, it in chosen) for it, share in shares]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON that `from_dict` reloads without the model."""
+        from .storage import to_dict
+
+        return to_dict(self)
+
+    def to_html(self) -> str:
+        """A stand-alone page of the options as bars."""
+        return html.page(self._repr_html_())
+
+    def _repr_html_(self) -> str:
+        return html.decision_view({"": self})
+
+    def __repr__(self) -> str:
+        return f"Answer({_summary(self)})"
+
+
+@dataclass(frozen=True, repr=False)
+class Decision(Mapping[str, Answer]):
+    """The answers by the names of their questions, in the order asked."""
+
+    _answers: Mapping[str, Answer] = field(hash=False)
+    usage: Usage
+
+    def __getitem__(self, name: str) -> Answer:
+        if name not in self._answers:
+            raise not_among(name, self._answers)
+        return self._answers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._answers)
+
+    def __len__(self) -> int:
+        return len(self._answers)
+
+    def to_row(self) -> dict[str, Any]:
+        """For a data frame: `NAME` and `NAME_confidence`, and for a score `NAME_expected`."""
+        row: dict[str, Any] = {}
+        for name, answer in self.items():
+            row[name] = plain(answer.value)
+            for figure in ("confidence", "expected")[: 1 + (answer.kind == "score")]:
+                column = f"{name}_{figure}"
+                while column in self:  # Another question's name.
+                    column += "_"
+                row[column] = getattr(answer, figure)
+        return row
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON that `from_dict` reloads without the model."""
+        from .storage import to_dict
+
+        return to_dict(self)
+
+    @staticmethod
+    def from_dict(stored: Mapping[str, Any]) -> Decision:
+        """Reload `to_dict()`. The members of an Enum come back as their values."""
+        from .storage import load
+
+        return load(stored, "decision")
+
+    def to_html(self) -> str:
+        """A stand-alone page of each question's options as bars."""
+        return html.page(self._repr_html_())
+
+    def _repr_html_(self) -> str:
+        return html.decision_view(self)
+
+    def __repr__(self) -> str:
+        shown = [f"{brief(name)}: {_summary(answer)}" for name, answer in self.items()]
+        if len(shown) > _MOST_IN_REPR:
+            shown[_MOST_IN_REPR:] = [f"... {len(shown) - _MOST_IN_REPR} more"]
+        return f"Decision({'; '.join(shown)})"
+
+
+def plain(value: Any) -> Any:
+    """An option, or a list of them, as JSON data."""
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+def _summary(answer: Answer) -> str:
+    summary = f"{brief(plain(answer.value))} {answer.confidence:.1%}"
+    if answer.expected is not None:
+        summary += f", expected {answer.expected:.2f}"
+    if answer.coverage < LOW_COVERAGE:
+        summary += f", low coverage {answer.coverage:.2g}"
+    return summary
