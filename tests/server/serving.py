@@ -2,13 +2,17 @@
 
 import contextlib
 import json
+import re
 import time
+from pathlib import Path
 
 import httpx
+import openai
 import tiny
 
 from outlines_mlx.server import Server
 
+DOCS = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
 HELLO = [{"role": "user", "content": "hello"}]
 THINK = ("<think>", "</think>")
 # A toy's answer starts after the ">".
@@ -88,6 +92,19 @@ def served(model, **settings):
 
 def served_toy(table, **settings):
     return served(tiny.toy(table, chat_template=TOY_TEMPLATE, **settings))
+
+
+def connect(client):
+    return openai.OpenAI(base_url=f"{client.url}/v1", api_key="unused", max_retries=0)
+
+
+def run_recipe(heading, client):
+    code = re.search(rf"### {heading}\n.*?```python\n(.*?)```", DOCS, re.DOTALL)[1]
+    names = {"__name__": "recipe"}
+    exec(
+        compile(code.replace("http://127.0.0.1:8080", client.url), heading, "exec", 0, True), names
+    )
+    return names
 
 
 def schema_format(schema):

@@ -4,7 +4,6 @@ import datetime
 import enum
 import json
 import re
-from pathlib import Path
 from typing import Literal
 
 import openai
@@ -12,9 +11,7 @@ import outlines
 import pytest
 from outlines.types import CFG, Choice, JsonSchema, Regex
 from pydantic import BaseModel
-from serving import HELLO, THINK, served, served_toy
-
-DOCS = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
+from serving import DOCS, HELLO, THINK, connect, run_recipe, served, served_toy
 
 
 class Size(enum.Enum):
@@ -25,10 +22,6 @@ class Size(enum.Enum):
 class Order(BaseModel):
     size: Size
     paid: bool
-
-
-def connect(client):
-    return openai.OpenAI(base_url=f"{client.url}/v1", api_key="unused", max_retries=0)
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +35,6 @@ def terse_sdk():
     odds = {"<end>": 0.4, '"': 0.2, "}": 0.1, "]": 0.08, "{": 0.06, "1": 0.05}
     with served_toy({"*": odds, ">": {"{": 0.5}, "{": {"}": 0.5}}) as client:
         yield connect(client)
-
-
-def run_recipe(heading, client):
-    code = re.search(rf"### {heading}\n.*?```python\n(.*?)```", DOCS, re.DOTALL)[1]
-    names = {"__name__": "recipe"}
-    exec(
-        compile(code.replace("http://127.0.0.1:8080", client.url), heading, "exec", 0, True), names
-    )
-    return names
 
 
 @pytest.mark.real_model
