@@ -38,6 +38,7 @@ def test_the_examples_print_what_is_shown(smollm, cli, monkeypatch):
 def test_the_examples_run(cli):
     Path("ticket.json").write_text(json.dumps(SCHEMA))
     Path("topics.txt").write_text("billing\nshipping\n")
+    Path("questions.yaml").write_text(*re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL))
     Path("more.jsonl").write_text('{"text": "Hello"}\n')
     Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}\n')
     Path("tickets.csv").write_text(TICKETS.removesuffix(",shipping\n"))
@@ -52,7 +53,7 @@ def test_the_examples_run(cli):
         assert done.status == (3 if is_cut_short else 0), (line, done.err)
 
 
-@pytest.mark.parametrize("command", ["choice", "generate", "score", "serve"])
+@pytest.mark.parametrize("command", ["choice", "decide", "generate", "score", "serve"])
 def test_every_flag_is_named(command, capsys):
     with pytest.raises(SystemExit):
         arguments.parse([command, "--help"])

@@ -79,6 +79,16 @@ def two_free_ports():
             return port
 
 
+def test_two_ranks_answer_questions(cli, checkpoint, job):
+    for folder in (".", "elsewhere"):
+        Path(folder, "questions.json").write_text('{"fox": "Is there a fox?"}')
+    command = ["decide", *files("in.json"), "--questions", "questions.json", "--json"]
+    assert cli(*command, "--output", "alone.jsonl").status == 3
+    done = launch([*command, "--model", str(checkpoint)])
+    assert json.loads(done.stdout)["failed"] == 1, done.stderr
+    assert_same(read_output(), read_output("alone.jsonl"))
+
+
 def test_a_job_killed_in_mid_write_is_finished_by_two_ranks(job):
     killed = run("-c", LIMITED, *job)
     assert killed.returncode < 0

@@ -207,7 +207,7 @@ def test_a_bad_input_fails_alone(model):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: {}, "dict from names to questions"),
+        (dict, "dict from names to questions"),
         (lambda: {"it": "Is it?"}, "'it' must be a Choice"),
         (lambda: {str(n): Predicate("A?") for n in range(401)}, "400 questions"),
         (lambda: {"it": Predicate(" ")}, "needs a text"),

@@ -19,6 +19,7 @@ def _encoding_of(data: bytes, name: str, remedy: str) -> str:
     # Offered more, the library takes UTF-8 such as "naïve café €5" for Windows-1252, and short
     # texts for UTF-16. Real UTF-16 has a byte-order mark or zero bytes.
     offered = ["utf_8" if data.decode(errors="ignore").encode() == data else "cp1252"]
+    offered *= 5 * data.count(0) <= len(data)  # Zero bytes are valid UTF-8, but never this many.
     offered += ["utf_16", "utf_32", *["utf_16_le", "utf_16_be"] * (b"\0" in data)]
     match = charset_normalizer.from_bytes(data, cp_isolation=offered).best()
     if match is None:
