@@ -58,9 +58,8 @@ def test_one_text_as_json_in_a_pipe_and_on_a_terminal(cli, library, monkeypatch)
     assert_same(cli(*ASK, "A dog.", "--json").json, expected.to_dict())
 
     lines = [line.split("\t") for line in cli(*ASK, stdin=b"A dog.\n").out.splitlines()]
-    assert_same([[name, share] for name, _, share in lines], [
-        [name, answer.confidence] for name, answer in expected.items()
-    ])  # fmt: skip
+    shares = {name: float(share) for name, _, share in lines}
+    assert_same(shares, {name: answer.confidence for name, answer in expected.items()})
     assert lines[0][1] == expected["colour"].value
 
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)

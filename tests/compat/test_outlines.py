@@ -308,7 +308,7 @@ def test_what_cannot_be_an_output_type_is_named(model):
         model("?", types.CFG("start: missing"))
     with pytest.raises(ValueError, match="backend"):
         model("?", int, "nothing")
-    with pytest.raises(ConstraintError, match="bad GBNF grammar: Rule 'missing'"):
+    with pytest.raises(ConstraintError, match="bad GBNF grammar: the rule 'missing'"):
         model("?", types.CFG("root ::= missing"))
     for not_json in (int, ["a", "b"]):
         with pytest.raises(ValueError, match="JSON output types only"):

@@ -106,7 +106,9 @@ def test_a_failure_touches_no_other_request(passes):
     (poisoned,) = passes.model.mlx_tokenizer.encode("?")
     network.table[poisoned] = mx.nan
     mx.eval(network.table)
-    unsatisfiable = schema_format({"type": "boolean", "not": {"type": "boolean"}})
+    # No mask compares arrays, so this fails only once `[[], []]` has been generated.
+    two_empty = {"items": {"type": "array", "maxItems": 0}, "minItems": 2, "maxItems": 2}
+    unsatisfiable = schema_format({"type": "array", "uniqueItems": True, **two_empty})
     with served(passes.model) as client, endless_stream(client) as neighbour:
         assert "NaN" in error_in(client.post(prompt=["a", "?"]), 500)["message"]
         first, failure = client.chunks(prompt="!")

@@ -37,6 +37,8 @@ class SchemaGrammar:
         self._is_possible: dict[Schemas, bool] = {}
         self._numbers, self._strings = functools.cache(Numbers), functools.cache(Strings)
         self._container = functools.cache(self._container)  # type: ignore[method-assign]
+        # The cases of a large union all carry its check. `typed` keeps true apart from 1.
+        self._allows = functools.lru_cache(maxsize=None, typed=True)(simplifier.allows)
 
     def write(self, schemas: Schemas) -> str:
         """The name of the rule for a whole document."""
@@ -170,8 +172,7 @@ class SchemaGrammar:
 
     def _passing(self, case: Case, values: list[Any]) -> list[Any]:
         checks = [*(part for part in case.parts if "not" in part), *(r for _, r in case.unmasked)]
-        allows = self._simplifier.allows
-        return [value for value in values if all(allows(rule, value) for rule in checks)]
+        return [value for value in values if all(self._allows(rule, value) for rule in checks)]
 
     def _numbers_of(self, case: Case) -> Numbers | None:
         if case.values is not None or case.kinds.isdisjoint(("integer", "fraction")):
