@@ -34,7 +34,9 @@ from .results import (
 if TYPE_CHECKING:
     from . import generate, questions, samplers
     from .batches import TokenStream
+    from .calibration import Calibration, Estimate, Report, calibrate, evaluate, load_calibration
     from .constraints.constraint import Constraint
+    from .fitting import Decider
     from .loading import from_mlxlm, load
     from .model import Model
     from .policies.custom import Probe
@@ -43,12 +45,15 @@ __version__ = "0.1.0"
 __all__ = [
     "Alternative",
     "Answer",
+    "Calibration",
     "Candidate",
     "Completion",
     "Constraint",
     "ConstraintError",
     "ContextLengthError",
+    "Decider",
     "Decision",
+    "Estimate",
     "Field",
     "LoadError",
     "Model",
@@ -59,16 +64,20 @@ __all__ = [
     "PromptError",
     "Ranking",
     "RejectedError",
+    "Report",
     "Token",
     "TokenStream",
     "TruncatedError",
     "TruncationWarning",
     "Usage",
     "bits_per_byte",
+    "calibrate",
+    "evaluate",
     "from_dict",
     "from_mlxlm",
     "generate",
     "load",
+    "load_calibration",
     "perplexity",
     "questions",
     "samplers",
@@ -76,7 +85,10 @@ __all__ = [
 
 # MLX, transformers and Outlines take seconds to import. `--help` and stored results need none.
 _LAZY_NAMES = {
+    **dict.fromkeys(["Calibration", "Estimate", "Report"], ".calibration"),
+    **dict.fromkeys(["calibrate", "evaluate", "load_calibration"], ".calibration"),
     "Constraint": ".constraints.constraint",
+    "Decider": ".fitting",
     "Model": ".model",
     "Probe": ".policies.custom",
     "TokenStream": ".batches",

@@ -17,8 +17,10 @@ from outlines.models.mlxlm import MLXLM, MLXLMTypeAdapter
 from outlines.models.transformers import TransformerTokenizer
 from outlines.types import Regex
 
-from . import batches
+from . import batches, fitting
 from .batches import TokenStream, collect, lazily, only, rows_of, stream_text, text_of
+from .calibration.guarantees import Promise
+from .calibration.stored import PathLike
 from .chat.prompts import Prompt, PromptEncoder
 from .compat.processor import ConstraintProcessor, language_in
 from .constraints.compiler import Compiler
@@ -53,6 +55,7 @@ from .policies.search import search
 from .policies.task import Task, check_options
 from .questions import Input, Question, Wording, check_questions
 from .results import Completion, Decision, Ranking
+from .results.decision import digest
 
 _ANY_TEXT = Regex("(?s).*")
 
@@ -71,7 +74,9 @@ class Model(MLXLM):
         self._engine = engine
         self._encoder = encoder
         self._compiler = Compiler(encoder.vocabulary)
-        self._branch_cache = BranchCache(encoder, engine.prefix_cache)
+        # Results carry this, so that a calibration can refuse those of another model.
+        self._origin = {**engine.fingerprint, "chat template": digest(encoder.template.source)}
+        self._branch_cache = BranchCache(encoder, engine.prefix_cache, self._origin)
 
     @functools.cached_property
     def tokenizer(self) -> TransformerTokenizer:  # type: ignore[override]
@@ -372,6 +377,33 @@ class Model(MLXLM):
         """For each question, the prompts that `decide` asks it with."""
         return self._survey(questions, wording, options).render(input)
 
+    def fit(
+        self,
+        texts: Iterable[Input],
+        questions: Mapping[str, Question],
+        truths: Iterable[object],
+        *,
+        max_error: float = 0.05,
+        confidence: float = 0.95,
+        certify: tuple[Iterable[Input], Iterable[object]] | None = None,
+        wording: Wording | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> fitting.Decider:
+        """Learn to answer `questions` from labelled texts. The network's weights stay as they are.
+
+        A truth is a dict by question name. The promise is that of `calibrate`, and is certified on
+        the rows `certify=(texts, truths)`, or else on a part of these.
+        """
+        promise = Promise.checked(max_error, confidence)
+        reader = self._reader(questions, wording, options)
+        return fitting.fit(reader, (texts, truths), certify, promise)
+
+    def load_decider(
+        self, path: PathLike, questions: Mapping[str, Question] | None = None
+    ) -> fitting.Decider:
+        """Open what `Decider.save` wrote. It must be of this model, and of `questions` if given."""
+        return fitting.load_decider(path, questions, self._reader)
+
     # Policies of your own
 
     def run(
@@ -492,11 +524,17 @@ class Model(MLXLM):
         return Survey(self._branch_cache, check_questions(questions), wording, options)
 
     def _decide(self, inputs: Iterable[Input], survey: Survey) -> Iterator[Decision | Exception]:
-        for outcome in batches.in_order(self._engine, survey.prior_requests()):
-            only([outcome])
-        requests = (survey.request(functools.partial(survey.context, each)) for each in inputs)
-        for outcome in batches.in_order(self._engine, requests):
-            yield outcome if isinstance(outcome, Exception) else survey.decision(outcome)
+        contexts = (functools.partial(survey.context, each) for each in inputs)
+        return fitting.decisions(self._engine, survey, contexts)
+
+    def _reader(
+        self, questions: object, wording: Wording | None, given: Mapping[str, object]
+    ) -> fitting.Reader:
+        _, options = self._prepare(None, self._parse(given, PromptOptions))
+        asked = check_questions(questions)
+        return fitting.Reader(
+            self._engine, self._branch_cache, asked, wording or Wording(), options
+        )
 
     def _run(
         self, custom: CustomPolicy[Result], prompts: list[PromptLike], given: Mapping[str, object]

@@ -2,8 +2,10 @@
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from ..compat import host
+from ..results.decision import digest
 from . import device
 from .kv.caches import arrays_in
 from .kv.prefix_cache import PrefixCache
@@ -12,6 +14,9 @@ from .selfcheck import examine
 
 # The default batch is as many rows of this length as memory allows. Longer rows run fewer at once.
 _SHORT_ROW = 128
+# What mlx-lm's LoRA and DoRA layers add to a network's weights.
+_ADAPTER_WEIGHTS = ("lora_a", "lora_b", "m")
+_SAMPLED_WEIGHTS = 64  # of each array
 
 
 class Engine:
@@ -20,6 +25,7 @@ class Engine:
         self.network = Network(module)
         with device.turn():
             self.profile = profile = examine(self.network, vocabulary_size)
+            self.fingerprint = _fingerprint(module)
         weight_bytes = sum(array.nbytes for array in arrays_in(module.parameters()))
         self.limits = device.limits_for(
             module, weight_bytes, profile.logit_width, profile.slot_bytes
@@ -36,3 +42,17 @@ class Engine:
 
     def row_bytes(self, length: int) -> int:
         return self.profile.state_bytes + self.profile.slot_bytes * length
+
+
+def _fingerprint(module: nn.Module) -> dict[str, str]:
+    """Digests of a sample of the weights, which retraining changes though the name stays.
+
+    They are rounded to bfloat16, so that a checkpoint is the same in float32 on a CPU.
+    """
+    samples: dict[str, list[mx.array]] = {"model": [], "adapter": []}
+    for path, array in dict(tree_flatten(module.parameters())).items():
+        sample = array.reshape(-1)[:: 1 + array.size // _SAMPLED_WEIGHTS]
+        is_adapter = path.rpartition(".")[2] in _ADAPTER_WEIGHTS
+        samples["adapter" if is_adapter else "model"].append(sample.astype(mx.bfloat16))
+    mx.eval(samples)
+    return {name: digest([each.tolist() for each in own]) for name, own in samples.items()}

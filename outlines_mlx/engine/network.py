@@ -1,10 +1,13 @@
 """The only forward pass.
 
-mlx-lm's networks take no positions, no choice of outputs and no precision. These are supplied by
-calling a shallow copy of the network with a few modules wrapped. The network is never changed.
+mlx-lm's networks take no positions, no choice of outputs and no precision, and give no hidden
+states. These are supplied by calling a shallow copy of the network with a few modules wrapped. The
+network is never changed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -31,6 +34,13 @@ class Network:
         self._trunk = next((path for path in _TRUNKS if _find(module, path) is not None), None)
         self._ropes = [path for path, node in _walk(module) if _is_rope(path, node)]
         self._heads: list[_Path] = []
+        paths = {id(node): path for path, node in _walk(module)}
+        self._layers = [paths[id(it)] for it in getattr(module, "layers", ()) if id(it) in paths]
+
+    @property
+    def depth(self) -> int:
+        """How many layers there are."""
+        return len(self._layers)
 
     def find_heads(self, logit_width: int) -> bool:
         """Whether any layer could be the output layer, and has less precision than float32."""
@@ -93,9 +103,39 @@ class Network:
         logits = logits.reshape(-1, logits.shape[-1])
         return logits if rows is None else logits[rows]
 
+    def hidden_states(
+        self, layout: Layout, cache: Cache, layers: Collection[int]
+    ) -> dict[int, mx.array]:
+        """What each of `layers`, counted from 1, puts out: [B, W, D]. No later layer runs."""
+        states: dict[int, mx.array] = {}
+
+        def keep(layer: int, output: Any) -> None:
+            hidden = output if isinstance(output, mx.array) else output[0]
+            if hidden.shape[:2] != (len(layout.feeds), layout.width):
+                raise ValueError(f"its layers put out arrays of the shape {hidden.shape}")
+            states.setdefault(layer, hidden.flatten(2))
+            if len(states) == len(layers):
+                raise _Enough
+
+        swaps: dict[_Path, Callable[[Any], Any]] = {
+            self._layers[n - 1]: functools.partial(
+                _TappedLayer, argument=functools.partial(keep, n)
+            )
+            for n in layers
+        }
+        with contextlib.suppress(_Enough):
+            _swapped(self.module, swaps)(layout.inputs(), cache=cache.begin(layout))
+            raise ValueError("it does not call its layers one by one")
+        cache.finish()
+        return states
+
+
+class _Enough(Exception):
+    """Ends a forward pass at the last layer that is wanted."""
+
 
 class _Wrapper:
-    def __init__(self, inner: Any, argument: mx.array) -> None:
+    def __init__(self, inner: Any, argument: Any) -> None:
         self._inner = inner
         self._argument = argument
 
@@ -109,6 +149,13 @@ class _SelectingTrunk(_Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
         hidden = self._inner(*args, **kwargs)
         return hidden.reshape(-1, hidden.shape[-1])[self._argument][None]
+
+
+class _TappedLayer(_Wrapper):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self._inner(*args, **kwargs)
+        self._argument(output)
+        return output
 
 
 class _PlacedRope(_Wrapper):

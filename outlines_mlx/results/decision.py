@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import hashlib
+import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ from .coverage import LOW_COVERAGE
 from .ranking import brief, not_among
 from .tokens import Usage
 
-Kind = Literal["choice", "predicate", "score", "tags"]
+Kind = Literal["choice", "predicate", "score", "tags", "field"]
 
 _MOST_BARS = 12
 _MOST_IN_REPR = 8
@@ -25,6 +27,9 @@ class Answer:
 
     They sum to 1, except for tags, where each has its own. `coverage` is how much of the model's
     probability went to the options at all. `accepted` and `plausible` are `None` unless calibrated.
+
+    A calibrated field of a record is an answer too. Its first option is the value that was written,
+    and what its options leave over belongs to all other values.
     """
 
     kind: Kind
@@ -32,12 +37,19 @@ class Answer:
     coverage: float
     accepted: bool | None = None
     plausible: tuple[Any, ...] | None = None
+    # Digests of the model and the question, so that a calibration can refuse others.
+    _origin: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # For a field, its JSON Pointer with `*` for each place in a list.
+    _part: str = field(default="", compare=False)
 
     @property
     def value(self) -> Any:
         """The likeliest option; for tags, the list of those that are more likely than not."""
         if self.kind == "tags":
             return [tag for tag, share in self.probabilities.items() if share > 0.5]
+        if self.kind == "field":
+            written = next(iter(self.probabilities))
+            return [] if written == () else written  # A list cannot be a key.
         return max(self.probabilities, key=self.probabilities.__getitem__)
 
     @property
@@ -45,7 +57,8 @@ class Answer:
         """The probability of `value`. For tags, that every tag is as `value` has it."""
         if self.kind == "tags":
             return math.prod(max(share, 1 - share) for share in self.probabilities.values())
-        return max(self.probabilities.values())
+        shares = self.probabilities.values()
+        return next(iter(shares)) if self.kind == "field" else max(shares)
 
     @property
     def expected(self) -> float | None:
@@ -57,6 +70,8 @@ class Answer:
     def _remarks(self) -> list[str]:
         """What the views say beside the bars."""
         remarks = [] if self.expected is None else [f"expected level {self.expected:.2f}"]
+        if self.accepted is not None:
+            remarks.insert(0, "accepted" if self.accepted else "not accepted")
         if hidden := len(self.probabilities) - len(self._bars()):
             remarks.append(f"{hidden:,} less likely options")
         return [*remarks, f"{'low ' * (self.coverage < LOW_COVERAGE)}coverage {self.coverage:.2g}"]
@@ -109,11 +124,15 @@ class Decision(Mapping[str, Answer]):
         return len(self._answers)
 
     def to_row(self) -> dict[str, Any]:
-        """For a data frame: `NAME` and `NAME_confidence`, and for a score `NAME_expected`."""
+        """For a data frame: `NAME` and `NAME_confidence`, for a score `NAME_expected`, and
+        if calibrated `NAME_accepted`.
+        """
         row: dict[str, Any] = {}
         for name, answer in self.items():
             row[name] = plain(answer.value)
-            for figure in ("confidence", "expected")[: 1 + (answer.kind == "score")]:
+            for figure in ("confidence", "expected", "accepted"):
+                if getattr(answer, figure) is None:
+                    continue
                 column = f"{name}_{figure}"
                 while column in self:  # Another question's name.
                     column += "_"
@@ -147,6 +166,19 @@ class Decision(Mapping[str, Answer]):
         return f"Decision({'; '.join(shown)})"
 
 
+def digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, default=str).encode()).hexdigest()[:12]
+
+
+def named_origins(origins: Mapping[str, Mapping[str, str]]) -> dict[str, object]:
+    """The origins of several answers as one, in which each question has an entry of its own."""
+    return {
+        f"question {name!r}" if key == "question" else key: digest
+        for name, origin in origins.items()
+        for key, digest in origin.items()
+    }
+
+
 def plain(value: Any) -> Any:
     """An option, or a list of them, as JSON data."""
     if isinstance(value, list | tuple):
@@ -158,6 +190,8 @@ def _summary(answer: Answer) -> str:
     summary = f"{brief(plain(answer.value))} {answer.confidence:.1%}"
     if answer.expected is not None:
         summary += f", expected {answer.expected:.2f}"
-    if answer.coverage < LOW_COVERAGE:
+    if answer.accepted is not None:
+        summary += ", accepted" if answer.accepted else ", not accepted"
+    elif answer.coverage < LOW_COVERAGE:
         summary += f", low coverage {answer.coverage:.2g}"
     return summary

@@ -35,10 +35,10 @@ white-space:pre;font-size:12px;line-height:1.5;color:#fff;background:#24292f;bor
 </style>"""
 
 
-def page(view: str) -> str:
+def page(body: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f"<title>outlines_mlx</title></head><body>{view}</body></html>\n"
+        f"<title>outlines_mlx</title></head><body>{body}</body></html>\n"
     )
 
 
@@ -63,29 +63,29 @@ def completion_view(completion: Completion) -> str:
         f"finish reason: {escape(completion.finish_reason)}</div>"
     )
     rows = [
-        [escape(pointer), _quoted(each.value), _bar(each.confidence), f"{each.confidence:.1%}"]
+        [escape(pointer), _quoted(each.value), bar(each.confidence), f"{each.confidence:.1%}"]
         for pointer, each in completion.fields.items()
         if pointer
     ]
     if rows:
-        parts.append(_table(["field", "value", "probability", ""], rows))
-    return _view("".join(parts))
+        parts.append(table(["field", "value", "probability", ""], rows))
+    return view("".join(parts))
 
 
 def ranking_view(ranking: Ranking) -> str:
     rows = []
     for each in ranking:
         if each.probability is None:
-            bar, share = _bar(math.exp(each.score - ranking.best.score)), ""
+            length, share = math.exp(each.score - ranking.best.score), ""
         else:
-            bar, share = _bar(each.probability), f"{each.probability:.1%}"
-        rows.append([escape(each.text), bar, share, f"{each.logprob:.3f}"])
+            length, share = each.probability, f"{each.probability:.1%}"
+        rows.append([escape(each.text), bar(length), share, f"{each.logprob:.3f}"])
     measure = "relative to the best" if ranking.best.probability is None else "probability"
     proof = "" if ranking.exact else " · the order is not proven"
     warning = coverage_warning(ranking)
-    return _view(
+    return view(
         f'<div class="warning">{warning}</div>' * bool(warning)
-        + _table(["candidate", measure, "", "log-prob"], rows)
+        + table(["candidate", measure, "", "log-prob"], rows)
         + f'<div class="note">coverage {ranking.coverage:.3g}{proof}</div>'
     )
 
@@ -95,14 +95,15 @@ def decision_view(answers: Mapping[str, Answer]) -> str:
     for name, answer in answers.items():
         for text, share, is_chosen in answer._bars():
             option = f"<b>{escape(text)}</b>" if is_chosen else escape(text)
-            rows.append([escape(name), option, _bar(share), f"{share:.1%}"])
+            rows.append([escape(name), option, bar(share), f"{share:.1%}"])
             name = ""
         style = "warning" if answer.coverage < LOW_COVERAGE else "note"
-        rows.append(["", "", f'<div class="{style}">{" · ".join(answer._remarks())}</div>', ""])
-    return _view(_table(["question", "option", "probability", ""], rows))
+        remarks = escape(" · ".join(answer._remarks()))
+        rows.append(["", "", f'<div class="{style}">{remarks}</div>', ""])
+    return view(table(["question", "option", "probability", ""], rows))
 
 
-def _view(content: str) -> str:
+def view(content: str) -> str:
     return f'{_STYLE}<div class="omx">{content}</div>'
 
 
@@ -141,11 +142,11 @@ def _quoted(value: object) -> str:
     return escape(text if len(text) <= 80 else text[:79] + "…")
 
 
-def _bar(share: float) -> str:
+def bar(share: float) -> str:
     return f'<div class="track"><div class="bar" style="width:{share:.1%}"></div></div>'
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     lines = ["".join(f"<th>{cell}</th>" for cell in header)]
     lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
     return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"

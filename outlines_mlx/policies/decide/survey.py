@@ -1,5 +1,6 @@
 """Asking a set of questions about one input after another."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +10,9 @@ from ...chat.prompts import Prompt
 from ...engine.protocol import Move, Policy, Progress, Request
 from ...errors import ContextLengthError
 from ...options import Options
-from ...questions import Input, Question, Wording, input_text
+from ...questions import Input, Question, Wording, input_text, label_of
 from ...results import Decision, Usage
+from ...results.decision import digest, named_origins, plain
 from ...results.logspace import log_sum
 from ...tokens.vocabulary import shared_length
 from ..path_tree import PathTree, extensions, less_running_on
@@ -46,6 +48,26 @@ class Survey:
         self._views = {name: self._plan(name, question) for name, question in questions.items()}
         self._depth = max(branch.depth for branch in self._branches.values())
         self._priors: dict[View, Sequence[float]] = {}
+        is_chat = options.chat is not False and self._encoder.template.exists
+        shared = digest([dataclasses.asdict(self._wording), is_chat, options.template_kwargs])
+        self._origins = {
+            name: {**cache.origin, "wording": shared, "question": _digest(it)}
+            for name, it in questions.items()
+        }
+
+    @property
+    def origin(self) -> dict[str, object]:
+        return named_origins(self._origins)
+
+    def beginning(self) -> list[int]:
+        """The tokens before the input, less the last, which the input may change."""
+        empty, word = self._tokens_around(""), self._tokens_around("A")
+        return word[: max(0, shared_length(empty, word) - 1)]
+
+    def ending(self, asked: str) -> tuple[int, ...]:
+        """The tokens from an input's context, through these words, to the answer."""
+        view = View(asked, (self._wording.yes, self._wording.no))
+        return self._cache.branch(self._frame, view).stem
 
     def context(self, given: Input) -> list[int]:
         """The tokens that all questions follow."""
@@ -83,7 +105,10 @@ class Survey:
 
     def decision(self, reply: Reply) -> Decision:
         answers = {
-            name: answer_to(question, self._views[name], reply.scores, self._priors)
+            name: dataclasses.replace(
+                answer_to(question, self._views[name], reply.scores, self._priors),
+                _origin=self._origins[name],
+            )
             for name, question in self._questions.items()
         }
         return Decision(answers, reply.usage)
@@ -157,6 +182,13 @@ class Survey:
             scores[view] = _label_logprobs(tree, branch)
         usage = Usage(len(context) + fed, progress.cached_tokens, 0, progress.forward_passes, 1)
         return Reply(scores, usage)
+
+
+def _digest(question: Question) -> str:
+    options = [[label_of(value), about] for value, about in question.options.items()]
+    ordered = options if question.kind == "score" else sorted(options)
+    examples = [[given, str(plain(value))] for given, value in question.examples]
+    return digest([question.kind, question.text, ordered, examples])
 
 
 def _prior_key(context: tuple[int, ...], frame: Frame, view: View) -> object:

@@ -1,0 +1,118 @@
+"""What `model.fit` learns from a few hundred labels, what it promises, and what it costs.
+
+python benchmarks/fitting.py FOLDER [--model NAME] [--pages FOLDER]
+
+FOLDER holds sst2.csv, clinc.csv, banking77.csv and banking77_train.csv, with the columns `text`,
+`label` and `split` (train, certify or test; without the column, test). The sentence encoder that is
+compared needs `pip install onnxruntime`.
+"""
+
+import argparse
+import csv
+import time
+import warnings
+from pathlib import Path
+
+import harness
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+from questions import SETS
+from sklearn.linear_model import LogisticRegressionCV
+from tokenizers import Tokenizer
+
+import outlines_mlx
+from outlines_mlx.questions import Choice
+
+ENCODER = "Xenova/all-MiniLM-L6-v2"
+MAX_ERROR = 0.1
+TIMED_ROWS = 24  # `decide` is too slow here for all the test rows.
+
+
+def read_splits(folder, name):
+    splits = {split: ([], []) for split in ("train", "certify", "test")}
+    for path in sorted(folder.glob(f"{name}*.csv")):
+        with path.open(encoding="utf-8", newline="") as file:
+            for row in csv.DictReader(file):
+                texts, labels = splits[row.get("split", "test")]
+                texts.append(row["text"])
+                labels.append(row["label"])
+    return splits.values()
+
+
+def encoder_accuracy(train, test):
+    session = onnxruntime.InferenceSession(hf_hub_download(ENCODER, "onnx/model.onnx"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(ENCODER, "tokenizer.json"))
+    tokenizer.no_padding()
+
+    def embed(text):
+        ids = np.array([tokenizer.encode(text).ids])
+        feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        mean = session.run(None, feed)[0][0].mean(axis=0)
+        return mean / np.linalg.norm(mean)
+
+    head = LogisticRegressionCV(Cs=[1, 10, 100, 1000], max_iter=1000)
+    head.fit([embed(text) for text in train[0]], train[1])
+    return head.score([embed(text) for text in test[0]], test[1])
+
+
+def timed(work):
+    started = time.perf_counter()
+    return work(), time.perf_counter() - started
+
+
+def next_token(prompt):
+    yield [outlines_mlx.Probe(top=1)]
+
+
+def measure(model, name, folder, pages):
+    train, certify, test = read_splits(folder, name)
+    question = SETS[name][0]
+    questions = {name: Choice(question, sorted(set(train[1])))}
+    # The least that reading the rows can be: one pass, with the question and without its options.
+    prompts = [f"Text: {text}\n\n{question}" for text in train[0] + certify[0]]
+    _, reading = timed(lambda: model.run_batch(next_token, prompts))
+    decider, fitting = timed(
+        lambda: model.fit(train[0], questions, train[1], max_error=MAX_ERROR, certify=certify)
+    )
+    report = outlines_mlx.evaluate(decider.decide_batch(test[0]), test[1], texts=test[0])
+    if pages:
+        (pages / f"{name}.html").write_text(report.to_html(), encoding="utf-8")
+        decider.save(pages / f"{name}.json")
+
+    some = test[0][:TIMED_ROWS]
+    model.decide("Warm up.", questions)
+    _, unfitted = timed(lambda: model.decide_batch(some, questions))
+    model.prefix_cache.clear()
+    decider.decide("Warm up.")
+    _, fitted = timed(lambda: decider.decide_batch(some))
+    harness.print_row(
+        *(name, f"{report.accuracy:.1%}", f"{encoder_accuracy(train, test):.1%}"),
+        *(f"{report.calibration_error:.3f}", f"{report.accepted:.1%}"),
+        "-" if report.accepted_error is None else f"{report.accepted_error:.1%}",
+        *(f"{report.covered:.1%}", f"{fitting:.0f} s", f"{fitting / reading:.2f}x"),
+        f"{fitting / (unfitted / len(some) * len(prompts)):.2f}x",
+        *(f"{unfitted / fitted:.1f}x", repr(decider)),
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=harness.DEFAULT_MODEL)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--pages", type=Path, help="write each report and decider here")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")  # Banking77 has no rows to certify on.
+    model = outlines_mlx.load(args.model)
+    print(f"{args.model}, {harness.describe_machine()}\n")
+    harness.print_header(
+        *("set", "accuracy", "MiniLM", "calibration error", "accepted", "of them wrong"),
+        *("truth plausible", "fit", "to one pass", "to decide", "answers faster", "decider"),
+    )
+    for name in args.sets:
+        measure(model, name, args.folder, args.pages)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Every kind of result as a list of items: one answer each, with what hints at its being right."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..results import Answer, Completion, Decision, Field, Ranking
+from ..results.decision import plain
+from ..results.ranking import NOT_NULL
+
+# What `calibrate` takes, and what `Calibration.apply` gives.
+Result = Ranking | Answer | Decision | Completion
+Calibrated = Answer | Decision | dict[str, Answer]
+# Arrays [groups, classes], by name. A choice is one group, with a class for each option. Each tag
+# is a group of two classes, absent and present. A field is one such group: wrong and right.
+Signals = Mapping[str, np.ndarray]
+
+_LEAST_PROBABILITY = 1e-15
+# Fields are mostly near 0 or 1, and how near says little. One outlier must not set the scale.
+_LEAST_FIELD_PROBABILITY = 1e-6
+
+
+class Item(NamedTuple):
+    """`name` is a question's or a JSON Pointer. Items of one `part` are calibrated together."""
+
+    name: str
+    part: str
+    answer: Answer
+    signals: Signals
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """In the order of the signals, which does not depend on that of the question."""
+        return () if self.answer.kind == "field" else tuple(map(key_of, ordered(self.answer)))
+
+
+def key_of(value: object) -> str:
+    """What a value is known by, alike before and after it has been stored as JSON."""
+    value = plain(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def ordered(answer: Answer) -> list[Any]:
+    return sorted(answer.probabilities, key=key_of)
+
+
+def type_of(result: object) -> str:
+    """Results of one type can be calibrated or evaluated together."""
+    if isinstance(result, Ranking | Answer):
+        return "answer"
+    if isinstance(result, Decision):
+        return "decision"
+    if isinstance(result, Completion):
+        if not result._is_json:
+            raise ValueError("a Completion must be JSON; for choices, use the Ranking of `rank`")
+        return "record"
+    if isinstance(result, dict) and all(isinstance(it, Answer) for it in result.values()):
+        return "record"
+    if isinstance(result, Exception):
+        raise ValueError(f"it failed ({result}); leave out the rows that failed")
+    hint = "; reload it with outlines_mlx.from_dict" * isinstance(result, Mapping)
+    raise TypeError(
+        f"a result is a Ranking, an Answer, a Decision or a JSON Completion, "
+        f"not {type(result).__name__}{hint}"
+    )
+
+
+def items_of(result: Result | Calibrated) -> list[Item]:
+    if isinstance(result, Completion):
+        fields = result.fields
+        return [_field_item(pointer, part, fields[pointer]) for pointer, part in _leaves(fields)]
+    if isinstance(result, Ranking):
+        if result.best.probability is None:
+            raise ValueError("the ranking has no probabilities; rank all the choices, without k")
+        shares = {value: share or 0.0 for value, share in result.probabilities.items()}
+        result = Answer("choice", shares, result.coverage)
+    if isinstance(result, Answer):
+        return [item_of("", result)]
+    if isinstance(result, Decision):
+        return [item_of(name, answer) for name, answer in result.items()]
+    return [Item(name, answer._part or name, answer, {}) for name, answer in result.items()]
+
+
+def item_of(name: str, answer: Answer) -> Item:
+    shares = np.array([answer.probabilities[value] for value in ordered(answer)], float)
+    grid = np.stack([1 - shares, shares], axis=1) if answer.kind == "tags" else shares[None]
+    return Item(name, name, answer, {"scores": np.log(np.maximum(grid, _LEAST_PROBABILITY))})
+
+
+def _leaves(fields: Mapping[str, Field]) -> Iterator[tuple[str, str]]:
+    """Each leaf's pointer, and the same with `*` for each place in a list. `[]` is a leaf."""
+    for pointer, field in fields.items():
+        if isinstance(field.value, dict) or (isinstance(field.value, list) and field.value):
+            continue
+        steps = pointer.split("/")
+        parts = []
+        for depth, step in enumerate(steps):
+            parent = fields.get("/".join(steps[:depth])) if depth else None
+            # The lists around a leaf of output that was cut short are no fields.
+            is_place = isinstance(parent.value, list) if parent else step.isdecimal()
+            parts.append("*" if is_place else step)
+        yield pointer, "/".join(parts)
+
+
+def _field_item(pointer: str, part: str, field: Field) -> Item:
+    shares = {() if field.value == [] else field.value: field.confidence}
+    for other in field.alternatives or ():
+        if other.text != NOT_NULL and not isinstance(value := json.loads(other.text), list | dict):
+            shares.setdefault(value, other.probability or 0.0)
+    signals = {
+        "confidence": _log_odds(field.confidence),
+        "weakest_token": _log_odds(field.min_probability),
+        "allowed_mass": _log_odds(field.min_allowed_mass),
+        "mean_logprob": _log_odds(math.exp(field.logprob / len(field.tokens))),
+        "length": math.log(len(field.tokens)),
+        "is_empty": float(field.value in (None, "", [])),
+    }
+    answer = Answer("field", shares, field.min_allowed_mass, _part=part)
+    return Item(pointer, part, answer, {name: np.array([[0, it]]) for name, it in signals.items()})
+
+
+def _log_odds(probability: float) -> float:
+    kept = min(max(probability, _LEAST_FIELD_PROBABILITY), 1 - _LEAST_FIELD_PROBABILITY)
+    return math.log(kept / (1 - kept))
+
+
+def stacked(items: Sequence[Item]) -> dict[str, np.ndarray]:
+    """The signals [rows, groups, classes]. A row that has fewer classes is filled up with NaN."""
+    stacks = {}
+    for name, first in items[0].signals.items():
+        classes = max(item.signals[name].shape[1] for item in items)
+        stacks[name] = stack = np.full((len(items), len(first), classes), np.nan)
+        for row, item in zip(stack, items, strict=True):
+            row[:, : item.signals[name].shape[1]] = item.signals[name]
+    return stacks

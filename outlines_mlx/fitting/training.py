@@ -1,0 +1,236 @@
+"""`fit`: splitting the labelled rows, and finding for each question what answers it best."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from ..batches import only
+from ..calibration import scaling
+from ..calibration.calibration import certify, check_enough
+from ..calibration.calibrator import Calibrator
+from ..calibration.extra import library
+from ..calibration.guarantees import Promise
+from ..calibration.items import stacked
+from ..calibration.truths import Labelled, targets, warn_of_rare_classes
+from ..compat import host
+from ..engine.hidden import Tap
+from ..errors import OutOfMemoryError, warn
+from ..questions import label_of
+from ..results import Decision
+from . import heads
+from .decider import Decider
+from .examples import Example, Rows, split
+from .heads import Head
+from .predictor import Predictor
+from .reading import Reader, finite
+
+T = TypeVar("T")
+# Wraps the steps of a stage, given its title and their number.
+ShowProgress = Callable[[Iterable[T], str, int], Iterable[T]]
+
+_LAYERS_TRIED = 10
+# Label scores can cost many times what a head does, so they are read for this many rows in turn,
+# and given up for a question as soon as its head is clearly better.
+_ROUNDS = (32, 64, 128, 256)
+_CLEARLY = 0.01  # The level of a sign test.
+
+
+class _Learnt(NamedTuple):
+    head: Head
+    held_out: np.ndarray
+
+
+def show_bar(steps: Iterable[T], title: str, total: int) -> Iterable[T]:
+    return tqdm(steps, title, total, leave=False, disable=None, delay=2, smoothing=0)
+
+
+def fit(
+    reader: Reader,
+    rows: Rows,
+    to_certify: Rows | None,
+    promise: Promise,
+    show: ShowProgress = show_bar,
+) -> Decider:
+    library("sklearn.linear_model")  # Before any row is read.
+    fitting, held_out = split(reader, rows, to_certify, promise.shared_by(len(reader.questions)))
+    check_enough(len(fitting) + len(held_out) * (to_certify is None))
+    for name in reader.questions:
+        warn_of_rare_classes(name, [_unread(reader, name, each) for each in fitting])
+
+    learnt = _train_heads(reader, fitting, show)
+    # Scoring reads a text again. It is done for at most half of the rows, if there are heads.
+    most = (len(fitting) + len(held_out)) // 2 if learnt else len(fitting)
+    decisions = _score_while_useful(reader, fitting[: max(most, _ROUNDS[0])], learnt, show)
+    fitted = {}
+    for name in reader.questions:
+        best = _best_signals(reader, name, fitting, learnt.get(name), decisions)
+        fitted[name] = Calibrator.fitted(best, best[0].item.options), best
+    uses = {name: calibrator.scaling.weights for name, (calibrator, _) in fitted.items()}
+    kept = {name: each.head for name, each in learnt.items() if "head" in uses[name]}
+    predictor = Predictor(reader, kept, [name for name in uses if "scores" in uses[name]])
+
+    certifying = show(_predicted(predictor, held_out), "certifying", len(held_out))
+    labelled = list(itertools.chain.from_iterable(certifying))
+    calibration = certify("decision", fitted, labelled, promise, reader.whole.origin)
+    asked = {name: reader.asked(name) for name in kept}
+    return Decider(predictor, calibration, asked, {each.row: each.text for each in held_out})
+
+
+def _unread(reader: Reader, name: str, example: Example) -> Labelled:
+    return Labelled(example.row, reader.item(name, None, None), example.truths[name])
+
+
+def _train_heads(reader: Reader, rows: Sequence[Example], show: ShowProgress) -> dict[str, _Learnt]:
+    depth = reader.engine.network.depth
+    layers = sorted({-(-depth * step // _LAYERS_TRIED) for step in range(1, _LAYERS_TRIED + 1)})
+    taps = {
+        name: [
+            tap
+            for layer in layers
+            for tap in (Tap(layer, "mean"), Tap(layer, "max"), Tap(layer, "last", ending))
+        ]
+        for name in reader.questions
+        for ending in [reader.whole.ending(reader.asked(name))]
+    }
+    everything = dict.fromkeys(itertools.chain(*taps.values()))
+    try:
+        if not depth:
+            raise ValueError("it has no list of layers")
+        (_, first, _), *_ = reader.hidden(everything).read([rows[0].tokens])
+    except Exception as error:  # From the code of an architecture, which may raise anything.
+        warn(f"no head can be fitted on this network ({error}); its label scores are calibrated")
+        return {}
+    if (size := len(rows) * sum(it.size for it in first.values()) * 2) > host.physical_memory() / 4:
+        raise OutOfMemoryError(
+            f"the hidden states of these rows would take {size / 1e9:.1f} GB; "
+            "fit fewer questions at a time, or on fewer rows"
+        )
+
+    states = _read(reader, [each.tokens for each in rows], everything, show)
+    learnt = {}
+    for name in show(reader.questions, "fitting", len(reader.questions)):
+        hints = list(_hints(reader, name))
+        known = _read(reader, [each.tokens for each in hints], taps[name], lambda steps, *_: steps)
+        own = {tap: np.concatenate([known[tap], states[tap]]) for tap in known}
+        right = targets([_unread(reader, name, each) for each in (*hints, *rows)])
+        question = reader.questions[name]
+        classes = 2 if question.kind == "tags" else len(question.options)
+        own = own or {tap: states[tap] for tap in taps[name]}
+        learnt[name] = _Learnt(*heads.train(own, right, classes, len(hints)))
+    return learnt
+
+
+def _hints(reader: Reader, name: str) -> Iterator[Example]:
+    """Rows that come with the question: its examples, and each option as a text of its own."""
+    question = reader.questions[name]
+    pairs = list(question.examples)
+    if question.kind in ("choice", "tags"):
+        pairs += [
+            (about or label_of(option), [option] if question.kind == "tags" else option)
+            for option, about in question.options.items()
+        ]
+    return (Example(-1, text, reader.tokens(text), {name: value}) for text, value in pairs)
+
+
+def _read(
+    reader: Reader, texts: list[list[int]], taps: Iterable[Tap], show: ShowProgress
+) -> dict[Tap, np.ndarray]:
+    """[rows, D] for each tap, in float16 to save memory."""
+    stacks: dict[Tap, np.ndarray] = {}
+    readings = finite(reader.hidden(list(taps)).read(texts))
+    for index, states, _ in show(readings, "reading", len(texts)):
+        for tap, vector in only([states]).items():
+            if tap not in stacks:
+                stacks[tap] = np.empty((len(texts), len(vector)), np.float16)
+            stacks[tap][index] = vector
+    return stacks
+
+
+def _score_while_useful(
+    reader: Reader, rows: Sequence[Example], learnt: Mapping[str, _Learnt], show: ShowProgress
+) -> list[Decision]:
+    """The decisions about the first rows. The last of them holds the questions that need them."""
+    decisions: list[Decision] = []
+    names = list(reader.questions)
+    for count in _ROUNDS if learnt else [len(rows)]:
+        if not names or not (texts := [each.tokens for each in rows[len(decisions) : count]]):
+            break
+        outcomes = reader.decisions(reader.survey(names), texts)
+        decisions += [only([it]) for it in show(outcomes, "scoring labels", len(texts))]
+        names = [
+            name
+            for name in names
+            if name not in learnt
+            or not _is_beaten(_rows(reader, name, rows, learnt[name], decisions))
+        ]
+    return [Decision({name: each[name] for name in names}, each.usage) for each in decisions]
+
+
+def _rows(
+    reader: Reader,
+    name: str,
+    rows: Sequence[Example],
+    learnt: _Learnt | None,
+    decisions: Sequence[Decision] | None,
+) -> list[Labelled]:
+    """The fitting rows with the signals given. With `decisions`, only the rows that have one."""
+    return [
+        Labelled(
+            each.row,
+            reader.item(
+                name,
+                decisions[index][name] if decisions else None,
+                learnt.held_out[index] if learnt else None,
+            ),
+            each.truths[name],
+        )
+        for index, each in enumerate(rows[: len(decisions or rows)])
+    ]
+
+
+def _is_beaten(rows: Sequence[Labelled]) -> bool:
+    """Whether the head is clearly right more often than the calibrated label scores."""
+    signals, right = stacked([each.item for each in rows]), targets(rows)
+    _, by_scores = scaling.fit_options({"scores": signals["scores"]}, right)
+    head, scores = (
+        (it.argmax(axis=-1) == right).sum(axis=1) for it in (signals["head"], by_scores)
+    )
+    wins, losses = int((head > scores).sum()), int((head < scores).sum())
+    return bool(library("scipy.stats").binom.cdf(losses, wins + losses, 0.5) < _CLEARLY)
+
+
+def _best_signals(
+    reader: Reader,
+    name: str,
+    rows: Sequence[Example],
+    learnt: _Learnt | None,
+    decisions: Sequence[Decision],
+) -> list[Labelled]:
+    """The fitting rows with the head, the label scores or both: whichever predicts them best."""
+    scores_alone = name in decisions[0] and _rows(reader, name, rows, None, decisions)
+    if not (learnt and scores_alone):
+        return scores_alone or _rows(reader, name, rows, learnt, None)
+    both = _rows(reader, name, rows, learnt, decisions)
+    signals, right = stacked([each.item for each in both]), targets(both)
+    of_head, of_scores, of_both = (
+        scaling.losses(scaling.fit_options({key: signals[key] for key in keys}, right)[1], right)
+        for keys in (["head"], ["scores"], ["head", "scores"])
+    )
+    # Both cost more than either, so they must gain more than a standard error.
+    gains = min(of_head, of_scores, key=np.sum) - of_both
+    if gains.mean() > gains.std() / len(gains) ** 0.5:
+        return both
+    is_head_better = of_head.sum() < of_scores.sum()
+    return _rows(reader, name, rows, learnt, None) if is_head_better else scores_alone
+
+
+def _predicted(predictor: Predictor, rows: Sequence[Example]) -> Iterator[list[Labelled]]:
+    for start in range(0, len(rows), predictor.rows_at_once):
+        chunk = rows[start : start + predictor.rows_at_once]
+        for each, outcome in zip(
+            chunk, predictor.predict([it.tokens for it in chunk]), strict=True
+        ):
+            yield [Labelled(each.row, it, each.truths[it.name]) for it in only([outcome]).items]
