@@ -21,6 +21,7 @@ from . import batches, fitting
 from .batches import TokenStream, collect, lazily, only, rows_of, stream_text, text_of
 from .calibration.guarantees import Promise
 from .calibration.stored import PathLike
+from .calibration.truths import paired
 from .chat.prompts import Prompt, PromptEncoder
 from .compat.processor import ConstraintProcessor, language_in
 from .constraints.compiler import Compiler
@@ -394,9 +395,12 @@ class Model(MLXLM):
         A truth is a dict by question name. The promise is that of `calibrate`, and is certified on
         the rows `certify=(texts, truths)`, or else on a part of these.
         """
-        promise = Promise.checked(max_error, confidence)
+        promise = Promise.of(max_error, confidence)
         reader = self._reader(questions, wording, options)
-        return fitting.fit(reader, (texts, truths), certify, promise)
+        if certify is not None and not (isinstance(certify, tuple | list) and len(certify) == 2):
+            raise TypeError(f"certify must be a pair (texts, truths), not {certify!r:.60}")
+        to_certify = certify and paired(*certify, "texts to certify")
+        return fitting.fit(reader, paired(texts, truths, "texts"), to_certify, promise)
 
     def load_decider(
         self, path: PathLike, questions: Mapping[str, Question] | None = None

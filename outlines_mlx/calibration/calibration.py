@@ -12,10 +12,10 @@ from ..results import Answer, Completion, Decision, Ranking
 from ..results.decision import named_origins
 from . import stored
 from .calibrator import Calibrator
-from .guarantees import Promise
+from .guarantees import DEFAULT, Promise
 from .items import Calibrated, Item, Result, items_of, type_of
 from .report import Report
-from .truths import Labelled, by_part, is_complete, label, paired, warn_of_rare_classes
+from .truths import Labelled, Pairs, by_part, is_complete, label, paired, warn_of_rare_classes
 
 # A temperature and biases take few rows to fit, and a promise takes many to certify.
 _FITTING_SHARE = 0.3
@@ -110,7 +110,7 @@ class Calibration:
     @classmethod
     def _from_dict(cls, content: Mapping[str, Any]) -> Self:
         parts = {name: Calibrator.from_dict(part) for name, part in content["parts"].items()}
-        promise = Promise.checked(content["max_error"], content["confidence"])
+        promise = Promise.of(content["max_error"], content["confidence"])
         report = Report._from_rows(content["report"])
         return cls(*promise, report, content["results"], parts, dict(content["made_with"]))
 
@@ -127,8 +127,8 @@ def calibrate(
     results: Iterable[Result],
     truths: Iterable[object],
     *,
-    max_error: float = 0.05,
-    confidence: float = 0.95,
+    max_error: float = DEFAULT.max_error,
+    confidence: float = DEFAULT.confidence,
 ) -> Calibration:
     """Learn from labelled results which answers are safe to act on.
 
@@ -136,18 +136,20 @@ def calibrate(
     that it accepts on new rows from the same source are wrong. If the rows cannot support that,
     it accepts nothing, and warns with the cause.
     """
-    promise = Promise.checked(max_error, confidence)
-    pairs = paired(results, truths, "results")
+    return calibrate_rows(paired(results, truths, "results"), Promise.of(max_error, confidence))
+
+
+def calibrate_rows(pairs: Pairs, promise: Promise) -> Calibration:
     check_enough(len(pairs))
     kind, rows = label(pairs)
     _check_raw(each.item for each in rows)
     origin: dict[str, object] = {}
-    for number, (result, _) in enumerate(pairs):
+    for number, (result, _) in pairs.items():
         if other := stored.difference(origin, own := origin_of(result)):
             raise ValueError(f"row {number} was made with another {other} than the rows before it")
         origin |= own
 
-    order = np.random.default_rng(0).permutation(len(pairs))
+    order = np.random.default_rng(0).permutation(list(pairs))
     fits = set(order[: round(_FITTING_SHARE * len(pairs))].tolist())
     fitted = {}
     for name, own_rows in by_part(rows).items():
@@ -179,7 +181,9 @@ def certify(
     for note in calibration.notes:
         warn(note)
     answered = ((each, calibration._answer(each.item)) for each in held_out)
-    report = Report._of(each._replace(item=each.item._replace(answer=it)) for each, it in answered)
+    report = Report._of(
+        (each._replace(item=each.item._replace(answer=it)) for each, it in answered), {}
+    )
     return dataclasses.replace(calibration, report=report)
 
 

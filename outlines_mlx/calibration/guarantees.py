@@ -10,12 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..options import Rule
 from .extra import library
 
-FRACTION = Rule(
-    "a number above 0 and below 1", lambda v: isinstance(v, float) and 0 < v < 1, float, "X"
-)
 # The candidates would accept 1%, 2%, ... of the fitting rows.
 _SHARES = np.arange(1, 101) / 100
 
@@ -27,10 +23,13 @@ class Promise(NamedTuple):
     confidence: float
 
     @classmethod
-    def checked(cls, max_error: float, confidence: float) -> "Promise":
+    def of(cls, max_error: float | None, confidence: float | None) -> "Promise":
+        """Checked. `None` means the default."""
+        max_error = DEFAULT.max_error if max_error is None else max_error
+        confidence = DEFAULT.confidence if confidence is None else confidence
         for name, value in ("max_error", max_error), ("confidence", confidence):
-            if not FRACTION.is_legal(value):
-                raise ValueError(f"{name} must be {FRACTION.expected}, not {value!r}")
+            if not (isinstance(value, float | np.floating) and 0 < value < 1):
+                raise ValueError(f"{name} must be above 0 and below 1, not {value!r}")
         return cls(float(max_error), float(confidence))
 
     def shared_by(self, parts: int) -> "Promise":
@@ -41,6 +40,9 @@ class Promise(NamedTuple):
     def rows_needed(self) -> int:
         """The fewest accepted answers that can prove it, if all of them are right."""
         return math.ceil(math.log(1 - self.confidence) / math.log(1 - self.max_error))
+
+
+DEFAULT = Promise(max_error=0.05, confidence=0.95)
 
 
 def threshold(

@@ -244,8 +244,8 @@ class Report:
     # Making and storing
 
     @classmethod
-    def _of(cls, rows: Iterable[Labelled], texts: Iterable[str] = ()) -> Self:
-        return cls(tuple(map(_verdict, rows)), dict(enumerate(texts)))
+    def _of(cls, rows: Iterable[Labelled], texts: Mapping[int, str]) -> Self:
+        return cls(tuple(map(_verdict, rows)), texts)
 
     def _to_rows(self) -> list[list[Any]]:
         """What fields hold comes from users' texts, so only whether it was right is kept."""
@@ -274,7 +274,8 @@ def evaluate(
     """Compare results, calibrated or not, with their truths. `texts` are shown beside mistakes."""
     library("scipy.stats")  # Now, and not when the report is first looked at.
     pairs = paired(results, truths, "results")
-    shown = [] if texts is None else [input_text(it) for it, _ in paired(texts, pairs, "texts")]
+    inputs = {} if texts is None else paired(texts, list(pairs), "texts")
+    shown = {row: input_text(given) for row, (given, _) in inputs.items()}
     return Report._of(label(pairs)[1], shown)
 
 

@@ -17,6 +17,9 @@ from ..results import Answer
 from ..results.decision import Kind, plain
 from .items import Item, items_of, key_of, ordered, type_of
 
+# Results or inputs, each with its truth, by the number of its row.
+Pairs = Mapping[int, tuple[Any, Any]]
+
 _WORDS = {"yes": "true", "y": "true", "1": "true", "no": "false", "n": "false", "0": "false"}
 
 
@@ -52,7 +55,7 @@ def is_complete(answer: Answer) -> bool:
     return answer.kind == "tags" or math.fsum(answer.probabilities.values()) > 0.999
 
 
-def paired(rows: Iterable[Any], truths: Iterable[Any], what: str) -> list[tuple[Any, Any]]:
+def paired(rows: Iterable[Any], truths: Iterable[Any], what: str) -> Pairs:
     if hasattr(truths, "columns"):  # A data frame would give the names of its columns.
         truths = truths.to_dict("records")  # type: ignore[attr-defined]
     for given, name in (rows, what), (truths, "truths"):
@@ -61,7 +64,7 @@ def paired(rows: Iterable[Any], truths: Iterable[Any], what: str) -> list[tuple[
     rows, truths = list(rows), list(truths)
     if len(rows) != len(truths):
         raise ValueError(f"{what} and truths differ in number: {len(rows)} and {len(truths)}")
-    return list(zip(rows, truths, strict=True))
+    return dict(enumerate(zip(rows, truths, strict=True)))
 
 
 @contextlib.contextmanager
@@ -73,12 +76,12 @@ def naming_row(number: int, which: str = "") -> Iterator[None]:
         raise
 
 
-def label(pairs: Sequence[tuple[Any, Any]]) -> tuple[str, list[Labelled]]:
+def label(pairs: Pairs) -> tuple[str, list[Labelled]]:
     """The type of the results, and all their items."""
     if not pairs:
         raise ValueError("there are no rows")
     labelled, first = [], ""
-    for row, (result, truth) in enumerate(pairs):
+    for row, (result, truth) in pairs.items():
         with naming_row(row):
             if (kind := type_of(result)) != (first := first or kind):
                 raise ValueError(f"the results must be alike, and this {kind} follows a {first}")

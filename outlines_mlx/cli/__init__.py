@@ -1,7 +1,7 @@
 """The `outlines-mlx` command. Nothing here imports MLX until the arguments have been checked.
 
 `commands` says what to ask the model, `single` and `jobs` ask it about one prompt or a whole file,
-and `readers` turns users' files into data.
+`learning` fits and evaluates on labelled rows, and `readers` turns users' files into data.
 """
 
 import argparse
@@ -38,6 +38,10 @@ def _run(args: argparse.Namespace) -> Status:
         model = models.load(args)
         serve(model, host=args.host, port=args.port, api_key=args.api_key, name=args.model)
         return Status.OK
+    if args.command in ("fit", "evaluate"):
+        from .learning import evaluate, fit
+
+        return fit.run(args) if args.command == "fit" else evaluate.run(args)
     from . import single
     from .commands import COMMANDS
     from .jobs import job

@@ -59,6 +59,8 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary, add_flags in [
         ("choice", "rank choices by how likely each is as the answer", _choice),
         ("decide", "answer typed questions about a text, with probabilities", _decide),
+        ("evaluate", "measure a job's results against labels, and calibrate them", _evaluate),
+        ("fit", "learn to answer typed questions from a labelled file", _fit),
         ("generate", "write text, free or under a regex, JSON Schema or grammar", _generate),
         ("score", "give the likelihood and perplexity of a text", _score),
         ("serve", "answer OpenAI-style requests over HTTP", _serve),
@@ -67,7 +69,8 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
         )
         add_flags(command)
-        _model(command)
+        if name != "evaluate":
+            _model(command)
     return parser
 
 
@@ -81,17 +84,53 @@ def _choice(parser: argparse.ArgumentParser) -> None:
     add("--top", **_COUNT, help="keep only the best N")
     add("--min-probability", **_ruled(options.SHARE), help="abstain if the best is below X")
     add("--prior", type=_filled, metavar="batch|FILE", help=OPTIONS["prior"].help)
+    add("--calibration", **_CALIBRATION)
     _options(parser, options.RankOptions, without=["k"])
     _files(parser)("--label-column", **_NAME, help="the true labels: report the accuracy")
 
 
 def _decide(parser: argparse.ArgumentParser) -> None:
     _text_and_result(parser, "TEXT")
-    add = parser.add_argument_group("questions").add_argument
-    add("--questions", required=True, **_FILE, help="the questions by name, in JSON or YAML")
-    add("--wording", **_FILE, help="replace words of the prompt, in JSON or YAML")
+    group = parser.add_argument_group("questions")
+    add = group.add_mutually_exclusive_group(required=True).add_argument
+    add("--questions", **_QUESTIONS)
+    add("--decider", **_FILE, help="answer with what fit has saved")
+    group.add_argument("--wording", **_WORDING)
+    group.add_argument("--calibration", **_CALIBRATION)
     _options(parser, options.PromptOptions)
     _files(parser)
+
+
+def _fit(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input", required=True, **_INPUT)
+    add("--questions", required=True, **_QUESTIONS)
+    add("--output", required=True, **_FILE, help="where to save the decider")
+    add("--label-column", **_LABELS, help="the true answers (default: each question's name)")
+    add("--certify", **_FILE, help="rows that set the threshold (default: a part of --input)")
+    _promise_and_report(parser)
+    add("--wording", **_WORDING)
+    add("--system", **_SYSTEM)
+    _columns(parser.add_argument_group("reading the rows").add_argument)
+    _options(parser, options.PromptOptions)
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("results", type=_path, metavar="RESULTS", help="the .jsonl output of a job")
+    add("--label-column", required=True, **_LABELS, help="the input's column of true answers")
+    add("--save", **_FILE, help="calibrate, and save the calibration")
+    add("--calibration", **_FILE, help="measure this calibration on these rows")
+    add("--min-probability", **_ruled(options.SHARE), help="measure accepting from X on")
+    _promise_and_report(parser)
+
+
+def _promise_and_report(parser: argparse.ArgumentParser) -> None:
+    add, fraction = parser.add_argument, _ruled(_FRACTION)
+    add("--max-error", **fraction, help="promise at most X wrong among accepted (default: 0.05)")
+    add("--confidence", **fraction, help="how sure that promise is (default: 0.95)")
+    add("--json", **_SWITCH, help="print the report as JSON")
+    add("--html", **_FILE, help="also write the report as a page")
 
 
 def _generate(parser: argparse.ArgumentParser) -> None:
@@ -104,6 +143,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--extra-keys", **_SWITCH, help="allow keys that the schema does not list")
     add("--whitespace-pattern", metavar="PATTERN", help="the whitespace allowed in the JSON")
+    add("--calibration", **_CALIBRATION)
     _options(parser, options.CompleteOptions, without=["end", "by"])
     _files(parser)
 
@@ -127,7 +167,7 @@ def _text_and_result(parser: argparse.ArgumentParser, name: str) -> None:
     parser.usage = f"%(prog)s [{name} | --input FILE --output FILE] [options]"
     add = parser.add_argument
     add("text", nargs="?", type=_text, metavar=name, help="if - or left out, standard input")
-    add("--system", **_TEXT, help="a system message before the prompt")
+    add("--system", **_SYSTEM)
     add("--json", **_SWITCH, help="print the result, or a job's summary, as JSON")
     add("--show-prompt", **_SWITCH, help="print what the model is fed, and do not run it")
     add("--html", **_FILE, help="also write the result as a page")
@@ -158,16 +198,20 @@ def _options(parser: argparse.ArgumentParser, accepted: type, without: Sequence[
 def _files(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     about = "Run every row of a file. If the job is interrupted, the same command resumes it."
     add = parser.add_argument_group("a whole file", about).add_argument
-    add("--input", **_FILE, help="JSON Lines, JSON, CSV, TSV, plain lines, xlsx or Parquet")
+    add("--input", **_INPUT)
     add("--output", **_FILE, help="a .jsonl or .csv file")
+    _columns(add)
+    add("--overwrite", **_SWITCH, help="discard the existing output and start again")
+    add("--retry-failed", **_SWITCH, help="run the rows that failed again, and keep the others")
+    return add
+
+
+def _columns(add: Callable[..., Any]) -> None:
     add("--column", **_NAME, help="the column that holds the text (default: text)")
     add("--template", **_TEXT, help="build the text from columns: 'Title: {title}'")
     add("--input-format", choices=INPUT_FORMATS, help="(default: by the file's name)")
     add("--encoding", metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, detected)")
     add("--sheet", **_NAME, help="the sheet of a workbook (default: the one that fits)")
-    add("--overwrite", **_SWITCH, help="discard the existing output and start again")
-    add("--retry-failed", **_SWITCH, help="run the rows that failed again, and keep the others")
-    return add
 
 
 def _model(parser: argparse.ArgumentParser) -> None:
@@ -231,7 +275,18 @@ _FILE: dict[str, Any] = {"type": _path, "metavar": "FILE"}
 _NAME: dict[str, Any] = {"type": _filled, "metavar": "NAME"}
 _TEXT: dict[str, Any] = {"type": _text, "metavar": "TEXT"}
 _MARKERS: dict[str, Any] = {"type": _filled, "nargs": 2, "metavar": ("OPEN", "CLOSE")}
+_LABELS: dict[str, Any] = {"type": _filled, "action": "append", "metavar": "[QUESTION=]COLUMN"}
+_INPUT: dict[str, Any] = _FILE | {
+    "help": "JSON Lines, JSON, CSV, TSV, plain lines, xlsx or Parquet"
+}
+_QUESTIONS: dict[str, Any] = _FILE | {"help": "the questions by name, in JSON or YAML"}
+_WORDING: dict[str, Any] = _FILE | {"help": "replace words of the prompt, in JSON or YAML"}
+_CALIBRATION: dict[str, Any] = _FILE | {
+    "help": "accept only what is safe, by what evaluate has saved"
+}
+_SYSTEM: dict[str, Any] = _TEXT | {"help": "a system message before the prompt"}
 _COUNT = _ruled(options.at_least(1))
+_FRACTION = Rule("above 0 and below 1", lambda share: 0 < share < 1, float, "X")
 _PORT = _ruled(Rule("a port number", lambda port: 0 <= port <= 65535, int, "PORT"))
 # Options whose value is built up from several uses of the flag.
 _REPEATED = {"stop_at": _TEXT, "logit_bias": {"type": _bias, "metavar": "ID=BIAS"}}

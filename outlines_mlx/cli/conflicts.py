@@ -15,18 +15,16 @@ _FOR_FILES = (
     *("retry_failed", "label_column", "prompt_column"),
 )
 _READ_FROM = (
-    "input",
-    "choices_file",
-    "schema",
-    "grammar",
-    "prior",
-    "chat_template",
-    "questions",
-    "wording",
+    *("input", "choices_file", "schema", "grammar", "prior", "chat_template", "questions"),
+    *("wording", "calibration", "decider", "certify", "results"),
 )
+# A decider holds these itself.
+_OF_A_DECIDER = ("wording", "system", "chat", "template_kwargs", "calibration", "show_prompt")
 _EXCLUSIVE = [
     *[("html", "input"), ("prompt", "prompt_column"), ("retry_failed", "overwrite")],
     *[("show_prompt", "html"), ("show_prompt", "json")],
+    *[("calibration", other) for other in ("top", "min_probability")],
+    *[("decider", other) for other in _OF_A_DECIDER],
 ]
 
 # By command: flags that need at least one of some others.
@@ -34,7 +32,7 @@ _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
     "choice": [((*_SAMPLING, *PENALTIES, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
     "decide": [],
     "generate": [
-        (("rank_fields", "extra_keys", "whitespace_pattern"), ("schema",)),
+        (("rank_fields", "extra_keys", "whitespace_pattern", "calibration"), ("schema",)),
         (("seed",), _SAMPLING),
         (("retries", "on_limit", "fast_forward"), _CONSTRAINTS),
     ],
@@ -43,11 +41,16 @@ _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
 
 
 def check(args: argparse.Namespace) -> None:
-    if args.command == "serve":
-        if args.api_key == "":
-            raise UsageError("--api-key is empty; leave it out to serve without a key")
-        return
     given = {name for name, value in vars(args).items() if value is not None}
+    if args.command in ("fit", "evaluate"):
+        _check_learning(args, given)
+    elif args.command != "serve":
+        _check_running(args, given)
+    elif args.api_key == "":
+        raise UsageError("--api-key is empty; leave it out to serve without a key")
+
+
+def _check_running(args: argparse.Namespace, given: set[str]) -> None:
     needs = [(_FOR_FILES, ("input",)), *_NEEDS[args.command]]
     needs += [] if args.show_prompt else [(("input",), ("output",))]
     for names, needed in needs:
@@ -65,6 +68,21 @@ def check(args: argparse.Namespace) -> None:
     _check_results(args)
 
 
+def _check_learning(args: argparse.Namespace, given: set[str]) -> None:
+    if args.command == "evaluate":
+        calibrating = given & {"save", "max_error"}
+        if "confidence" in given and not calibrating:
+            raise UsageError("--confidence needs --max-error or --save")
+        ways = sorted(given & {"calibration", "min_probability"}) + sorted(calibrating)[:1]
+        if len(ways) > 1:
+            raise UsageError(f"{flag(ways[0])} cannot be used with {flag(ways[1])}")
+    saved = args.output if args.command == "fit" else args.save
+    if saved and saved == args.html:
+        raise UsageError(f"cannot write both the page and the rest to {saved}")
+    for target in filter(None, [saved, args.html]):
+        _check_writable(target, args)
+
+
 def _check_results(args: argparse.Namespace) -> None:
     suffix = args.output.suffix.lower() if args.output else None
     if suffix not in (None, ".jsonl", ".ndjson", ".csv"):
@@ -75,9 +93,11 @@ def _check_results(args: argparse.Namespace) -> None:
     if top_logprobs and args.command == "choice" and not (args.json or args.output):
         raise UsageError("a table of choices has no place for --top-logprobs; add --json")
 
-    target: Path | None = args.output or args.html
-    if target is None:
-        return
+    if target := args.output or args.html:
+        _check_writable(target, args)
+
+
+def _check_writable(target: Path, args: argparse.Namespace) -> None:
     if not target.parent.is_dir():
         raise UsageError(f"cannot write {target}: there is no folder {target.parent}")
     if target.is_dir():
@@ -85,4 +105,5 @@ def _check_results(args: argparse.Namespace) -> None:
     for name in _READ_FROM:
         source = getattr(args, name, None)
         if source and os.path.exists(source) and target.exists() and target.samefile(source):
-            raise UsageError(f"cannot write {target}: it is the file given to {flag(name)}")
+            what = "the results" if name == "results" else f"the file given to {flag(name)}"
+            raise UsageError(f"cannot write {target}: it is {what}")

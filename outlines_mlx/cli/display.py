@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..results import Completion, Decision, Ranking, Token
+from ..results import Answer, Completion, Decision, Ranking, Token
 from .console import printable
 
 # Blue to red, which people with red-green blindness can tell apart, legible on dark and light.
@@ -34,11 +34,9 @@ class Screen:
             if token:  # An error, too, starts on a line of its own.
                 self._console.out()
 
-    def ranking(self, ranking: Ranking) -> None:
-        rows = [
-            (each.text, *self._share(each.probability or 0), f"{each.logprob:.2f}")
-            for each in ranking
-        ]
+    def ranking(self, ranking: Ranking, shares: Mapping[str, float]) -> None:
+        logprobs = {each.text: f"{each.logprob:.2f}" for each in ranking}
+        rows = [(text, *self._share(share), logprobs[text]) for text, share in shares.items()]
         self.table(["choice", "", "probability", "log-prob"], rows)
 
     def decision(self, decision: Decision) -> None:
@@ -50,7 +48,7 @@ class Screen:
             rows.append(("", "", Text("\n".join(answer._remarks()), "dim"), ""))
         self.table(["question", "option", "", "probability"], rows)
 
-    def details(self, completion: Completion) -> None:
+    def details(self, completion: Completion, calibrated: Mapping[str, Answer]) -> None:
         """What follows generated text: the reasoning behind it, its fields, and a key."""
         if completion.reasoning:
             reasoning = printable(completion.reasoning.strip(), keep="\n\t")
@@ -58,6 +56,8 @@ class Screen:
         parents = {pointer.rpartition("/")[0] for pointer in completion.fields}
         rows = [
             (pointer[1:], _quoted(field.value), *self._share(field.confidence))
+            if (answer := calibrated.get(pointer)) is None
+            else (pointer[1:], _marked(field.value, answer), *self._share(answer.confidence))
             for pointer, field in completion.fields.items()
             if pointer not in parents
         ]
@@ -101,6 +101,10 @@ def _colour(probability: float | None) -> str:
 
 def _quoted(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _marked(value: object, answer: Answer) -> Text:
+    return Text(printable(_quoted(value))).append(" (not accepted)" * (not answer.accepted), "dim")
 
 
 def print_alternatives(completion: Completion, screen: Screen | None) -> None:

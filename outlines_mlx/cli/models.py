@@ -60,11 +60,14 @@ def _is_downloaded(name: str, revision: str | None) -> bool:
 
 def fingerprint(model: Model, args: argparse.Namespace) -> dict[str, str | None]:
     """Digests of contents, as a name stays the same when weights are retrained or replaced."""
-    adapter = args.adapter_path
     return {
         "model": _digest_of_folder(Path(model.mlx_tokenizer.name_or_path), _CHECKPOINT_FILES),
-        "adapter_path": adapter and _digest_of_folder(adapter, _ADAPTER_FILES),
+        "adapter_path": adapter(args),
     }
+
+
+def adapter(args: argparse.Namespace) -> str | None:
+    return args.adapter_path and _digest_of_folder(args.adapter_path, _ADAPTER_FILES)
 
 
 def digest(path: Path) -> str:

@@ -27,7 +27,8 @@ def run(command: Command, args: argparse.Namespace) -> Status:
         raise result
 
     if args.json:
-        print(json.dumps(result.to_dict() | command.remarks(result)))
+        record = command.record(result)
+        print(json.dumps(record.pop("result") | record))
     else:
         command.show(result, screen)
     if isinstance(result, Completion) and not args.json:
@@ -36,14 +37,14 @@ def run(command: Command, args: argparse.Namespace) -> Status:
         if result.finish_reason == "length":
             say(f"the output reached its limit after {len(result.tokens):,} tokens")
     if args.html:
-        args.html.write_text(result.to_html(), encoding="utf-8")
+        args.html.write_text(command.to_html(result), encoding="utf-8")
     return Status.OK
 
 
 def show_prompt(command: Command, args: argparse.Namespace) -> Status:
     """Of a file, that of the first row that has one."""
     if args.input:
-        queries = (row.query for row in InputFile(args, command.query))
+        queries = (row.query for row in InputFile(args.input, args, command.query))
         if not (query := next((each for each in queries if isinstance(each, Query)), None)):
             raise CommandError(f"no row of {args.input} makes a prompt")
     else:

@@ -1,17 +1,14 @@
 """Labelled rows: checked, and split into those that fit and those that certify."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..calibration.guarantees import Promise
-from ..calibration.truths import by_name, naming_row, own_value, paired
+from ..calibration.truths import Pairs, by_name, naming_row, own_value
 from ..errors import warn
-from ..questions import Input, input_text
+from ..questions import input_text
 from .reading import Reader
-
-# Inputs, and their truths.
-Rows = tuple[Iterable[Input], Iterable[object]]
 
 # Fitting takes time in the cube of this.
 MOST_TO_FIT = 5000
@@ -25,7 +22,7 @@ class Example(NamedTuple):
 
 
 def split(
-    reader: Reader, rows: Rows, to_certify: Rows | None, promise: Promise
+    reader: Reader, rows: Pairs, to_certify: Pairs | None, promise: Promise
 ) -> tuple[list[Example], list[Example]]:
     """The rows to fit on, shuffled, and the rows to certify on."""
     fitting = _examples(reader, rows, "texts")
@@ -36,8 +33,6 @@ def split(
         kept = min(len(fitting) - count, MOST_TO_FIT)
         return fitting[:kept], sorted(fitting[kept:])
 
-    if not (isinstance(to_certify, tuple | list) and len(to_certify) == 2):
-        raise TypeError(f"certify must be a pair (texts, truths), not {to_certify!r:.60}")
     if len(fitting) > MOST_TO_FIT:
         raise ValueError(f"at most {MOST_TO_FIT:,} rows can fit; certify on the others")
     held_out, seen = _examples(reader, to_certify, "texts to certify"), set(map(_key, fitting))
@@ -49,10 +44,10 @@ def split(
     return fitting, held_out
 
 
-def _examples(reader: Reader, rows: Rows, what: str) -> list[Example]:
-    pairs, questions = paired(*rows, what), reader.questions
+def _examples(reader: Reader, pairs: Pairs, what: str) -> list[Example]:
+    questions = reader.questions
     examples: dict[str, Example] = {}
-    for row, (given, truth) in enumerate(pairs):
+    for row, (given, truth) in pairs.items():
         with naming_row(row, "" if what == "texts" else " to certify"):
             truths = {
                 name: own_value(own, questions[name].kind, questions[name].options)

@@ -14,7 +14,7 @@ from ..calibration.calibrator import Calibrator
 from ..calibration.extra import library
 from ..calibration.guarantees import Promise
 from ..calibration.items import stacked
-from ..calibration.truths import Labelled, targets, warn_of_rare_classes
+from ..calibration.truths import Labelled, Pairs, targets, warn_of_rare_classes
 from ..compat import host
 from ..engine.hidden import Tap
 from ..errors import OutOfMemoryError, warn
@@ -22,7 +22,7 @@ from ..questions import label_of
 from ..results import Decision
 from . import heads
 from .decider import Decider
-from .examples import Example, Rows, split
+from .examples import Example, split
 from .heads import Head
 from .predictor import Predictor
 from .reading import Reader, finite
@@ -49,8 +49,8 @@ def show_bar(steps: Iterable[T], title: str, total: int) -> Iterable[T]:
 
 def fit(
     reader: Reader,
-    rows: Rows,
-    to_certify: Rows | None,
+    rows: Pairs,
+    to_certify: Pairs | None,
     promise: Promise,
     show: ShowProgress = show_bar,
 ) -> Decider:

@@ -42,7 +42,7 @@ def page(body: str) -> str:
     )
 
 
-def completion_view(completion: Completion) -> str:
+def completion_view(completion: Completion, calibrated: Mapping[str, Answer] = {}) -> str:
     tokens = [_token(token, escape(token.text) or _mark("·")) for token in completion.tokens]
     if completion.end:
         tokens.append(_token(completion.end, _mark("end")))
@@ -62,11 +62,12 @@ def completion_view(completion: Completion) -> str:
         f"log-prob {completion.logprob:.2f} · {len(completion.tokens)} tokens · "
         f"finish reason: {escape(completion.finish_reason)}</div>"
     )
-    rows = [
-        [escape(pointer), _quoted(each.value), bar(each.confidence), f"{each.confidence:.1%}"]
-        for pointer, each in completion.fields.items()
-        if pointer
-    ]
+    rows = []
+    for pointer, field in completion.fields.items():
+        share = calibrated.get(pointer, field).confidence
+        mark = " not accepted" * (pointer in calibrated and not calibrated[pointer].accepted)
+        if pointer and (pointer in calibrated or not calibrated):
+            rows.append([escape(pointer), _quoted(field.value), bar(share), f"{share:.1%}{mark}"])
     if rows:
         parts.append(table(["field", "value", "probability", ""], rows))
     return view("".join(parts))

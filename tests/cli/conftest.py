@@ -52,7 +52,8 @@ def cli(checkpoint, capsys, monkeypatch):
     def run(command, *flags, stdin=b""):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         capsys.readouterr()
-        status = main([command, "--model", str(checkpoint), *map(str, flags)])
+        model = ["--model", str(checkpoint)] * (command != "evaluate")
+        status = main([command, *model, *map(str, flags)])
         return Outcome(status, *capsys.readouterr())
 
     return run

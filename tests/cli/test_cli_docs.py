@@ -42,6 +42,9 @@ def test_the_examples_run(cli):
     Path("more.jsonl").write_text('{"text": "Hello"}\n')
     Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}\n')
     Path("tickets.csv").write_text(TICKETS.removesuffix(",shipping\n"))
+    Path("team.yaml").write_text("team: {question: Which, options: [billing, shipping]}")
+    labelled = "".join(f"Order {n},{('billing', 'shipping')[n % 2]}\n" for n in range(16))
+    Path("labelled.csv").write_text("text,topic\n" + labelled)
     script = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)).replace("\\\n", "")
     lines = script.splitlines()
     assert len(lines) > 10
@@ -53,10 +56,12 @@ def test_the_examples_run(cli):
         assert done.status == (3 if is_cut_short else 0), (line, done.err)
 
 
-@pytest.mark.parametrize("command", ["choice", "decide", "generate", "score", "serve"])
+@pytest.mark.parametrize(
+    "command", ["choice", "decide", "evaluate", "fit", "generate", "score", "serve"]
+)
 def test_every_flag_is_named(command, capsys):
     with pytest.raises(SystemExit):
         arguments.parse([command, "--help"])
     flags = set(re.findall(r"^  --([a-z-]+)", capsys.readouterr().out, re.MULTILINE))
-    assert "model" in flags
+    assert len(flags) > 5
     assert flags <= set(re.findall(r"--(?:no-)?([a-z-]+)", MANUAL))

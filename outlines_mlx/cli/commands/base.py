@@ -7,10 +7,13 @@ import argparse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from ...calibration import Calibration, load_calibration
 from ...options import Options, RenderOptions
 from ...results import Completion, Decision, Ranking
+from .. import models
 from ..display import Screen
 from ..errors import CommandError, blaming_flags
+from ..learning import made_with
 from ..readers.records import Cells
 
 if TYPE_CHECKING:
@@ -43,6 +46,18 @@ class Command(abc.ABC):
         # All that decides a result. A job is resumed only if none of it has changed.
         self.settings: dict[str, Any] = {**self.options, "system": args.system}
         self.settings.pop("fast_forward", None)
+        self.calibration: Calibration | None = None
+        if path := getattr(args, "calibration", None):
+            self.calibration = load_calibration(path)
+            self.settings["calibration"] = models.digest(path)
+
+    def check_calibration(self, model: Mapping[str, object]) -> None:
+        """Refuse one that was made with other flags, or under another `model`."""
+        if self.calibration:
+            flags = made_with.of_settings(self.settings | {"template": self.args.template})
+            if not self.args.input:  # One prompt comes filled in.
+                del flags["--template"]
+            made_with.check(self.args.calibration, self.calibration, {**flags, **model})
 
     def prepare(self, model: Model) -> None:
         """Take the model, and fail now on what would fail every row."""
@@ -56,6 +71,18 @@ class Command(abc.ABC):
             self.options.setdefault("chat", model.has_chat_template)
         with blaming_flags(self.options):
             list(self.run([]))
+        if self.calibration:
+            known: dict[str, object] = {**model._origin}
+            if "--model" in self.calibration._made_with:
+                files = models.fingerprint(model, self.args)
+                known |= made_with.of_settings(files, made_with.OF_FILES)
+            self.check_calibration(known)
+            self.try_calibration(self.calibration)
+
+    def try_calibration(self, calibration: Calibration) -> None:
+        """Raise if it is for another kind of result, or for other options or questions."""
+        if not isinstance(result := next(self.run([self.query("N/A")])), Exception):
+            calibration.apply(result)
 
     def query(self, text: str | Messages, prompt: str | Messages | None = None) -> Query:
         """What to ask about a row or the command's argument. Raises if it makes no sense."""
@@ -85,9 +112,12 @@ class Command(abc.ABC):
         """`result` as it is to be reported."""
         return result
 
-    def remarks(self, result: Any) -> dict[str, bool]:
-        """Keys that JSON output carries beside the result."""
-        return {}
+    def record(self, result: Any) -> dict[str, Any]:
+        """What JSON output says of a row: its `result`, and any keys beside that."""
+        return {"result": result.to_dict()}
+
+    def to_html(self, result: Any) -> str:
+        return str(result.to_html())
 
     @abc.abstractmethod
     def show(self, result: Any, screen: Screen | None) -> None:

@@ -8,11 +8,12 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...options import RankOptions
 from ...results import Ranking
 from ...results.coverage import coverage_warning, full_coverage
+from ...results.decision import plain
 from .. import models
 from ..console import say
 from ..display import Screen, print_rows
@@ -29,7 +30,7 @@ _UNKNOWN = "not a choice"
 
 class ChoiceCommand(Command):
     accepted = RankOptions
-    newer_columns = ("coverage", "warning")
+    newer_columns = ("coverage", "warning", "guess")
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
@@ -53,6 +54,7 @@ class ChoiceCommand(Command):
         places = range(2, min(args.top or 1, len(self.choices)) + 1)
         others = [f"{name}_{place}" for place in places for name in ("label", "probability")]
         self.columns = ["label", "probability", *others, *["correct"] * bool(args.label_column)]
+        self.columns += ["accepted", "plausible"] * bool(self.calibration)
 
     def prepare(self, model: Model) -> None:
         super().prepare(model)
@@ -85,37 +87,70 @@ class ChoiceCommand(Command):
         listed = math.fsum(math.exp(each.logprob) for each in kept)
         return Ranking(kept, min(listed, result.coverage), result.exact)
 
-    def _abstains(self, ranking: Ranking) -> bool:
-        return (ranking.best.probability or 0) < (self.args.min_probability or 0)
+    def is_sure(self, probability: float) -> bool:
+        return probability >= (self.args.min_probability or 0)
 
-    def remarks(self, result: Ranking) -> dict[str, bool]:
-        return {} if self.args.min_probability is None else {"abstained": self._abstains(result)}
+    def _best(self, ranking: Ranking) -> tuple[str, float, bool]:
+        """The best choice, its probability, and whether to act on it."""
+        if self.calibration:
+            answer = self.calibration.apply(ranking)
+            return answer.value, answer.confidence, bool(answer.accepted)
+        probability = ranking.best.probability or 0
+        return ranking.best.text, probability, self.is_sure(probability)
+
+    def record(self, result: Ranking) -> dict[str, Any]:
+        record = super().record(result)
+        if self.calibration:
+            answer = self.calibration.apply(result)
+            record |= {"accepted": answer.accepted, "calibrated": answer.to_dict()}
+        elif self.args.min_probability is not None:
+            record["abstained"] = not self._best(result)[2]
+        return record
+
+    def to_html(self, result: Ranking) -> str:
+        return (self.calibration.apply(result) if self.calibration else result).to_html()
 
     def show(self, result: Ranking, screen: Screen | None) -> None:
+        best, probability, is_sure = self._best(result)
+        shares = {each.text: each.probability or 0 for each in result}
+        if self.calibration:
+            answer = self.calibration.apply(result)
+            shares = dict(sorted(answer.probabilities.items(), key=lambda pair: -pair[1]))
         if screen:
-            screen.ranking(result)
-        elif not self._abstains(result):
-            print_rows((each.text, f"{each.probability:.6g}") for each in result)
-        if warning := coverage_warning(result):
+            screen.ranking(result, shares)
+        elif is_sure:
+            print_rows((text, f"{share:.6g}") for text, share in shares.items())
+        if (warning := coverage_warning(result)) and not self.calibration:
             say(warning)
-        if self._abstains(result):
+        if not is_sure:
+            least = self.args.min_probability
             say(
-                f"abstained: the best choice, {result.best.text!r}, has a probability of "
-                f"{result.best.probability:.3g}, below {self.args.min_probability:g}"
+                f"abstained: the best choice, {best!r}, has a probability of {probability:.3g}, "
+                + (f"below {least:g}" if least else "which the calibration does not accept")
             )
 
     def cells(self, result: Ranking, row: Cells) -> Cells:
-        label = "" if self._abstains(result) else result.best.text
-        cells = {"label": label, "probability": result.best.probability}
+        best, probability, is_sure = self._best(result)
+        cells: dict[str, object] = {"probability": probability, **self.verdict(best, is_sure, row)}
         cells["coverage"] = full_coverage(result)
         cells["warning"] = "low coverage" if coverage_warning(result) else ""
         for place, each in enumerate(result[1 : self.args.top or 1], 2):
             cells |= {f"label_{place}": each.text, f"probability_{place}": each.probability}
-        if self.args.label_column:
-            cells["correct"] = self._verdict(label, text_in(row, self.args.label_column))
+        if self.calibration:
+            cells |= {
+                "accepted": is_sure,
+                "plausible": plain(self.calibration.apply(result).plausible),
+            }
         return cells
 
-    def _verdict(self, label: str, truth: str) -> str:
+    def verdict(self, best: str, is_sure: bool, row: Cells) -> dict[str, str]:
+        """The cells that depend on whether to act on the best choice."""
+        cells = {"label": best if is_sure else "", "guess": "" if is_sure else best}
+        if self.args.label_column:
+            cells["correct"] = self._compare(cells["label"], text_in(row, self.args.label_column))
+        return cells
+
+    def _compare(self, label: str, truth: str) -> str:
         if not truth.strip():
             return ""
         meant = truth if truth in self._exact else self._by_folded.get(fold(truth))
@@ -139,11 +174,11 @@ class ChoiceCommand(Command):
         if self.args.label_column:
             figures |= {name: totals[name] for name in ("labelled", "unknown_labels", "correct")}
             figures["accuracy"] = share_correct("labelled")
-        if self.args.min_probability is not None:
+        if self.args.min_probability is not None or self.calibration:
             figures["abstained"] = totals["abstained"]
             if self.args.label_column:
                 figures["accuracy_when_answered"] = share_correct("answered")
-        if totals["low_coverage"] and sys.stderr.isatty():
+        if totals["low_coverage"] and not self.calibration and sys.stderr.isatty():
             say(
                 f"rows with low coverage: {totals['low_coverage']:,}. There the model expected "
                 "none of the choices, so their probabilities say little; see --show-prompt"

@@ -1,20 +1,31 @@
-"""`decide`: typed questions about each text."""
+"""`decide`: typed questions about each text, asked of the model or of a fitted decider."""
+
+from __future__ import annotations
 
 import argparse
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+from ...calibration import stored
 from ...options import PromptOptions
 from ...questions import Wording
 from ...results import Decision
 from ...results.coverage import LOW_COVERAGE
 from ...results.decision import plain
+from .. import models
 from ..console import say
 from ..display import Screen, print_rows
 from ..errors import UsageError
+from ..learning import made_with
 from ..readers.questions import read_questions, read_wording
 from ..readers.records import Cells, as_text, distinct
 from .base import Command, Messages, Query
+
+if TYPE_CHECKING:
+    from ...fitting import Decider
+    from ...model import Model
 
 
 class DecideCommand(Command):
@@ -22,59 +33,102 @@ class DecideCommand(Command):
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
-        self._questions = read_questions(args.questions)
-        self._wording = read_wording(args.wording) if args.wording else Wording()
-        if args.system is not None:
-            if self._wording.system:
-                raise UsageError(f"{args.wording} has a system message, so it excludes --system")
-            self._wording = dataclasses.replace(self._wording, system=args.system)
-        self.settings["questions"] = {name: repr(it) for name, it in self._questions.items()}
-        self.settings["wording"] = dataclasses.asdict(self._wording)
+        self._decider: Decider | None = None
+        self._decider_path = getattr(args, "decider", None)
+        if self._decider_path:
+            with stored.opened(self._decider_path, "decider") as content:
+                kinds = {name: each["kind"] for name, each in content["questions"].items()}
+            self.settings["decider"] = models.digest(self._decider_path)
+        else:
+            self._read_questions(args)
+            kinds = {name: question.kind for name, question in self.questions.items()}
 
         # For each column, its question and the attribute of the answer.
+        self._accepts = bool(self._decider_path or self.calibration)
         sources = [
             (name, figure)
-            for name, question in self._questions.items()
-            for figure in ("value", "confidence", "expected")[: 2 + (question.kind == "score")]
+            for name, kind in kinds.items()
+            for figure in ("value", "confidence", "expected")[: 2 + (kind == "score")]
+            + ("accepted", "plausible") * self._accepts
         ]
         wanted = [name if figure == "value" else f"{name}_{figure}" for name, figure in sources]
         names = distinct(wanted, taken=["row", "error", "warning"])
         self._sources = dict(zip(names, sources, strict=True))
         self.columns = [*names, "warning"]
 
+    def _read_questions(self, args: argparse.Namespace) -> None:
+        self.questions = read_questions(args.questions)
+        self.wording = read_wording(args.wording) if args.wording else Wording()
+        if args.system is not None:
+            if self.wording.system:
+                raise UsageError(f"{args.wording} has a system message, so it excludes --system")
+            self.wording = dataclasses.replace(self.wording, system=args.system)
+        self.settings["questions"] = {name: repr(it) for name, it in self.questions.items()}
+        self.settings["wording"] = dataclasses.asdict(self.wording)
+
+    def prepare(self, model: Model) -> None:
+        if self._decider_path:
+            self._decider = model.load_decider(self._decider_path)
+            if self.args.input:
+                flags = made_with.of_settings(vars(self.args), ("template",))
+                made_with.check(self._decider_path, self._decider._calibration, flags)
+        super().prepare(model)
+
     def query(self, text: str | Messages, prompt: str | Messages | None = None) -> Query:
         return Query(text)
 
     def render(self, query: Query) -> str:
         prompts = self.model.render_questions(
-            query.text, self._questions, wording=self._wording, **self.options
+            query.text, self.questions, wording=self.wording, **self.options
         )
         return "".join(f"--- {name} ---\n{text}\n" for name in prompts for text in prompts[name])
 
     def run(self, queries: Sequence[Query]) -> Iterator[Decision | Exception]:
         inputs = (query.text for query in queries)
+        if self._decider:
+            return self._decider.iter_decide(inputs, return_errors=True)
         return self.model.iter_decide(
-            inputs, self._questions, wording=self._wording, return_errors=True, **self.options
+            inputs, self.questions, wording=self.wording, return_errors=True, **self.options
         )
+
+    def _final(self, result: Decision) -> Decision:
+        return self.calibration.apply(result) if self.calibration else result
+
+    def record(self, result: Decision) -> dict[str, Any]:
+        record = super().record(final := self._final(result))
+        if self._accepts:
+            record["accepted"] = all(answer.accepted for answer in final.values())
+        return record | ({"uncalibrated": result.to_dict()} if self.calibration else {})
+
+    def to_html(self, result: Decision) -> str:
+        return self._final(result).to_html()
 
     def show(self, result: Decision, screen: Screen | None) -> None:
         if screen:
-            screen.decision(result)
+            screen.decision(self._final(result))
         else:
-            print_rows((n, as_text(it.value), f"{it.confidence:.6g}") for n, it in result.items())
-        if warning := _warning(result):
+            print_rows(
+                [name, as_text(plain(it.value)), f"{it.confidence:.6g}"]
+                + ["accepted" if it.accepted else "not accepted"] * self._accepts
+                for name, it in self._final(result).items()
+            )
+        if warning := self._warning(result):
             say(f"{warning}; the model expected none of the options, so see --show-prompt")
 
     def cells(self, result: Decision, row: Cells) -> Cells:
-        cells = {
-            c: plain(getattr(result[name], figure)) for c, (name, figure) in self._sources.items()
-        }
-        return cells | {"warning": _warning(result)}
+        final = self._final(result)
+        cells = {c: plain(getattr(final[name], it)) for c, (name, it) in self._sources.items()}
+        return cells | {"warning": self._warning(result)}
 
     def summarise(self, rows: Iterable[Cells]) -> dict[str, int]:
-        return {"low_coverage": sum(bool(cells["warning"]) for cells in rows)}
+        counted = [column for column, (_, figure) in self._sources.items() if figure == "accepted"]
+        totals = Counter(dict.fromkeys(["low_coverage", *counted], 0))
+        for cells in rows:
+            totals["low_coverage"] += bool(cells["warning"])
+            totals.update(column for column in counted if as_text(cells[column]) == "true")
+        return dict(totals)
 
-
-def _warning(decision: Decision) -> str:
-    names = [name for name, answer in decision.items() if answer.coverage < LOW_COVERAGE]
-    return f"low coverage: {', '.join(names)}" if names else ""
+    def _warning(self, decision: Decision) -> str:
+        """Labels have shown what calibrated answers are worth, whatever their coverage."""
+        names = [name for name, answer in decision.items() if answer.coverage < LOW_COVERAGE]
+        return f"low coverage: {', '.join(names)}" if names and not self._accepts else ""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ...calibration import Calibration
 from ...options import CompleteOptions
-from ...results import Completion
+from ...results import Answer, Completion, html
+from ..console import say
 from ..display import Screen
 from ..errors import CommandError
-from ..readers.records import Cells, distinct
+from ..readers.records import Cells, as_text, distinct
 from ..readers.small_files import read_schema
 from ..readers.text import read_text
 from .base import Command, Query, Result
@@ -41,12 +44,14 @@ class GenerateCommand(Command):
         self._own = ["logprob", "finish_reason"]
         if not fields or args.extra_keys or _may_have_other_keys(self._schema):
             self._own.insert(0, "text")
-        wanted = [name + end for name in fields.values() for end in ("", "_probability")]
-        names = distinct(wanted, taken=["row", "error", *self._own])
-        self._field_columns = dict(
-            zip(fields, zip(names[::2], names[1::2], strict=True), strict=True)
-        )
-        self.columns = [*names, *self._own]
+        ends = ("", "_probability", "_accepted")[: 2 + bool(self.calibration)]
+        verdict = ["accepted"] * bool(self.calibration)
+        wanted = [name + end for name in fields.values() for end in ends]
+        names = distinct(wanted, taken=["row", "error", *self._own, *verdict])
+        self._field_columns = {
+            pointer: names[len(ends) * place :][: len(ends)] for place, pointer in enumerate(fields)
+        }
+        self.columns = [*names, *self._own, *verdict]
 
     def prepare(self, model: Model) -> None:
         from outlines.types import CFG, Regex
@@ -58,6 +63,13 @@ class GenerateCommand(Command):
         elif self.args.regex is not None:
             self._constraint = model.compile(Regex(self.args.regex))
         super().prepare(model)
+
+    def try_calibration(self, calibration: Calibration) -> None:
+        if calibration._type != "record":
+            raise CommandError(f"{self.args.calibration} was not made from JSON records")
+
+    def _answers(self, result: Completion) -> dict[str, Answer]:
+        return self.calibration.apply(result) if self.calibration else {}
 
     def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
         prompts = (query.text for query in queries)
@@ -75,6 +87,10 @@ class GenerateCommand(Command):
 
     def finish(self, result: Completion) -> Completion | Exception:
         if not result.truncated:
+            try:
+                self._answers(result)
+            except ValueError as error:
+                return error
             return result
         remedy = "raise --max-tokens or pass --on-limit close"
         if result.stop_string is not None:
@@ -84,21 +100,46 @@ class GenerateCommand(Command):
             f"at {result.text[-200:]!r}; {remedy}"
         )
 
+    def record(self, result: Completion) -> dict[str, Any]:
+        record, answers = super().record(result), self._answers(result)
+        if self.calibration:
+            record["accepted"] = _are_accepted(answers.values())
+            record["calibrated"] = {pointer: it.to_dict() for pointer, it in answers.items()}
+        return record
+
+    def to_html(self, result: Completion) -> str:
+        return html.page(html.completion_view(result, self._answers(result)))
+
     def show(self, result: Completion, screen: Screen | None) -> None:
+        answers = self._answers(result)
         if screen:
-            screen.details(result)  # The text has been streamed.
+            screen.details(result, answers)  # The text has been streamed.
         else:
             print(result.text)
+            if doubtful := [pointer for pointer, it in answers.items() if not it.accepted]:
+                say(f"not accepted: {', '.join(doubtful)}")
 
     def cells(self, result: Completion, row: Cells) -> Cells:
         cells = {name: getattr(result, name) for name in self._own}
-        for pointer, (value, probability) in self._field_columns.items():
+        answers = self._answers(result)
+        for pointer, columns in self._field_columns.items():
             if field := result.fields.get(pointer):
-                cells |= {value: field.value, probability: field.confidence}
-        return cells
+                inner = [it for at, it in answers.items() if f"{at}/".startswith(f"{pointer}/")]
+                share = math.prod(it.confidence for it in inner) if inner else field.confidence
+                cells |= zip(columns, (field.value, share, _are_accepted(inner)), strict=False)
+        return cells | ({"accepted": _are_accepted(answers.values())} if self.calibration else {})
 
     def summarise(self, rows: Iterable[Cells]) -> dict[str, int]:
-        return {"reached_limit": sum(cells["finish_reason"] == "length" for cells in rows)}
+        totals = {"reached_limit": 0} | ({"accepted": 0} if self.calibration else {})
+        for cells in rows:
+            totals["reached_limit"] += cells["finish_reason"] == "length"
+            if self.calibration:
+                totals["accepted"] += as_text(cells["accepted"]) == "true"
+        return totals
+
+
+def _are_accepted(answers: Collection[Answer]) -> bool:
+    return bool(answers) and all(each.accepted for each in answers)
 
 
 def _fields(schema: Any, root: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:

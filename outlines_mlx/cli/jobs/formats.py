@@ -9,11 +9,12 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from ...results import from_dict
+from ..commands import ChoiceCommand
 from ..commands.base import Command, Result
 from ..errors import describe
 from ..readers.records import Cells, TypedNumber, as_json, as_text, distinct, fold
@@ -43,7 +44,7 @@ class JsonLinesFormat:
         if isinstance(outcome, Exception):
             answer: Cells = {"error": describe(outcome)}
         else:
-            answer = {"result": outcome.to_dict(), **self._command.remarks(outcome)}
+            answer = self._command.record(outcome)
         return self._bytes(json.dumps(answer, ensure_ascii=False, allow_nan=False)[1:] + "\n")
 
     @staticmethod
@@ -58,8 +59,19 @@ class JsonLinesFormat:
         line = json.loads(encoded, parse_float=TypedNumber)  # A true label may be a number.
         if "error" in line:
             return OutputRow(encoded, line["row"], line["error"], {})
-        cells = self._command.cells(from_dict(line["result"]), line["input"])
+        cells = self._command.cells(_raw_result(line), line["input"])
         return OutputRow(encoded, line["row"], None, cells)
+
+    def can_decide_anew(self, changed: Collection[str]) -> bool:
+        return True
+
+    def decided_anew(self, row: InputRow, stored: OutputRow) -> bytes:
+        """The `rest` of a stored row, under the command's own threshold or calibration."""
+        return self.rest(row, _raw_result(json.loads(stored.encoded)))
+
+
+def _raw_result(line: Cells) -> Any:
+    return from_dict(line.get("uncalibrated") or line["result"])
 
 
 class CsvFormat:
@@ -97,6 +109,18 @@ class CsvFormat:
         else:
             cells = self._command.cells(outcome, row.values)
         return _csv_line(map(cells.get, self._own))
+
+    def can_decide_anew(self, changed: Collection[str]) -> bool:
+        """It keeps only the best choice and its probability, and an older one not even that."""
+        return "guess" in self._own and "calibration" not in changed
+
+    def decided_anew(self, row: InputRow, stored: OutputRow) -> bytes:
+        command, cells = self._command, stored.cells
+        assert isinstance(command, ChoiceCommand)
+        written = cells["label"] or cells["guess"]
+        best = next(each for each in command.choices if _inert(each) == written)
+        verdict = command.verdict(best, command.is_sure(float(cells["probability"])), row.values)
+        return _csv_line(map({**cells, **verdict}.get, self._own))
 
     def split(self, file: BinaryIO) -> Iterator[bytes]:
         lines, quotes = [], 0

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -71,14 +71,20 @@ class InputRow(NamedTuple):
 class InputFile:
     """Reads the file through once, so that a fault anywhere in it shows before any work is done."""
 
-    def __init__(self, args: argparse.Namespace, make_query: Callable[..., Query]) -> None:
-        self.path: Path = args.input
+    def __init__(
+        self,
+        path: Path,
+        args: argparse.Namespace,
+        make_query: Callable[..., Query],
+        labels: Sequence[str] = (),
+    ) -> None:
+        self.path = path
         self._make_query = make_query
         self._template = RowTemplate(args.template, args.column)
         self._text_column = self._template.columns[0] if args.template is None else None
         self._prompt_column: str | None = getattr(args, "prompt_column", None)
         self._needed = [*self._template.columns, *filter(None, [self._prompt_column])]
-        self._wanted = [*self._needed, *filter(None, [getattr(args, "label_column", None)])]
+        self._wanted = [*self._needed, *labels]
         self._table = open_table(
             self.path,
             self._wanted,

@@ -19,6 +19,7 @@ from ..commands import ChoiceCommand
 from ..commands.base import Command, Query, Result
 from ..console import progress, say
 from ..errors import CommandError, Status, Stopped, UsageError, flag
+from ..learning import made_with
 from ..readers.records import Cells
 from .formats import CsvFormat, JsonLinesFormat, OutputFormat
 from .input import InputFile, InputRow, chunks
@@ -54,7 +55,8 @@ class FileJob:
 
     def __init__(self, command: Command, args: argparse.Namespace, group: ProcessGroup) -> None:
         self.command, self.args, self.group = command, args, group
-        self.input = InputFile(args, command.query)
+        labels = list(filter(None, [getattr(args, "label_column", None)]))
+        self.input = InputFile(args.input, args, command.query, labels)
         self.format = self._format()
         self.output: OutputFile | None = None
         self.has_begun = False
@@ -85,6 +87,14 @@ class FileJob:
         if self.group.leads:
             self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))
             self.output.check(settings, partly=True)
+            if earlier := self._settings_if_only_thresholds_change(self.output):
+                settings |= {name: earlier[name] for name in made_with.OF_FILES}
+                used = settings | {"prior": self.output.prior or settings.get("prior")}
+                command.check_calibration(
+                    made_with.of_settings(used, (*made_with.OF_FILES, "prior"))
+                )
+                self._take_over(self.output, settings)
+                return
 
         command.prepare(models.load(args))
         fingerprint = models.fingerprint(command.model, args)
@@ -101,6 +111,14 @@ class FileJob:
             if self.output:
                 self.output.save_prior(command.prior, made_with=command.scale | fingerprint)
 
+    def _settings_if_only_thresholds_change(self, output: OutputFile) -> Settings | None:
+        """If so, and all rows are there, the model is not needed."""
+        earlier, args = output.settings_if_finished, self.args
+        if not (earlier and output.changed_thresholds) or args.retry_failed or self.group.size > 1:
+            return None
+        is_whole = sum(1 for _ in output.rows()) == self.input.total
+        return earlier if is_whole and earlier["adapter_path"] == models.adapter(args) else None
+
     def _take_over(self, output: OutputFile, settings: Settings) -> None:
         """Go on from the rows that an earlier run left."""
         output.check(settings)
@@ -115,10 +133,24 @@ class FileJob:
             elif not row.encoded.startswith(start):  # Only the failed rows may have been mended.
                 raise output.refusal(f"row {row.number} has a result, but its input has changed")
         self.input.check_unchanged()
+        if self._done and output.changed_thresholds:
+            self._decide_anew(output)
         output.begin(settings)
         self.has_begun = True
         if self._done:
             say(f"{output.path} already has {self._done:,} of {self.input.total:,} rows")
+
+    def _decide_anew(self, output: OutputFile) -> None:
+        inputs = iter(self.input)
+
+        def revised(number: int, encoded: bytes) -> bytes:
+            row, stored = next(inputs), self.format.decode(encoded)
+            if stored.error is not None:
+                return encoded
+            return self.format.start(row) + self.format.decided_anew(row, stored)
+
+        output.decide_anew(revised)
+        say(f"decided the stored results anew, for this {flag(output.changed_thresholds[0])}")
 
     def _estimate_prior(self, choices: list[str]) -> dict[str, float]:
         """As `Model.estimate_prior` on a sample, but it keeps the rankings and skips bad rows."""
@@ -148,7 +180,7 @@ class FileJob:
         done, to_retry = self.group.from_leader([self._done, self._to_retry])
         for chunk in chunks(self._run("retry", set(to_retry), encoded), lambda row: len(row[1])):
             if self.output:
-                self.output.replace({number: text.encode() for number, text in chunk})
+                self.output.replace({number: text.encode() for number, text in chunk}.get)
         for _, text in self._run("rows", range(done, self.input.total), encoded, done):
             if self.output:
                 self.output.append(text.encode())

@@ -7,11 +7,12 @@ and no second file has to be kept in step with it.
 import argparse
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -29,6 +30,8 @@ _SECONDS_BETWEEN_SYNCS = 5
 _SPOKEN = {"choice": "list of choices", "command": "command", "chats": "reading of chats"}
 # What may differ under --retry-failed: the settings that mend a failed row.
 _REMEDIES = {"input", "max_tokens", "on_limit", "retries", "context_length"}
+# What only decides which results to act on. If it changes, the stored results are decided anew.
+_THRESHOLDS = ("min_probability", "calibration")
 
 
 class OutputChanged(CommandError):
@@ -45,6 +48,7 @@ class OutputFile:
         self._args, self._format, self._total = args, format, total
         self._makes_prior = getattr(args, "prior", None) == "batch"
         self._job: dict[str, Any] = {}  # What the job file holds, if it is this job's.
+        self.changed_thresholds: list[str] = []
         self._kept_bytes = 0  # What an earlier run left that is sound, and all written since.
         self._synced = time.monotonic()
 
@@ -85,6 +89,9 @@ class OutputFile:
             raise self.refusal(f"{earlier} exists, and no record says what made it")
         job = self._read_job()
         old, free = job["settings"], _REMEDIES if self._args.retry_failed else set()
+        self.changed_thresholds = [it for it in _THRESHOLDS if old.get(it) != settings.get(it)]
+        if self._format.can_decide_anew(self.changed_thresholds):
+            free = free | {*_THRESHOLDS}
         for name in settings if partly else {**settings, **old}:
             # As text, because the order of a schema's keys decides that of the output.
             if name not in free and json.dumps(old.get(name)) != json.dumps(settings.get(name)):
@@ -168,12 +175,24 @@ class OutputFile:
             if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
                 self.sync()
 
-    def replace(self, rows: Mapping[int, bytes]) -> None:
-        """Put these rows in place of those that have their numbers."""
+    @property
+    def settings_if_finished(self) -> Settings | None:
+        """Those of the earlier run, if it finished and named its model as this one does."""
+        is_same = self._job.get("finished") and self._job.get("model") == self._args.model
+        return self._job["settings"] if is_same else None
+
+    def decide_anew(self, revised: Callable[[int, bytes], bytes]) -> None:
+        # If this is interrupted, no threshold may pass for that of the rows.
+        self._file.truncate(self._kept_bytes)
+        self.note(settings=self._job["settings"] | dict.fromkeys(self.changed_thresholds, "?"))
+        self.replace(revised)
+
+    def replace(self, revised: Callable[[int, bytes], bytes]) -> None:
+        """Put in the place of each row what `revised` makes of its number and its bytes."""
         with _replacing(self.path.resolve()) as draft, self.path.open("rb") as old:
             shutil.copymode(self.path, draft.name)
             draft.write(old.read(len(self._format.header)))
-            draft.writelines(rows.get(n, each) for n, each in enumerate(self._format.split(old)))
+            draft.writelines(itertools.starmap(revised, enumerate(self._format.split(old))))
             self.sync()
             self._kept_bytes = draft.tell()
         with self._file:  # The lock is on the old file, so take one on the new.

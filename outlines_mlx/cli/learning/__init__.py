@@ -1,0 +1,1 @@
+"""The commands that learn from labelled rows, `fit` and `evaluate`, and using what they save."""

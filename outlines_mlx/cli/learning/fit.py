@@ -1,0 +1,69 @@
+"""`fit`: learn a decider from a labelled file."""
+
+import argparse
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...calibration.extra import library
+from ...calibration.guarantees import Promise
+from ...questions import Question
+from .. import models
+from ..commands.base import Query
+from ..commands.decide import DecideCommand
+from ..console import progress, say
+from ..errors import CommandError, Status
+from ..jobs.input import InputFile
+from . import labels, made_with, reporting
+
+
+def run(args: argparse.Namespace) -> Status:
+    library("sklearn.linear_model")  # A missing extra should not wait for the weights.
+    reporting.check_replaceable(args.output, "decider")
+    command = DecideCommand(args)
+    names = list(command.questions)
+    columns = labels.label_columns(args.label_column or names, names)
+    labels.require_all(columns, names)
+    rows = _read(args.input, args, command.questions, columns)
+    to_certify = args.certify and _read(args.certify, args, command.questions, columns)
+    command.prepare(models.load(args))
+
+    from ... import fitting
+
+    reader = command.model._reader(command.questions, command.wording, command.options)
+    promise = Promise.of(args.max_error, args.confidence)
+    with reporting.saying_warnings():
+        decider = fitting.fit(reader, rows, to_certify, promise, progress)
+    known = {**decider._calibration._made_with, **made_with.of_settings(vars(args), ("template",))}
+    decider._calibration = dataclasses.replace(decider._calibration, _made_with=known)
+    decider.save(args.output)
+    reporting.show(decider.report, args, notes=decider.notes, output=str(args.output))
+    say(f"saved {decider!r}; use it with decide --decider {args.output}")
+    return Status.OK
+
+
+def _read(
+    path: Path,
+    args: argparse.Namespace,
+    questions: Mapping[str, Question],
+    columns: Mapping[str, str],
+) -> dict[int, tuple[Any, Any]]:
+    """Each labelled row's text and truths, by its number."""
+    file = InputFile(path, args, Query, list(columns.values()))
+    rows, skipped = {}, {}
+    for row in file:
+        blank = [c for n, c in columns.items() if labels.is_blank(row.values, c, questions[n].kind)]
+        if blank or isinstance(row.query, Exception):
+            skipped[row.number] = f"it has nothing in {blank[0]!r}" if blank else str(row.query)
+            continue
+        try:
+            truths = {
+                name: labels.truth_in(row.values, columns[name], question.kind, question.options)
+                for name, question in questions.items()
+            }
+        except (ValueError, TypeError, CommandError) as error:
+            raise CommandError(f"{path}, row {row.number}: {error}") from None
+        rows[row.number] = row.query.text, truths
+    labels.tell_of_skipped(skipped, file.total)
+    return rows

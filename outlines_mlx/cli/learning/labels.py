@@ -1,0 +1,65 @@
+"""`--label-column`: which column holds the truth of which question, and what its cells mean."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ...calibration.truths import own_value
+from ...results.decision import Kind
+from ..console import say
+from ..errors import CommandError, UsageError
+from ..readers.records import Cells, Unreadable, as_text, matches, value_in
+
+
+def label_columns(given: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    """The column of each question that `given` names, as `QUESTION=COLUMN` or `COLUMN`."""
+    columns = {}
+    for each in given:
+        name, _, column = each.partition("=")
+        if name not in names or not column:
+            found = names if len(names) == 1 else matches(names, each)
+            if len(found) != 1:
+                raise UsageError(
+                    f"--label-column {each}: say whose labels these are, as in {names[0]}=COLUMN; "
+                    f"the questions are {', '.join(names)}"
+                )
+            name, column = found[0], each
+        if name in columns:
+            raise UsageError(f"--label-column is given twice for {name or 'the one question'}")
+        columns[name] = column
+    return columns
+
+
+def require_all(columns: Mapping[str, str], names: Collection[str]) -> None:
+    if missing := [name for name in names if name not in columns]:
+        raise UsageError(
+            f"the question {missing[0]!r} has no labels; add --label-column {missing[0]}=COLUMN"
+        )
+
+
+def is_blank(row: Cells, column: str, kind: Kind) -> bool:
+    """Whether the row is unlabelled. For tags, an empty cell says that none applies."""
+    value = value_in(row, column)
+    return value is None or (kind != "tags" and not as_text(value).strip())
+
+
+def truth_in(
+    row: Cells, column: str, kind: Kind, options: Collection[Any], are_all: bool = True
+) -> Any:
+    value = value_in(row, column)
+    if isinstance(value, Unreadable):
+        raise CommandError(f"the cell in {column!r} {value.reason}")
+    if kind == "tags" and isinstance(value, str):
+        if value.lstrip().startswith('["') or value.strip() == "[]":
+            value = json.loads(value)
+        else:  # As people type them, or as pandas writes a list.
+            parts = [value] if value in options else re.split("[,;|]", value)
+            value = [it if it in options else it.strip(" []'") for it in parts if it.strip()]
+    return own_value(value, kind, options, are_all)
+
+
+def tell_of_skipped(skipped: Mapping[int, str], total: int) -> None:
+    if skipped:
+        number, reason = next(iter(skipped.items()))
+        say(f"leaving out {len(skipped):,} of {total:,} rows; the first is row {number}: {reason}")

@@ -1,0 +1,29 @@
+"""The flags that a calibration or a decider was made with. Under others, its promise is void."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...calibration import Calibration, stored
+from ...results.decision import digest
+from ..errors import CommandError, flag
+
+# The settings of a job that change its probabilities, and that no result shows.
+_DECISIVE = (
+    *("template", "system", "template_kwargs", "thinking", "by", "end", "prior"),
+    *("schema", "rank_fields", "extra_keys", "whitespace_pattern"),
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
+)
+# Digests of the model's files, for results that were stored without their origin.
+OF_FILES = ("model", "adapter_path")
+
+
+def of_settings(
+    settings: Mapping[str, object], names: tuple[str, ...] = _DECISIVE
+) -> dict[str, str]:
+    return {flag(name): digest(settings.get(name)) for name in names}
+
+
+def check(path: Path, calibration: Calibration, now: Mapping[str, object]) -> None:
+    if other := stored.difference(calibration._made_with, now):
+        hint = " (a job under --prior batch saves it as OUTPUT.prior.json)" * (other == "--prior")
+        raise CommandError(f"{path} was made with another {other}; use the same{hint}")

@@ -1,0 +1,36 @@
+"""What `fit` and `evaluate` print and write."""
+
+import argparse
+import contextlib
+import json
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...calibration import Report, stored
+from ..console import say
+from ..errors import CommandError
+
+
+@contextlib.contextmanager
+def saying_warnings() -> Iterator[None]:
+    """The library's warnings as notices, without a line of source code."""
+    with warnings.catch_warnings(action="always", category=UserWarning):
+        warnings.showwarning = lambda message, *_, **__: say(str(message))
+        yield
+
+
+def check_replaceable(path: Path | None, kind: str) -> None:
+    """Only an earlier file of the same kind is written over."""
+    if path and path.exists():
+        try:
+            with stored.opened(path, kind):
+                pass
+        except ValueError:
+            raise CommandError(f"{path} exists and is no {kind}; name another file") from None
+
+
+def show(report: Report, args: argparse.Namespace, **more: object) -> None:
+    print(json.dumps(report.to_dict() | more) if args.json else report)
+    if args.html:
+        args.html.write_text(report.to_html(), encoding="utf-8")
