@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from ...options import is_integer
 from ...tokens.vocabulary import shared_length
 from ..device import LOCK
@@ -28,31 +30,32 @@ class PrefixCache:
     """Bounded by `max_bytes`; the least recently used prefix goes first. Zero turns it off."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._entries: list[Prefix] = []
+        self._entries = _lru(max_bytes)
         # What else was computed with the old weights is known by this to be out of date.
         self._times_cleared = 0
 
     @property
     def max_bytes(self) -> int:
-        return self._max_bytes
+        return int(self._entries.maxsize)
 
     @max_bytes.setter
     def max_bytes(self, size: int) -> None:
         if not is_integer(size) or size < 0:
             raise ValueError(f"max_bytes must be an integer of at least 0, not {size!r}")
         with LOCK:
-            self._max_bytes = size
-            self._evict()
+            old, self._entries = self._entries, _lru(size)
+            while old:
+                self._add(old.popitem()[0])
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in self._entries)
+        with LOCK:
+            return sum(entry.nbytes for entry in self._entries)
 
     def clear(self) -> None:
         """Forget every prefix. Needed after the network's weights have been changed in place."""
         with LOCK:
-            self._entries = []
+            self._entries.clear()
             self._times_cleared += 1
 
     def __repr__(self) -> str:
@@ -69,21 +72,22 @@ class PrefixCache:
                     best, usable = entry, shared
         if best is None:
             return None, 0, longest
-        self._entries = [entry for entry in self._entries if entry is not best] + [best]
-        return best, usable, longest
+        return self._entries[best], usable, longest
 
     def _store(self, tokens: list[int], cache: Cache, floor: int) -> None:
         """`cache` has one lane, and nothing may write to it any more."""
-        new = Prefix(tokens, cache, floor, size_in_bytes(cache))
-        if new.nbytes <= self._max_bytes:
-            self._entries = [old for old in self._entries if not _covers(new, old)] + [new]
-            self._evict()
+        self._add(Prefix(tokens, cache, floor, size_in_bytes(cache)))
 
-    def _evict(self) -> None:
-        while len(self._entries) > _MOST_ENTRIES or self.nbytes > self._max_bytes:
-            self._entries = self._entries[1:]
-        if not self._max_bytes:
-            self._entries = []
+    def _add(self, new: Prefix) -> None:
+        if max(1, new.nbytes) <= self.max_bytes:
+            for old in [old for old in self._entries if _covers(new, old)]:
+                del self._entries[old]
+            self._entries[new] = new
+
+
+def _lru(max_bytes: int) -> LRUCache[Prefix, Prefix]:
+    """Every entry is compared with each prompt, so a small one counts as a fixed share."""
+    return LRUCache(max_bytes, lambda prefix: max(prefix.nbytes, max_bytes // _MOST_ENTRIES))
 
 
 def _covers(new: Prefix, old: Prefix) -> bool:
