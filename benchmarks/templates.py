@@ -45,12 +45,19 @@ class Parrot(nn.Module):
         return mx.broadcast_to(self.row, (*inputs.shape, self.row.size))
 
 
-def load(source, base):
+def tokenizer_for(source, base, is_control=lambda tag: True):
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(base), bos_token="<s>", eos_token="</s>"
     )
-    tokenizer.add_tokens(sorted(set(re.findall(TAG, source))), special_tokens=True)
+    tokenizer.add_tokens(
+        sorted(filter(is_control, {*re.findall(TAG, source)})), special_tokens=True
+    )
     tokenizer.chat_template = source
+    return tokenizer
+
+
+def load(source, base):
+    tokenizer = tokenizer_for(source, base)
     (thought,) = tokenizer.encode(THOUGHT)
     return outlines_mlx.from_mlxlm(Parrot(len(tokenizer), thought), tokenizer), tokenizer
 
@@ -115,6 +122,11 @@ def verdicts(model, tokenizer):
                 yield case, f"differs in {where}", f"{ends[0]!r} for {ends[1]!r}"
 
 
+def real_templates(folder):
+    # trl's own variants for training are not what any model was trained with.
+    return [path for path in sorted(folder.glob("*.jinja")) if "training" not in path.name]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path, help="a folder of .jinja files")
@@ -122,8 +134,7 @@ def main():
     args = parser.parse_args()
     base = AutoTokenizer.from_pretrained(args.tokenizer).backend_tokenizer.to_str()
     totals, exact, with_tools = collections.Counter(), 0, 0
-    # trl's own variants for training are not what any model was trained with.
-    paths = [path for path in sorted(args.folder.glob("*.jinja")) if "training" not in path.name]
+    paths = real_templates(args.folder)
     for path in paths:
         model, tokenizer = load(path.read_text(encoding="utf-8"), base)
         found = list(verdicts(model, tokenizer))

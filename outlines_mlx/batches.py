@@ -16,6 +16,7 @@ from .engine.protocol import Request, Result
 from .engine.scheduler import Scheduler
 from .errors import PromptError, TruncationWarning, warn
 from .results import Completion, Token
+from .results.calls import CallStart
 
 # How far later rows may run ahead of a slow one, in batches. Their results wait in memory.
 _BATCHES_AHEAD = 8
@@ -102,8 +103,17 @@ class TokenStream(Iterator[Token]):
         self.completion: Completion | None = None
         self._scheduler = Scheduler(engine)
         self._job = self._scheduler.add(request)
+        self._is_in_calls = False
 
     def __next__(self) -> Token:
+        """Reasoning and calls of tools are no part of the text, and come with `completion`."""
+        while True:
+            item = self._next_item()
+            self._is_in_calls |= isinstance(item, CallStart)
+            if isinstance(item, Token) and not self._is_in_calls:
+                return item
+
+    def _next_item(self) -> object:
         job = self._job
         try:
             while not job.progress.stream and not job.done:

@@ -6,6 +6,7 @@ rows raises at once; a row's own error takes the place of its result.
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import dataclasses
 import functools
@@ -32,6 +33,7 @@ from .engine.engine import Engine
 from .engine.kv.prefix_cache import PrefixCache
 from .engine.protocol import Policy, Progress, Request, Result
 from .engine.selfcheck import FastPaths
+from .engine.worker import Worker
 from .errors import warn
 from .options import (
     DEFAULT_THINKING_BUDGET,
@@ -48,12 +50,12 @@ from .options import (
 )
 from .policies.custom import CustomPolicy, run_custom
 from .policies.decide import BranchCache, Survey
-from .policies.generate import generate, think
+from .policies.generate import Toolbox, generate, think
 from .policies.priors import mean_scores, with_prior
 from .policies.rank import rank
 from .policies.score import score
 from .policies.search import search
-from .policies.task import Task, check_options
+from .policies.task import Task, check_options, pause_before_ranking
 from .questions import Input, Question, Wording, check_questions
 from .results import Completion, Decision, Ranking
 from .results.decision import digest
@@ -75,6 +77,7 @@ class Model(MLXLM):
         self._engine = engine
         self._encoder = encoder
         self._compiler = Compiler(encoder.vocabulary)
+        self._toolbox = Toolbox(encoder)
         # Results carry this, so that a calibration can refuse those of another model.
         self._origin = {**engine.fingerprint, "chat template": digest(encoder.template.source)}
         self._branch_cache = BranchCache(encoder, engine.prefix_cache, self._origin)
@@ -83,6 +86,11 @@ class Model(MLXLM):
     def tokenizer(self) -> TransformerTokenizer:  # type: ignore[override]
         """Outlines' view of the tokenizer, for custom logits processors."""
         return TransformerTokenizer(copy.deepcopy(self.mlx_tokenizer._tokenizer))
+
+    @functools.cached_property
+    def _worker(self) -> Worker:
+        """Runs the calls of asyncio programs, and those of any server of this model."""
+        return Worker(self._engine)
 
     @property
     def end_token_ids(self) -> frozenset[int]:
@@ -175,7 +183,8 @@ class Model(MLXLM):
 
         Greedy, unless `temperature`, `top_k`, `top_p` or `min_p` is given. `top_logprobs` lists
         alternatives, `rank_fields` decides JSON values with few options whole, and
-        `on_limit="close"` ends the output validly at `max_tokens`. `docs/api.md` has every option.
+        `on_limit="close"` ends the output validly at `max_tokens`. With `tools`, the model may
+        call those instead: see the result's `tool_calls`. `docs/api.md` has every option.
         """
         return only(self._complete([prompt], output_type, options))
 
@@ -408,6 +417,57 @@ class Model(MLXLM):
         """Open what `Decider.save` wrote. It must be of this model, and of `questions` if given."""
         return fitting.load_decider(path, questions, self._reader)
 
+    # For asyncio programs. Concurrent calls share passes, and cancelling one stops its work.
+
+    async def acomplete(
+        self,
+        prompt: PromptLike,
+        output_type: OutputType | None = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Completion:
+        """`complete`, without blocking the event loop."""
+
+        def prepare() -> Request:
+            language, parsed = self._prepare(output_type, self._parse(options, CompleteOptions))
+            encoded = self._encoder.encode(prompt, parsed, constrained=language is not None)
+            return self._request(functools.partial(_generate, language=language), encoded, parsed)
+
+        (completion,) = await self._worker.results([await asyncio.to_thread(prepare)])
+        return completion
+
+    async def arank(
+        self, prompt: PromptLike, choices: OutputType, **options: Unpack[RankOptions]
+    ) -> Ranking:
+        """`rank`, without blocking the event loop."""
+
+        def prepare() -> Request:
+            constraint = self._compiler.compile_choices(choices)
+            language, parsed = self._prepare(constraint, self._parse(options, RankOptions))
+            encoded = self._encoder.encode(prompt, parsed, constrained=True)
+            return self._request(functools.partial(_rank, language=language), encoded, parsed)
+
+        (ranking,) = await self._worker.results([await asyncio.to_thread(prepare)])
+        return ranking
+
+    async def adecide(
+        self,
+        input: Input,
+        questions: Mapping[str, Question],
+        *,
+        wording: Wording | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> Decision:
+        """`decide`, without blocking the event loop."""
+
+        def prepare() -> tuple[Survey, list[Request]]:
+            survey = self._survey(questions, wording, options)
+            context = survey.context(input)
+            return survey, [survey.request(lambda: context), *survey.prior_requests()]
+
+        survey, requests = await asyncio.to_thread(prepare)
+        reply, *_ = await self._worker.results(requests)
+        return survey.decision(reply)
+
     # Policies of your own
 
     def run(
@@ -438,19 +498,14 @@ class Model(MLXLM):
         samples: int = 1,
     ) -> Iterator[Completion | Exception]:
         language, options = self._prepare(output_type, self._parse(given, CompleteOptions))
-        stateful = [each for each in options.logits_processors if hasattr(each, "reset")]
-
-        def policy(task: Task) -> Policy[Completion]:
-            for processor in stateful:
-                processor.reset()
-            return generate(task, language)
-
+        is_stateful = any(hasattr(each, "reset") for each in options.logits_processors)
+        policy = functools.partial(_generate, language=language)
         requests = (
             self._request(policy, prompt, options, sample=sample, is_free=language is None)
             for prompt in rows_of(prompts)
             for sample in range(samples)
         )
-        return batches.in_order(self._engine, requests, one_at_a_time=bool(stateful))
+        return batches.in_order(self._engine, requests, one_at_a_time=is_stateful)
 
     def _stream(
         self,
@@ -498,9 +553,7 @@ class Model(MLXLM):
             def policy(task: Task) -> Policy[Ranking]:
                 # Compiled inside the job, so that bad choices fail one row.
                 language, checked = prepare(self._compiler.compile_choices(own))
-                assert language is not None
-                task = yield from think(dataclasses.replace(task, options=checked))
-                return (yield from rank(task, language, checked.k))
+                return _rank(dataclasses.replace(task, options=checked), language)
 
             return self._request(policy, prompt, options)
 
@@ -563,10 +616,11 @@ class Model(MLXLM):
         """Compile and check. A content-free prompt as prior is replaced by the scores it gives."""
         constraint = None if output_type is None else self._compiler.compile(output_type)
         language = None if constraint is None else language_of(constraint)
+        options = self._toolbox.prepare(options)
         check_options(options, language, self._encoder)
         if options.prior is None or isinstance(options.prior, Mapping):
             return language, options
-        plain = dataclasses.replace(options, prior=None, k=None, top_logprobs=0)
+        plain = dataclasses.replace(options, prior=None, k=None, top_logprobs=0, tools=())
         prior = mean_scores([only(self._rank([options.prior], constraint, plain))])
         return language, dataclasses.replace(options, prior=prior)
 
@@ -598,6 +652,8 @@ class Model(MLXLM):
 
     def _from_processor(self, processor: Any, options: dict[str, Any]) -> Any:
         """The output type that `processor` stands for. Any other processor joins the options."""
+        if options.get("tools"):
+            raise TypeError("this call returns text, which has no place for calls; use complete")
         if language := language_in(processor):
             return self._compiler.bind(language)
         if hasattr(processor, "reset"):
@@ -624,3 +680,17 @@ class Model(MLXLM):
     ) -> Iterator[str]:
         output_type = self._from_processor(output_type, options)
         return stream_text(self.stream_tokens(model_input, output_type, **options))
+
+
+def _generate(task: Task, language: Language | None) -> Policy[Completion]:
+    for processor in task.options.logits_processors:
+        if hasattr(processor, "reset"):
+            processor.reset()
+    return generate(task, language)
+
+
+def _rank(task: Task, language: Language | None) -> Policy[Ranking]:
+    assert language is not None
+    task = yield from think(task)
+    yield from pause_before_ranking(language)
+    return (yield from rank(task, language, task.options.k))

@@ -42,6 +42,8 @@ TextLike = str | Sequence[int] | _Array
 PromptLike = TextLike | Sequence[Mapping[str, object]] | _Chat
 # Scores by choice, "batch", or a content-free prompt.
 Prior = Mapping[Any, float] | PromptLike | None
+# A function, a class with fields, or a dict as OpenAI takes it.
+ToolLike = Callable[..., object] | Mapping[str, object]
 
 
 class PromptOptions(TypedDict, total=False):
@@ -49,7 +51,14 @@ class PromptOptions(TypedDict, total=False):
     template_kwargs: Mapping[str, object] | None
 
 
-class RenderOptions(PromptOptions, total=False):
+class _ToolOptions(TypedDict, total=False):
+    tools: Sequence[ToolLike] | None
+    tool_choice: str | None
+    allowed_tools: Sequence[str] | None
+    parallel_tool_calls: bool | None
+
+
+class RenderOptions(PromptOptions, _ToolOptions, total=False):
     thinking: bool | int
 
 
@@ -78,7 +87,7 @@ class _Choosing(_Common, SamplingOptions, total=False):
     prior: Prior
 
 
-class CompleteOptions(_Choosing, total=False):
+class CompleteOptions(_Choosing, _ToolOptions, total=False):
     max_tokens: int | None
     stop_at: str | Sequence[str] | None
     on_limit: OnLimit
@@ -191,6 +200,11 @@ _VARIABLES = Rule(
     lambda v: isinstance(v, Mapping) and all(isinstance(name, str) for name in v),
     dict,
 )
+# The command line has no tools, so none of these has a flag.
+_TOOLS = Rule("a list of tools", lambda v: isinstance(v, list | tuple), tuple)
+_NAME = Rule("'auto', 'required', 'none' or the name of a tool", lambda v: isinstance(v, str))
+_NAMES = Rule("a list of names", lambda v: _is_list(v, lambda name: isinstance(name, str)), tuple)
+_TOOL_SWITCH = Rule(SWITCH.expected, SWITCH.is_legal)
 _BUDGET = Rule(
     "True, False or a budget of tokens",
     lambda v: isinstance(v, bool) or (is_integer(v) and v >= 0),
@@ -224,9 +238,17 @@ class Options:
     on_limit: OnLimit = _option("stop", _one_of(OnLimit), "close: end validly at the token limit")
     retries: int = _option(8, at_least(0), "attempts after a rejected output")
     fast_forward: bool = _option(True, SWITCH, "feed forced tokens together")
-    rank_fields: bool = _option(False, SWITCH, "decide enum and boolean fields by whole values")
-    end: bool | None = _option(None, SWITCH, "count the end token (default: for choices in a chat)")
-    by: By = _option("sum", _one_of(By), "what to rank by")
+    rank_fields: bool = _option(
+        False, SWITCH, "decide enum and boolean fields by whole values", served=True
+    )
+    tools: tuple[Any, ...] = _option((), _TOOLS, "the functions that the model may call")
+    tool_choice: str = _option("auto", _NAME, "whether it must call one, or which")
+    allowed_tools: tuple[str, ...] | None = _option(None, _NAMES, "show all tools, but allow these")
+    parallel_tool_calls: bool = _option(True, _TOOL_SWITCH, "allow several calls in a turn")
+    end: bool | None = _option(
+        None, SWITCH, "count the end token (default: for choices in a chat)", served=True
+    )
+    by: By = _option("sum", _one_of(By), "what to rank by", served=True)
     prior: Prior = _option(None, _PRIOR, "correct the model's bias to a label")
     k: int | None = _option(None, at_least(1), "rank only the best N")
     stride: int | None = _option(None, at_least(1), "step between the windows of a long text")
@@ -261,6 +283,8 @@ class Options:
         if accepted is RankOptions and sampling and values.get("thinking") is None:
             hint = "; for the best few, pass k" if "top_k" in sampling else ""
             raise TypeError(f"a ranking draws nothing, so {min(sampling)} needs thinking{hint}")
+        if values.get("tools") and values.get("tool_choice", "auto") == "auto":
+            values.setdefault("rank_fields", True)
         if truncation:
             values.setdefault("temperature", 1.0)
         return cls(**values)

@@ -11,7 +11,8 @@ from outlines_mlx.cli import main
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
-PAGES = sorted({*(ROOT / "docs").glob("*.md")} - {ROOT / "docs/server.md", ROOT / "docs/cli.md"})
+TESTED_APART = ("server.md", "frameworks.md", "cli.md")
+PAGES = sorted({*(ROOT / "docs").glob("*.md")} - {ROOT / "docs" / it for it in TESTED_APART})
 NUMBER = r"-?\d+\.?\d*(?:e-?\d+)?"
 
 

@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm.models.base import create_attention_mask
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -239,6 +240,66 @@ def toy(table, *, control=(), chat_template=None, padding=0, **settings):
     with np.errstate(divide="ignore"):
         logits = np.pad(np.log(rows), ((0, padding), (0, padding)), constant_values=5.0)
     return outlines_mlx.from_mlxlm(Bigram(logits.astype(np.float32)), tokenizer, **settings)
+
+
+class Actor(nn.Module):
+    """A network that follows a script. Its KV cache holds the token ids, so it sees all the text.
+
+    `script(text)` gives the ways in which a text goes on, with their probabilities.
+    """
+
+    def __init__(self, tokenizer, script):
+        super().__init__()
+        self.model, self.layers = _Reader(), [None]
+        self.backend, self.script = tokenizer.backend_tokenizer, script
+
+    def __call__(self, inputs, cache=None):
+        places = np.array(self.model(inputs, cache))
+        odds = np.full((*places.shape[:2], self.backend.get_vocab_size()), 1e-12, np.float32)
+        for index in np.ndindex(places.shape[:2]):
+            text = self.backend.decode(self.model.tokens_up_to(*places[index]), False)
+            for sequel, probability in self.script(text).items():
+                # A mask may insist on shorter tokens.
+                for start, share in ((sequel, probability), (sequel[0], 1e-7)):
+                    token = self.backend.encode(start, add_special_tokens=False).ids[0]
+                    odds[(*index, token)] += share
+        return mx.array(np.log(odds))
+
+
+class _Reader(nn.Module):
+    """[B, W] -> [B, W, 2]: its hidden state is a position's own row and column."""
+
+    def __call__(self, inputs, cache=None):
+        ids = inputs[:, None, :, None].astype(mx.float32)
+        mask = create_attention_mask(inputs, cache and cache[0], return_array=True)
+        ids = cache[0].update_and_fetch(ids, ids)[0] if cache else ids
+        self.ids = np.array(ids[:, 0, :, 0]).astype(int)
+        shape = (len(ids), 1, inputs.shape[1], ids.shape[2])
+        self.seen = np.broadcast_to(True if mask is None else np.array(mask), shape)
+        return mx.array(np.stack(np.indices(inputs.shape), axis=-1))
+
+    def tokens_up_to(self, row, column):
+        return self.ids[row][self.seen[row, 0, column]].tolist()
+
+
+def replying(cue, replies):
+    """A script: after the last `cue`, one of the texts that `replies(all before it)` weighs."""
+
+    def script(text):
+        before, found, begun = text.rpartition(cue)
+        given = (replies(before) if callable(replies) else replies) if found else {}
+        return {
+            reply[len(begun) :]: probability
+            for reply, probability in given.items()
+            if reply.startswith(begun) and reply != begun
+        }
+
+    return script
+
+
+def actor(script, tokenizer=None, **settings):
+    tokenizer = tokenizer or byte_tokenizer()
+    return outlines_mlx.from_mlxlm(Actor(tokenizer, script), tokenizer, **settings)
 
 
 def reference_logprobs(model, tokens):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,12 +10,10 @@ from typing import Any
 
 from ..errors import PromptError
 from .template import ChatTemplate, Message, Variables
+from .tools import plain_call
 
 Fold = Callable[[Sequence[Message]], list[Message]]
 
-# A call as one line of JSON, cut where tokenizers cut, so that the model meets each piece as it has
-# in training.
-BEFORE_NAME, AFTER_NAME, _BEFORE_ARGUMENTS = '{"name": "', '",', ' "arguments":'
 _INSTRUCTING = ("system", "developer")
 
 
@@ -73,7 +72,7 @@ def plain_calls(messages: Sequence[Message]) -> list[Message]:
         if calls := message.get("tool_calls"):
             names |= {call.get("id"): _function(call)["name"] for call in calls}
             lines = [
-                f"{call_lead(function['name'])}{_as_text(function.get('arguments', {}))}}}"
+                plain_call(function["name"], _as_text(function.get("arguments", {})))
                 for function in map(_function, calls)
             ]
             text = "\n".join(filter(None, [message["content"], *lines]))
@@ -87,8 +86,20 @@ def plain_calls(messages: Sequence[Message]) -> list[Message]:
     return plain
 
 
-def call_lead(name: str) -> str:
-    return BEFORE_NAME + name + AFTER_NAME + _BEFORE_ARGUMENTS
+def _short_ids(messages: Sequence[Message]) -> list[Message]:
+    """Mistral's older templates insist on nine letters or digits."""
+
+    def short(holder: Message, key: str) -> Message:
+        if key not in holder:
+            return holder
+        return {**holder, key: hashlib.sha256(ascii(holder[key]).encode()).hexdigest()[:9]}
+
+    return [
+        {**each, "tool_calls": [short(call, "id") for call in each["tool_calls"]]}
+        if "tool_calls" in each
+        else short(each, "tool_call_id")
+        for each in messages
+    ]
 
 
 def _without_developer(messages: Sequence[Message]) -> list[Message]:
@@ -168,7 +179,10 @@ def _function(call: Message) -> Message:
 
 # Most templates want arguments as data, some as text. The earlier a fold, the less it changes.
 _AS_DATA, _AS_TEXT = _with_arguments(_as_data), _with_arguments(_as_text)
-_FOLDS = (_AS_TEXT, _without_developer, _one_system, _no_system, plain_calls, _alternating)
+_FOLDS = (
+    *(_AS_TEXT, _short_ids, _without_developer, _one_system, _no_system),
+    *(plain_calls, _alternating),
+)
 # How a template that wants arguments as text prints them when they are data.
 _PYTHON_DICT = "{'marked': "
 

@@ -12,11 +12,17 @@ from ..options import Options, is_integer
 from ..tokens.vocabulary import Mask, Vocabulary
 from .control import ControlTokens, check_text
 from .format import Format
-from .messages import as_messages, fit
+from .messages import as_messages, fit, plain_calls
 from .reasoning import first_marker
-from .template import ChatTemplate, Message, check_variables
+from .template import ASKED, ChatTemplate, Message, check_variables
+from .tools import with_menu
 
 _SLICE = 1 << 15  # characters
+_CALL = 'one line, written as {"name": ..., "arguments":{...}}'
+_INSTRUCTIONS = {
+    "auto": f"To call a function, reply with {_CALL}. If you need none, just answer.",
+    "required": f"Reply with a call: {_CALL}.",
+}
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ class PromptEncoder:
         if isinstance(prompt, str):
             self.check_size("the prompt", prompt)
             rendered = chat is None and prompt.startswith(self.control.chat_starts)
-            if chat or (chat is None and self.template.exists and not rendered):
+            if chat or (chat is None and (self.template.exists or options.tools) and not rendered):
                 return self._chat([{"role": "user", "content": prompt}], options)
             return self._raw(prompt, options, rendered, constrained)
         if is_integer(prompt[0]):
@@ -172,8 +178,7 @@ class PromptEncoder:
         return self.vocabulary.mask([*self.vocabulary.text_tokens, *self.control.found_in(stop)])
 
     def _ids(self, ids: Sequence[Any], options: Options) -> Prompt:
-        if options.chat or options.template_kwargs:
-            other = "chat=True" if options.chat else "template_kwargs"
+        if other := "chat=True" if options.chat else _for_template(options):
             raise PromptError(f"token ids are used as they are, so they exclude {other}")
         tokens, thinking = self.check_ids(ids), options.thinking is not None
         if thinking and not self._is_open(self._last_turn(tokens)):
@@ -182,9 +187,9 @@ class PromptEncoder:
 
     def _raw(self, text: str, options: Options, is_chat: bool, constrained: bool) -> Prompt:
         """Text that the template does not touch: a document, or a chat that the caller rendered."""
-        if options.template_kwargs:
+        if other := _for_template(options):
             raise PromptError(
-                "the chat template is not applied to this text, so it takes no template_kwargs"
+                f"the chat template is not applied to this text, so it takes no {other}"
             )
         format, thinking = self.format, options.thinking is not None
         if is_chat and not thinking and text.endswith(format.endings):
@@ -212,9 +217,11 @@ class PromptEncoder:
                 raise PromptError("an assistant's message needs a message before it")
         switch = format.switch.on if thinking else format.switch.off
         variables = {**switch, **self.control.guarded(options.template_kwargs)}
+        if options.tools:
+            messages, variables = self._with_tools(messages, variables, options)
         fitted = fit(self.template, messages, variables)
         text = self.template.render([self._guarded(each) for each in fitted], variables)
-        if variables.keys() - switch.keys() or any("tool_calls" in each for each in messages):
+        if options.tools or options.template_kwargs or any("tool_calls" in m for m in messages):
             self.check_size("the prompt", text)
 
         reasoning = format.reasoning
@@ -233,6 +240,22 @@ class PromptEncoder:
         else:
             return self._at_answer(format.before_answer(text))
         return Prompt(self.encode_rendered(text), True, text, is_thinking=thinking)
+
+    def _with_tools(
+        self, messages: list[Message], variables: dict[str, object], options: Options
+    ) -> tuple[list[Message], dict[str, object]]:
+        """The template describes the tools if it can. Otherwise the system message does."""
+        if "tools" in variables:
+            raise PromptError("tools excludes the variable tools in template_kwargs")
+        tools, own = [tool.definition for tool in options.tools], self.format.tools
+        if not own:
+            instruction = _INSTRUCTIONS[options.tool_choice]
+            return with_menu(plain_calls(messages), tools, instruction), variables
+        listing = {**variables, "tools": self.control.guarded(tools)}
+        # A template may fail on a schema that it was not written for.
+        if own.lists_tools and self.template.sample([ASKED], listing):
+            return messages, listing
+        return with_menu(messages, tools, ""), variables
 
     def _at_answer(self, text: str, is_chat: bool = True) -> Prompt:
         body = text.rstrip(" ")
@@ -262,3 +285,8 @@ class PromptEncoder:
     def _last_turn(self, tokens: list[int]) -> str:
         ends = (i for i, token in enumerate(tokens, 1) if token in self.vocabulary.end_tokens)
         return self.vocabulary.decode(tokens[max(ends, default=0) :]).decode(errors="replace")
+
+
+def _for_template(options: Options) -> str:
+    """The name of an option in force that only the chat template can honour, if there is one."""
+    return "tools" if options.tools else "template_kwargs" * bool(options.template_kwargs)

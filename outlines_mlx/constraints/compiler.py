@@ -20,10 +20,10 @@ _CACHED_CONSTRAINTS = 64
 
 
 class Compiler:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, cached: int = _CACHED_CONSTRAINTS) -> None:
         self._vocabulary = vocabulary
         # An entry holds its output type too, so that no other object can take over its `id`.
-        self._cache = LRUCache[Hashable, tuple[Constraint, OutputType]](_CACHED_CONSTRAINTS)
+        self._cache = LRUCache[Hashable, tuple[Constraint, OutputType]](cached)
         self._lock = threading.Lock()
 
     def compile(

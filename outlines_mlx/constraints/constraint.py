@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from ..errors import ConstraintError
 from ..tokens.vocabulary import BYTES, Mask, Vocabulary
+from .transcriber import Transcriber
 
 
 class State(Protocol):
@@ -90,6 +91,8 @@ class Language:
     is_json: bool = False
     # Text to value, when the answer is to be picked by ranking whole candidates.
     choices: Mapping[str, Any] = field(default_factory=dict)
+    # For the arguments of a call. They end without an end token, and `parse` takes their JSON.
+    transcriber: Callable[[], Transcriber] | None = None
 
     def has_fields(self, text: str) -> bool:
         """Outlines writes the other half of an `Optional[Model]` as Python does, not as JSON."""

@@ -83,7 +83,7 @@ def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Lang
 def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Language:
     compiled = CompiledSchema(kind, style)
     afterwards = compiled.checked_afterwards
-    if choices := compiled.choices():
+    if not style.syntax and (choices := compiled.choices()):
         return ranked_language(choices, is_json=True)
     source: Source
     if backend == "outlines_core":
@@ -92,7 +92,7 @@ def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Lan
         afterwards = (*afterwards, "all that outlines_core ignores")
     else:
         source = compiled.grammar
-    return Language(source, compiled.parse, afterwards, is_json=True)
+    return Language(source, compiled.parse, afterwards, True, transcriber=compiled.transcriber)
 
 
 def _term_language(

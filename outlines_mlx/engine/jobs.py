@@ -14,8 +14,8 @@ class Job:
 
     move: Move
 
-    def __init__(self, start: Request) -> None:
-        self.progress = Progress()
+    def __init__(self, start: Request, progress: Progress, owner: object) -> None:
+        self.progress, self.owner = progress, owner
         self.done = False
         self.result: Any = None
         self.error: Exception | None = None

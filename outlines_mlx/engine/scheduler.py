@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 import mlx.core as mx
@@ -14,7 +14,7 @@ from .engine import Engine
 from .jobs import Job
 from .kv.lanes import Lanes
 from .prefixes import Prefixes
-from .protocol import Move, Request
+from .protocol import Move, Progress, Request
 from .rows import Row
 
 # Outside a batch, a row waits for about this many passes of others, so that streams do not stall.
@@ -51,8 +51,9 @@ class Scheduler:
         batching = self._engine.profile.paths.batching
         return int(min(self._engine.max_batch_size if batching else 1, self._most_jobs))
 
-    def add(self, start: Request) -> Job:
-        self._waiting.append(Job(start))
+    def add(self, start: Request, progress: Progress | None = None, owner: object = None) -> Job:
+        """The jobs of one `owner` make way for the first job of another."""
+        self._waiting.append(Job(start, progress or Progress(), owner))
         return self._waiting[-1]
 
     def cancel(self, job: Job) -> None:
@@ -82,7 +83,9 @@ class Scheduler:
             self._preempt(self._running[-1:])
         # Joining costs a pass, so a long queue joins in waves.
         free = self.capacity - len(self._running)
-        if not self._waiting or free < min(len(self._waiting), self.capacity // 4):
+        if newcomer := self._newcomer():
+            self._make_way(newcomer)
+        elif not self._waiting or free < min(len(self._waiting), self.capacity // 4):
             return
         joined = []
         while self._waiting and len(self._running) < self.capacity:
@@ -96,6 +99,27 @@ class Scheduler:
             self._waiting.popleft()
         self._wired = self._wired or device.WiredMemory()
         self._plan(joined)
+
+    def _newcomer(self) -> Job | None:
+        """A waiting job whose owner has none running, while another owner has several."""
+        if not self._waiting or self._waiting[0].owner is None:
+            return None
+        owners = {job.owner for job in self._running}
+        if len(owners) == len(self._running):
+            return None
+        return next((job for job in self._waiting if job.owner not in owners), None)
+
+    def _make_way(self, job: Job) -> None:
+        """Put `job` first. Without room, the owner of the most jobs gives up its youngest."""
+        job.begin()
+        is_full = len(self._running) >= self.capacity
+        if not (job.done or self._in_flight) and (
+            is_full or not self._fit([*self._running, job], _EXPECTED_OUTPUT)
+        ):
+            ((owner, _),) = Counter(each.owner for each in self._running).most_common(1)
+            self._preempt([each for each in self._running if each.owner is owner][-1:])
+        self._waiting.remove(job)
+        self._waiting.appendleft(job)
 
     def _fit(self, jobs: list[Job], output: int = 0) -> bool:
         """Whether the KV caches of `jobs` stay within `batch_bytes` for `output` more tokens."""
@@ -148,8 +172,8 @@ class Scheduler:
 
     def _may_overtake(self, previous: runner.Pass, rows: list[Row]) -> bool:
         """Whether to launch `rows` before the last pass is collected. Its rows might join them."""
-        if len(self._running) > 1 and not self._fit(self._running):
-            return False
+        if len(self._running) > 1 and (self._newcomer() or not self._fit(self._running)):
+            return False  # A job may have to leave, which it cannot during a pass.
         return packing.is_prefill(rows[0], self._limits) or all(
             r.pending for r in previous.rows if r.cache
         )

@@ -12,14 +12,18 @@ import mlx.core as mx
 
 from ..chat.prompts import Prompt, PromptEncoder
 from ..constraints.constraint import Language
-from ..engine import numerics
-from ..engine.protocol import Progress, Reading
+from ..engine import device, numerics
+from ..engine.protocol import Policy, Progress, Reading
+from ..engine.worker import PAUSE
 from ..options import Options, PromptLike
 from ..results import Alternative, Completion, Token, Usage
 from ..results.logspace import log_sum
 from ..tokens.speller import Speller
 from ..tokens.vocabulary import Vocabulary
 from .priors import prior_scores
+
+# Choices of this many characters in all take some tens of milliseconds to tokenise.
+_LONG_CHOICES = 20_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Task:
     # Once the model has thought, `prompt` ends with that many tokens of the think block.
     reasoning: str | None = None
     reasoning_tokens: int = 0
+    # In place of the model's, where some control tokens are part of the text.
+    own_vocabulary: Vocabulary | None = None
 
     @classmethod
     def begin(
@@ -55,7 +61,7 @@ class Task:
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self.encoder.vocabulary
+        return self.own_vocabulary or self.encoder.vocabulary
 
     def room(self, used: int) -> float:
         """How many tokens fit after `used`."""
@@ -69,16 +75,18 @@ class Task:
     def draw(self, scores: Sequence[float], *step: object) -> int:
         """Pick among whole candidates as the options would pick among tokens."""
         options = self.options
-        if options.sampler:
+        if not options.sampler and (options.temperature == 0 or max(scores) == -math.inf):
+            return max(range(len(scores)), key=scores.__getitem__)
+        with device.turn():  # A worker runs long steps of a policy outside the scheduler.
+            if not options.sampler:
+                keys = [self.key(*step)]
+                return int(numerics.sample(mx.array([list(scores)]), [options], keys)[0])
             # mlx-lm's samplers expect as many entries as a vocabulary has.
             logprobs = [*scores, *[-math.inf] * (self.vocabulary.width - len(scores))]
             index = int(options.sampler(mx.array(logprobs)[None] - log_sum(scores)).item())
-            if not 0 <= index < len(scores):
-                raise ValueError(f"the sampler picked entry {index}, which is no candidate")
-            return index
-        if options.temperature == 0 or max(scores) == -math.inf:
-            return max(range(len(scores)), key=scores.__getitem__)
-        return int(numerics.sample(mx.array([list(scores)]), [options], [self.key(*step)])[0])
+        if not 0 <= index < len(scores):
+            raise ValueError(f"the sampler picked entry {index}, which is no candidate")
+        return index
 
     def steering(self, tokens: Iterable[int]) -> float:
         """What `logit_bias` adds to a whole candidate."""
@@ -145,6 +153,11 @@ class Task:
         )
 
 
+def pause_before_ranking(language: Language) -> Policy[None]:
+    if sum(map(len, language.choices)) > _LONG_CHOICES:
+        yield PAUSE
+
+
 def check_options(options: Options, language: Language | None, encoder: PromptEncoder) -> None:
     """Refuse options that this model, or this kind of output, cannot honour."""
     context_length, width = encoder.context_length, encoder.vocabulary.width
@@ -156,8 +169,12 @@ def check_options(options: Options, language: Language | None, encoder: PromptEn
     is_choice = bool(language and language.choices)
     if not is_choice and (options.end, options.by, options.prior) != (None, "sum", None):
         raise ValueError("end, by and prior apply to choices only")
-    if options.rank_fields and not (language and language.is_json):
-        raise ValueError("rank_fields applies to JSON output types only")
+    if options.rank_fields and not (options.tools or (language and language.is_json)):
+        raise ValueError("rank_fields applies to JSON output types only, and to tools")
+    if options.tools and options.tool_choice == "required" and language:
+        raise ValueError("a required tool call excludes an output type")
+    if options.tools and options.logits_processors:
+        raise ValueError("logits_processors work token by token, but tools are ranked whole")
     if options.logits_processors and (is_choice or options.rank_fields):
         raise ValueError(
             "logits_processors work token by token, so they cannot steer a ranking of whole "

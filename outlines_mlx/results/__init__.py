@@ -1,5 +1,6 @@
 """What calls return: plain frozen values that need no model, tokenizer or MLX."""
 
+from .calls import ToolCall
 from .completion import Completion, Field
 from .corpus import bits_per_byte, perplexity
 from .decision import Answer, Decision
@@ -16,6 +17,7 @@ __all__ = [
     "Field",
     "Ranking",
     "Token",
+    "ToolCall",
     "Usage",
     "bits_per_byte",
     "from_dict",

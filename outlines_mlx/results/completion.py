@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from ..errors import TruncatedError
 from . import html
+from .calls import ToolCall
 from .json_spans import is_number, spans
 from .logspace import exp_or_inf
 from .ranking import NOT_NULL, Ranking, brief, not_among
@@ -32,6 +33,7 @@ class Completion:
 
     `end` is the end token, if the text has one; `stop_string` is the one of `stop_at` that ended
     it instead. `truncated` says that constrained output was cut short and has no `value`.
+    If there were tools, `call_probability` is how likely the model was to call any.
     """
 
     text: str
@@ -45,6 +47,8 @@ class Completion:
     _value: Any = field(default=None, compare=False)
     _is_json: bool = False
     _field_rankings: Mapping[str, Ranking] = field(default_factory=dict, hash=False)
+    tool_calls: tuple[ToolCall, ...] = ()
+    call_probability: float | None = None
 
     @property
     def value(self) -> Any:
@@ -103,6 +107,20 @@ class Completion:
             fields[pointer] = Field(value, (start, end), steps[first:stop], ranking, following)
         return fields
 
+    def to_message(self) -> dict[str, Any]:
+        """The assistant's message, to go on with the chat. A result names its call's `id`."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.completion.text},
+            }
+            for call in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text} | (
+            {"tool_calls": calls} if calls else {}
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON that `from_dict` reloads without the model."""
         from .storage import to_dict
@@ -124,8 +142,9 @@ class Completion:
         return html.completion_view(self)
 
     def __repr__(self) -> str:
+        calls = f"tool_calls={list(self.tool_calls)}, " if self.tool_calls else ""
         return (
-            f"Completion({brief(self.text)}, logprob={self.logprob:.3f}, "
+            f"Completion({brief(self.text)}, {calls}logprob={self.logprob:.3f}, "
             f"tokens={len(self.tokens)}, finish_reason={self.finish_reason!r})"
         )
 

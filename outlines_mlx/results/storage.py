@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .calls import ToolCall
 from .completion import Completion
 from .decision import Answer, Decision, plain
 from .ranking import Candidate, Ranking, brief
@@ -59,6 +60,8 @@ def _pack_completion(completion: Completion) -> dict[str, Any]:
         "truncated": completion.truncated or None,
         "json": completion._is_json or None,
         "field_rankings": rankings or None,
+        "tool_calls": [_pack_call(call) for call in completion.tool_calls] or None,
+        "call_probability": completion.call_probability,
     }
     return {
         "text": completion.text,
@@ -88,7 +91,24 @@ def _unpack_completion(stored: Mapping[str, Any]) -> Completion:
         stored["value"],
         stored.get("json", False),
         {key: _unpack_ranking(each) for key, each in stored.get("field_rankings", {}).items()},
+        tuple(map(_unpack_call, stored.get("tool_calls", ()))),
+        stored.get("call_probability"),
     )
+
+
+def _pack_call(call: ToolCall) -> dict[str, Any]:
+    return {
+        "id": call.id,
+        "name": call.name,
+        "completion": _pack_completion(call.completion),
+        "alternatives": call.alternatives and _pack_ranking(call.alternatives),
+    }
+
+
+def _unpack_call(stored: Mapping[str, Any]) -> ToolCall:
+    alternatives = stored["alternatives"] and _unpack_ranking(stored["alternatives"])
+    arguments = _unpack_completion(stored["completion"])
+    return ToolCall(stored["id"], stored["name"], arguments, alternatives)
 
 
 def _pack_ranking(ranking: Ranking) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """An OpenAI-compatible server.
 
-Each wire format (`chat`, `completions`) turns a request into questions. One `worker` answers them
-all with the policy in `answers`, and `replies` puts the answers together.
+Each wire format (`chat`, `completions`, `responses`) turns a request into questions. The model's
+worker answers them all with the policy in `answers`, and a `Reply` puts the answers together.
 """
 
 try:

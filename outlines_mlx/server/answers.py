@@ -1,19 +1,20 @@
-"""The policy behind a reply's choices: score the prompt, think, pick a function, write."""
+"""The policy behind a reply's choices: score the prompt, think, and write or rank."""
 
 import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ..chat.prompts import Prompt
 from ..constraints.constraint import Language
 from ..engine.protocol import Policy, Progress
 from ..options import Options
 from ..policies.generate import generate, think
+from ..policies.priors import mean_scores
 from ..policies.rank import pick, rank
-from ..policies.task import Task
-from ..results import Completion, Ranking, Token
+from ..policies.task import Task, pause_before_ranking
+from ..results import Completion, Ranking, Token, ToolCall
+from ..results.calls import CallStart, Thought
 from .backend import Backend
-from .tools import begin_call
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,17 @@ class Question:
     prompt: Prompt
     options: Options
     language: Language | None = None
-    # By name, the arguments of each function of which the answer must call one.
-    functions: Mapping[str, Language] = field(default_factory=dict)
     # The prompt as it was sent, and how many alternatives to list if it is to be scored.
     given: str | list[int] = ""
     prompt_top: int | None = None
     echo: bool = False
     streams: bool = False
+    # The content-free prompt whose scores are the prior.
+    prior: Prompt | None = None
 
     @property
     def is_ranked(self) -> bool:
-        return bool(self.language and self.language.choices)
+        return bool(self.language and self.language.choices and not self.options.tools)
 
     @property
     def shares_ranking(self) -> bool:
@@ -47,51 +48,77 @@ class Opening:
 
     echo: str
     prompt_tokens: tuple[Token, ...]
-    reasoning: str | None
-    function: str | None
 
 
 @dataclass(frozen=True)
 class Answer:
+    """One that has a `ranking` was picked whole, and its tokens were not streamed."""
+
     opening: Opening
     completion: Completion
     ranking: Ranking | None
 
+    @property
+    def reasoning_tokens(self) -> int:
+        completion = self.completion
+        parts = [completion, *(call.completion for call in completion.tool_calls)]
+        return completion.usage.completion_tokens - sum(len(part.tokens) for part in parts)
 
-# What a choice's stream is made from, in this order.
-Event = Opening | Token | Answer
+    def replay(self) -> Iterator["Event"]:
+        """The stream that would have led to this."""
+        completion = self.completion
+        yield self.opening
+        if completion.reasoning is not None:
+            yield Thought(completion.reasoning)
+        yield from completion.tokens
+        for call in completion.tool_calls:
+            yield CallStart(call.id, call.name)
+            yield from call.completion.tokens
+            yield call
+        yield self
+
+
+# What a choice's stream is made from, in this order. The tokens of a call follow its start.
+Event = Opening | Thought | Token | CallStart | ToolCall | Answer
 
 
 def answer(
     backend: Backend, question: Question, samples: range, progress: Progress
 ) -> Policy[list[Answer]]:
-    """`samples` holds one, unless they share a ranking.
-
-    An answer that is written token by token streams its `Opening` and then its tokens.
-    """
+    """`samples` holds one, unless they share a ranking."""
     task = Task.begin(backend.encoder, question.prompt, question.options, progress)
-    given = question.given
-    echo = given if isinstance(given, str) else backend.spell(given)
-    scored: tuple[Token, ...] = ()
+    task = dataclasses.replace(task, sample=samples[0], streams=question.streams)
+    given, language = question.given, question.language
+    echo, scored = "", tuple[Token, ...]()
     if question.prompt_top is not None:
         scored = yield from backend.score(given, question.prompt_top, progress)
         echo = "".join(token.text for token in scored)
-
-    task = yield from _think(dataclasses.replace(task, sample=samples[0]))
-    language, function, ranking = question.language, None, None
-    if question.functions:
-        task, function, ranking = yield from begin_call(task, question.functions)
-        language = question.functions[function]
-    opening = Opening(echo if question.echo else "", scored, task.reasoning, function)
-
-    if language and question.is_ranked:
-        ranking = yield from rank(task, language)
-        picks = [pick(dataclasses.replace(task, sample=each), ranking) for each in samples]
-        return [Answer(opening, completion, ranking) for completion in picks]
+    elif question.echo:
+        echo = given if isinstance(given, str) else backend.spell(given)
+    opening = Opening(echo if question.echo else "", scored)
     if question.streams:
         progress.stream.append(opening)
-    completion = yield from generate(dataclasses.replace(task, streams=question.streams), language)
-    return [Answer(opening, completion, ranking)]
+
+    if language and question.prior:
+        task = yield from _with_prior(task, language, question.prior)
+    task = yield from _think(task)
+    if not (language and question.is_ranked):
+        return [Answer(opening, (yield from generate(task, language)), None)]
+    yield from pause_before_ranking(language)
+    ranking = yield from rank(task, language)
+    fields = {"": ranking} if task.options.rank_fields else {}
+    picks = (pick(dataclasses.replace(task, sample=it, streams=False), ranking) for it in samples)
+    return [
+        Answer(opening, dataclasses.replace(it, _field_rankings=fields), ranking) for it in picks
+    ]
+
+
+def _with_prior(task: Task, language: Language, prompt: Prompt) -> Policy[Task]:
+    yield from pause_before_ranking(language)
+    plain = dataclasses.replace(task.options, prior=None, top_logprobs=0)
+    ranking = yield from rank(dataclasses.replace(task, prompt=prompt, options=plain), language)
+    options = dataclasses.replace(task.options, prior=mean_scores([ranking]))
+    return dataclasses.replace(task, options=options)
 
 
 def _think(task: Task) -> Policy[Task]:

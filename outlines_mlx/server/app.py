@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import Send
 
+from ..engine import protocol
+from ..engine.worker import Feed
 from ..errors import OutlinesMLXError
+from ..results import Token
 from .access import Guard
 from .backend import Backend
 from .bodies import DetokenizeBody, TokenizeBody
@@ -18,72 +20,72 @@ from .chat import ChatBody
 from .completions import CompletionBody
 from .deciding import DecisionReply, QuestionsBody
 from .decisions import DecisionsBody
-from .errors import ApiError, as_api_error
-from .replies import Json, Reply, WireFormat
+from .errors import ApiError, as_api_error, shutting_down
+from .figures import Json
+from .load import Load, Ticket
+from .replies import Reply, WireFormat
+from .responses import ResponsesBody
 from .systemone import SystemOneBody
-from .transport import Attended, read_body, send_events, send_json
-from .worker import Worker
+from .transport import Attended, Parsed, encoded, send_events, send_json
+
+_UNDER_V1 = ("/chat/completions", "/completions", "/responses", "/decisions", "/models")
 
 
 class Service:
-    """What the routes do. A request's `model` is never read: one model is served, under `name`."""
+    """What the routes do. A request's `model` is never read: one model is served."""
 
-    def __init__(self, backend: Backend, worker: Worker, name: str, queue_size: int) -> None:
+    def __init__(self, backend: Backend, queue_size: int) -> None:
+        self.load = Load(queue_size)
         self._backend = backend
-        self._worker = worker
-        self._name = name
-        self._queue_size = queue_size
-        self._queued = 0
+        self._name = backend.name
+        self._feeds: set[Feed] = set()
+        self._is_stopping = False
         self._started = int(time.time())
 
-    async def chat_completions(self, request: Request) -> Response:
-        return Attended(functools.partial(self._reply, await read_body(request, ChatBody)))
+    def stop(self) -> None:
+        """End every open request. Call it on the event loop."""
+        self._is_stopping = True
+        for feed in self._feeds:
+            feed.put(0, shutting_down())
 
-    async def completions(self, request: Request) -> Response:
-        return Attended(functools.partial(self._reply, await read_body(request, CompletionBody)))
+    async def generate(self, body: WireFormat, ticket: Ticket, send: Send) -> None:
+        ticket.hold_choices(body.choice_count)
+        reply = await ticket.prepare(lambda: body.reply(self._backend))
+        ticket.hold_scores(reply.size)
+        with self._running(reply.requests) as feed:
+            if body.stream:
+                return await send_events(send, _stream(reply, feed, ticket), reply.failure)
+            async for _ in reply.events(feed):
+                pass
+        return await send_json(send, await ticket.present(lambda: encoded(reply.whole())))
 
-    async def _reply(self, body: WireFormat, send: Send) -> None:
-        with self._places(body.choice_count):
-            reply = await run_in_threadpool(Reply, self._backend, body, self._name)
-            with self._worker.running(reply.requests) as feed:
-                if body.stream:
-                    await send_events(send, reply.chunks(feed))
-                else:
-                    await reply.wait(feed)
-                    await send_json(send, reply.whole)
+    async def decide(self, body: QuestionsBody, ticket: Ticket, send: Send) -> None:
+        ticket.hold_choices(min(len(body.asked()), self.load.choices.most))
+        reply = await ticket.prepare(lambda: DecisionReply(self._backend, body))
+        with self._running(reply.requests) as feed:
+            await reply.wait(feed)
+        await send_json(send, await ticket.present(lambda: encoded(reply.whole())))
 
-    async def decisions(self, request: Request) -> Response:
-        return Attended(functools.partial(self._decide, await read_body(request, DecisionsBody)))
-
-    async def system_one(self, request: Request) -> Response:
-        return Attended(functools.partial(self._decide, await read_body(request, SystemOneBody)))
-
-    async def _decide(self, body: QuestionsBody, send: Send) -> None:
-        with self._places(min(len(body.asked()), self._queue_size)):
-            reply = await run_in_threadpool(DecisionReply, self._backend, body, self._name)
-            with self._worker.running(reply.requests) as feed:
-                await reply.wait(feed)
-                await send_json(send, reply.whole)
+    async def convert(
+        self, body: TokenizeBody | DetokenizeBody, ticket: Ticket, send: Send
+    ) -> None:
+        ticket.hold_choices(1)
+        await send_json(send, await ticket.prepare(lambda: encoded(body.reply(self._backend))))
 
     @contextlib.contextmanager
-    def _places(self, count: int) -> Iterator[None]:
-        """Held from before a request is compiled until its reply is sent, to bound all its work."""
-        if self._queued + count > self._queue_size:
-            raise ApiError(
-                f"the queue holds {self._queued:,} choices of {self._queue_size:,}, "
-                f"and has no room for {count:,} more; try again shortly",
-                status=429,
-                code="queue_full",
-                headers={"Retry-After": "1"},
-            )
-        self._queued += count
-        try:
-            yield
-        finally:
-            self._queued -= count
+    def _running(self, requests: Sequence[protocol.Request]) -> Iterator[Feed]:
+        if self._is_stopping:
+            raise shutting_down()
+        with self._backend.worker.running(requests) as feed:
+            self._feeds.add(feed)
+            try:
+                yield feed
+            finally:
+                self._feeds.remove(feed)
 
     async def health(self) -> Json:
-        return {"status": "ok", "queued_choices": self._queued, "jobs": len(self._worker)}
+        jobs = len(self._backend.worker)
+        return {"status": "ok", "queued_choices": self.load.choices.used, "jobs": jobs}
 
     async def models(self) -> Json:
         date = time.strftime("%Y-%m-%d", time.gmtime(self._started))
@@ -103,27 +105,37 @@ class Service:
     async def tokenizer_info(self) -> Json:
         return self._backend.tokenizer_info()
 
-    async def tokenize(self, request: Request) -> Json:
-        body, backend = await read_body(request, TokenizeBody), self._backend
-        tokens = await run_in_threadpool(backend.tokenize, body.prompt, body.add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": backend.context_length}
 
-    async def detokenize(self, request: Request) -> Json:
-        body = await read_body(request, DetokenizeBody)
-        return {"prompt": await run_in_threadpool(self._backend.detokenize, body.tokens)}
+async def _stream(reply: Reply, feed: Feed, ticket: Ticket) -> AsyncIterator[bytes]:
+    async for index, event in reply.events(feed):
+        write = functools.partial(reply.streamed, index, event)
+        # Only a token is sure to be quick: an echo has the scores of a whole prompt.
+        is_quick = isinstance(event, Token) or not ticket.has_large_reply
+        if data := write() if is_quick else await ticket.present(write):
+            yield data
 
 
 def create_app(service: Service, guards: Sequence[Guard]) -> FastAPI:
     guarded = APIRouter(dependencies=[Depends(guard) for guard in guards])
-    guarded.post("/v1/chat/completions")(service.chat_completions)
-    guarded.post("/v1/completions")(service.completions)
-    guarded.post("/v1/decisions")(service.decisions)
-    guarded.post("/v1/systemone")(service.system_one)
+
+    def post(
+        path: str, kind: type[Parsed], respond: Callable[[Parsed, Ticket, Send], Awaitable[None]]
+    ) -> None:
+        async def endpoint() -> Response:
+            return Attended(service.load, kind, respond)
+
+        guarded.post(path)(endpoint)
+
+    post("/v1/chat/completions", ChatBody, service.generate)
+    post("/v1/completions", CompletionBody, service.generate)
+    post("/v1/responses", ResponsesBody, service.generate)
+    post("/v1/decisions", DecisionsBody, service.decide)
+    post("/v1/systemone", SystemOneBody, service.decide)
+    post("/tokenize", TokenizeBody, service.convert)
+    post("/detokenize", DetokenizeBody, service.convert)
     guarded.get("/v1/models")(service.models)
     guarded.get("/v1/models/{name:path}")(service.model)
     guarded.get("/tokenizer_info")(service.tokenizer_info)
-    guarded.post("/tokenize")(service.tokenize)
-    guarded.post("/detokenize")(service.detokenize)
 
     app = FastAPI(openapi_url=None)
     app.get("/health")(service.health)
@@ -136,7 +148,7 @@ def create_app(service: Service, guards: Sequence[Guard]) -> FastAPI:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         detail = f"{error.detail}: {request.method} {request.url.path}"
-        if request.url.path in ("/chat/completions", "/completions", "/decisions", "/models"):
+        if request.url.path in _UNDER_V1:
             detail += "; the client's base URL must end in /v1"
         error = HTTPException(error.status_code, detail, error.headers)
     return as_api_error(error).response()

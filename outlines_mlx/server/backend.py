@@ -4,45 +4,52 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..chat.prompts import Prompt
-from ..chat.template import Message, Variables
 from ..constraints.constraint import Language, language_of
 from ..engine.protocol import Policy, Progress
-from ..engine.scheduler import Scheduler
-from ..errors import ContextLengthError
+from ..errors import ConstraintError, ContextLengthError
 from ..model import Model
 from ..options import CompleteOptions, Options
 from ..policies.decide import Survey
 from ..policies.score import score
-from ..policies.task import Task
+from ..policies.task import Task, check_options
 from ..questions import Question
 from ..results import Token
+from .errors import ApiError
 
 
 class Backend:
     """Any thread may call these. What runs the network is a policy, and so waits its turn."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, name: str, ranks_fields: bool) -> None:
+        self.name, self.ranks_fields = name, ranks_fields
         self._model = model
         self.encoder = model._encoder
         self.context_length = model.context_length
-
-    def new_scheduler(self) -> Scheduler:
-        return Scheduler(self._model._engine)
+        self.worker = model._worker
 
     def language(self, output_type: Any, whitespace_pattern: str | None = None) -> Language:
         return language_of(self._model.compile(output_type, whitespace_pattern=whitespace_pattern))
 
     def options(self, given: Mapping[str, Any]) -> Options:
-        return self._model._prepare(None, Options.parse(given, CompleteOptions))[1]
+        return Options.parse(given, CompleteOptions)
+
+    def check(self, options: Options, language: Language | None) -> None:
+        check_options(options, language, self.encoder)
+
+    def tools(self, given: Mapping[str, Any]) -> Options:
+        """The options about tools, with those compiled."""
+        try:
+            return self._model._toolbox.prepare(self.options(given))
+        except ConstraintError as error:
+            raise ApiError(f"tools: {error}", "tools", code="invalid_constraint") from None
+        except ValueError as error:
+            is_choice = str(error).startswith("tool_choice")
+            raise ApiError(str(error), "tool_choice" if is_choice else "tools") from None
 
     def raw_prompt(self, given: str | list[int], constrained: bool) -> Prompt:
         if not isinstance(given, str):
             self.check_fits(len(given))
         return self.encoder.encode(given, Options(chat=False), constrained)
-
-    def chat_prompt(self, messages: list[Message], thinking: int, variables: Variables) -> Prompt:
-        options = Options(chat=True, thinking=thinking or None, template_kwargs=variables)
-        return self.encoder.encode(messages, options)
 
     def survey(self, questions: Mapping[str, Question]) -> Survey:
         return self._model._survey(questions, None, {})

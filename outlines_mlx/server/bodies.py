@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from outlines.types import CFG, Regex
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
@@ -26,15 +26,18 @@ _MOST_FIELDS = 100
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+    # Fields of other servers that ask for nothing at these values, and are refused at any other.
+    only_defaults: ClassVar[Mapping[str, object]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
+    def _without_defaults(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("Input should be an object")
         if len(given) > _MOST_FIELDS:
             raise ValueError(f"{len(given):,} fields are more than this object can have")
-        return {name: value for name, value in given.items() if value is not None}
+        idle = cls.only_defaults
+        return {name: it for name, it in given.items() if it not in (None, idle.get(name))}
 
 
 def _listed(value: Any) -> Any:
@@ -66,12 +69,18 @@ class ResponseFormat(Body):
         return self
 
 
+Choices = Annotated[list[str], Field(fail_fast=True)]
+Schema = Annotated[dict[str, Any] | None, BeforeValidator(_decoded)]
+
+
 class StructuredOutputs(Body):
-    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
-    regex: str | None = None
-    definition: Annotated[dict[str, Any] | None, BeforeValidator(_decoded)] = Field(
-        None, alias="json"
+    only_defaults = dict.fromkeys(
+        ["disable_fallback", "disable_any_whitespace", "disable_additional_properties"], False
     )
+
+    choice: Choices | None = None
+    regex: str | None = None
+    definition: Schema = Field(None, alias="json")
     json_object: bool = False
     grammar: str | None = None
     whitespace_pattern: str | None = None
@@ -95,6 +104,8 @@ class StructuredOutputs(Body):
 
 
 class StreamOptions(Body):
+    only_defaults: ClassVar[Mapping[str, object]] = {"continuous_usage_stats": False}
+
     include_usage: bool = False
     include_obfuscation: Unused = None
 
@@ -116,6 +127,24 @@ _ServedOptions: Any = create_model("ServedOptions", __base__=Body, **_SERVED)
 class Generation(_ServedOptions):
     """The fields of every request that generates, where the API has rules of its own for them."""
 
+    # Whether fields are ranked if the request and the server do not say.
+    ranks_fields: ClassVar[bool] = False
+    # vLLM's.
+    only_defaults: ClassVar[Mapping[str, object]] = {
+        "bad_words": [],
+        "early_stopping": False,
+        "ignore_eos": False,
+        "include_stop_str_in_output": False,
+        "length_penalty": 1,
+        "min_tokens": 0,
+        "return_token_ids": False,
+        "return_tokens_as_token_ids": False,
+        "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
+        "stop_token_ids": [],
+        "use_beam_search": False,
+    }
+
     model: str | None = None
     n: int = Field(1, ge=1, le=limits.SAMPLES)
     temperature: float = Field(1.0, ge=0, le=2)
@@ -132,9 +161,19 @@ class Generation(_ServedOptions):
     presence_penalty: Penalty = 0.0
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
+    # vLLM's earlier names for the same.
+    guided_choice: Choices | None = None
+    guided_regex: str | None = None
+    guided_json: Schema = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    prior: dict[str, float] | str | None = None
     prompt_logprobs: TopCount | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    guided_decoding_backend: Unused = None
+    priority: Unused = None
+    request_id: Unused = None
     user: Unused = None
 
     @property
@@ -143,8 +182,8 @@ class Generation(_ServedOptions):
 
     @model_validator(mode="after")
     def _shared_fields_agree(self) -> Self:
-        if self.structured_outputs and self.response_format.type != "text":
-            raise ApiError("structured_outputs excludes response_format", "structured_outputs")
+        if len(params := list(self._constraints())) > 1:
+            raise ApiError(f"{params[0]} excludes {params[1]}", params[0])
         if self.stream and self.prompt_logprobs is not None:
             raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         if self.choice_count > limits.CHOICES_PER_REQUEST:
@@ -169,6 +208,7 @@ class Generation(_ServedOptions):
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
             "top_logprobs": top,
             "chat": prompt.is_chat,
+            "prior": self.prior,
         }
         try:
             # The limit is set afterwards, because only a request may have one of zero.
@@ -176,20 +216,60 @@ class Generation(_ServedOptions):
         except ValueError as error:
             raise ApiError(str(error)) from None
 
-    def language(self, backend: Backend) -> Language | None:
-        if outputs := self.structured_outputs:
-            param = "structured_outputs"
-            output_type, whitespace_pattern = outputs.output_type, outputs.whitespace_pattern
-        elif self.response_format.type != "text":
-            param, named = "response_format", self.response_format.json_schema
-            output_type, whitespace_pattern = named.definition if named else dict, None
-        else:
+    def checked(
+        self,
+        backend: Backend,
+        options: Options,
+        language: Language | None,
+        ranks_fields: bool = False,
+    ) -> Options:
+        """`options` for an answer in `language`. Without JSON, `rank_fields` changes nothing."""
+        by_default = ranks_fields or self.ranks_fields or backend.ranks_fields
+        is_asked = by_default if self.rank_fields is None else self.rank_fields
+        has_fields = bool(options.tools or (language and language.is_json))
+        options = dataclasses.replace(options, rank_fields=is_asked and has_fields)
+        try:
+            backend.check(options, language)
+        except ValueError as error:
+            raise ApiError(str(error)) from None
+        return options
+
+    def prior_prompt(self, backend: Backend, rendering: Options) -> Prompt | None:
+        if not isinstance(self.prior, str):
             return None
+        with blaming("prior"):
+            return backend.encoder.encode(self.prior, rendering, constrained=True)
+
+    def json_format(self) -> tuple[str, object]:
+        """The field in which OpenAI's API asks for JSON, and the output type there, if any."""
+        format = self.response_format
+        kind = format.json_schema.definition if format.json_schema else dict
+        return "response_format", None if format.type == "text" else kind
+
+    def _constraints(self) -> dict[str, object]:
+        """The output types that are asked for, by their fields."""
+        given = {
+            "structured_outputs": self.structured_outputs and self.structured_outputs.output_type,
+            "guided_choice": self.guided_choice,
+            "guided_regex": None if self.guided_regex is None else Regex(self.guided_regex),
+            "guided_json": self.guided_json,
+            "guided_grammar": None if self.guided_grammar is None else CFG(self.guided_grammar),
+        }
+        pairs = [*given.items(), self.json_format()]
+        return {param: kind for param, kind in pairs if kind is not None}
+
+    def language(self, backend: Backend) -> Language | None:
+        if not (constraints := self._constraints()):
+            return None
+        ((param, output_type),) = constraints.items()
+        whitespace_pattern = self.guided_whitespace_pattern
+        if self.structured_outputs and self.structured_outputs.whitespace_pattern is not None:
+            whitespace_pattern = self.structured_outputs.whitespace_pattern
         with compiling(param, param):
             language = backend.language(output_type, whitespace_pattern)
         if len(language.choices) > limits.RANKED_CHOICES:
             raise ApiError(f"{param}: past the limit of {limits.RANKED_CHOICES:,} choices", param)
-        with blaming(param):  # Here, because choices are tokenised on the model's thread.
+        with blaming(param):
             backend.encoder.check_size("a choice", max(language.choices, key=len, default=""))
         if language.choices and (penalty := self._penalty):
             raise ApiError(f"{penalty} works token by token, but choices are ranked whole", penalty)
@@ -209,7 +289,14 @@ class TokenizeBody(Body):
     prompt: str
     add_special_tokens: bool = True
 
+    def reply(self, backend: Backend) -> dict[str, object]:
+        tokens = backend.tokenize(self.prompt, self.add_special_tokens)
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": backend.context_length}
+
 
 class DetokenizeBody(Body):
     model: str | None = None
     tokens: list[int] = Field(fail_fast=True)
+
+    def reply(self, backend: Backend) -> dict[str, object]:
+        return {"prompt": backend.detokenize(self.tokens)}

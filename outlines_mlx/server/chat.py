@@ -1,64 +1,108 @@
 """`/v1/chat/completions`: its request, and the choices of its reply."""
 
-import codecs
-import dataclasses
-import secrets
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from ..chat.prompts import PromptEncoder
-from ..chat.reasoning import nearest_effort
-from ..chat.template import Variables, check_variables
-from ..options import DEFAULT_THINKING_BUDGET, Options
-from ..results import Alternative, Token
+from ..results import Token
+from ..results.calls import CallStart, Thought
 from . import limits
-from .answers import Answer, Opening, Question
-from .backend import Backend
-from .bodies import TopCount, Unused, compiling
-from .errors import ApiError, blaming
-from .replies import ChoiceWriter, Json, WireFormat, finite, prompt_logprobs, shown
-from .tools import Message, Tool, arguments_schema, callable_functions, conversation
+from .answers import Answer, Event
+from .bodies import Body, Unused
+from .choices import ChoicesBody, ChoiceWriter
+from .conversations import Asked, Conversation, Effort, Function, Verbosity
+from .errors import ApiError
+from .figures import Entries, Json, end_entry, prompt_logprobs
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_THINKING_BUDGETS: dict[Effort, int] = {
-    "none": 0,
-    "minimal": 64,
-    "low": 256,
-    "medium": DEFAULT_THINKING_BUDGET,
-    "high": 4096,
-    "xhigh": 8192,
-    "max": 16384,
-}
-# Clients send both, to reach whichever a template has. Here either stands for the model's switch.
-_SWITCHES = ("enable_thinking", "thinking")
+_CALL_KEYS = {"id": True, "type": True, "function": {"name", "arguments"}}
+_MESSAGE_KEYS: dict[str, Any] = dict.fromkeys(["role", "content", "name", "tool_call_id"], True)
+_MESSAGE_KEYS["tool_calls"] = {"__all__": _CALL_KEYS}
 
 
-class ChatBody(WireFormat):
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "refusal"):
+            raise ValueError(f"only parts of type 'text' are supported, not {kind!r}")
+        if not isinstance(part.get(kind), str):
+            raise ValueError(f"a {kind} part needs a string as its {kind!r}")
+    return "".join(part[part["type"]] for part in content)
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str
+    parsed_arguments: Unused = None
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: Unused = None
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+    refusal: str = ""
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    # Clients send a reply's message back as they got it.
+    annotations: Unused = None
+    cache_control: Unused = None
+    parsed: Unused = None
+    provider_specific_fields: Unused = None
+    reasoning: Unused = None
+    reasoning_content: Unused = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant's message can have tool_calls")
+        if self.model_fields_set.isdisjoint(["content", "refusal"]) and not self.tool_calls:
+            raise ValueError("a message needs content")
+        return self
+
+    def plain(self) -> Json:
+        content = "\n".join(filter(None, [self.content, self.refusal]))
+        return self.model_dump(include=_MESSAGE_KEYS, exclude_none=True) | {"content": content}
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatBody(Conversation, ChoicesBody):
     id_prefix = "chatcmpl"
     objects = "chat.completion", "chat.completion.chunk"
+    messages_param, effort_param = "messages", "reasoning_effort"
+    only_defaults: ClassVar[Mapping[str, object]] = {
+        **Conversation.only_defaults,
+        "add_generation_prompt": True,
+        "add_special_tokens": False,
+        "best_of": 1,
+        "continue_final_message": False,
+        "documents": [],
+        "echo": False,
+        "functions": [],
+        "include_reasoning": True,
+    }
 
     messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: TopCount = 0
     tools: list[Tool] = Field([], max_length=limits.TOOLS)
-    tool_choice: Any = None  # `callable_functions` reads it.
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: dict[str, Any] = Field({}, max_length=limits.TEMPLATE_VARIABLES)
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
-    verbosity: Literal["medium"] = "medium"
-    parallel_tool_calls: Unused = None  # It permits several calls, and there is always one.
-    metadata: Unused = None
+    verbosity: Verbosity | None = None
     prediction: Unused = None
-    prompt_cache_key: Unused = None
-    prompt_cache_options: Unused = None
-    prompt_cache_retention: Unused = None
-    safety_identifier: Unused = None
-    service_tier: Unused = None
-    store: Unused = None
 
     @model_validator(mode="after")
     def _chat_fields_agree(self) -> Self:
@@ -68,70 +112,18 @@ class ChatBody(WireFormat):
             raise ApiError("max_tokens and max_completion_tokens differ", "max_tokens")
         return self
 
-    def _reasoning(self, encoder: PromptEncoder) -> tuple[int, Variables]:
-        """The budget for reasoning, and the template's variables."""
-        template, format, param = encoder.template, encoder.format, "chat_template_kwargs"
-        variables = {name: it for name, it in self.chat_template_kwargs.items() if it is not None}
-        is_on = format.switch.position(variables)
-        for name in _SWITCHES:
-            if not isinstance(value := variables.get(name, False), bool):
-                raise ApiError(f"{param}.{name} must be true or false", f"{param}.{name}")
-            if name in variables:
-                is_on = value
-                del variables[name]
-        try:
-            check_variables(variables)
-        except ValueError as error:
-            raise ApiError(f"chat_{error}", param) from None
-        if unknown := [f"{param}.{name}" for name in variables if not template.may_read(name)]:
-            raise ApiError(
-                f"{unknown[0]} is not supported: the chat template does not read it", unknown[0]
-            )
+    @property
+    def lists_logprobs(self) -> bool:
+        return self.logprobs
 
-        effort = self.reasoning_effort or ("medium" if is_on else "none")
-        if is_on is (effort == "none"):
-            raise ApiError(f"reasoning_effort contradicts {param}", "reasoning_effort")
-        if effort == "none":
-            return 0, variables
-        if not format.reasoning:
-            raise ApiError(
-                "this model has no think tokens, so it cannot reason", "reasoning_effort"
-            )
-        if self.reasoning_effort and "reasoning_effort" in template.words:
-            level = nearest_effort(template, format.switch.on, effort)
-            variables.setdefault("reasoning_effort", level)
-        return _THINKING_BUDGETS[effort], variables
-
-    def questions(self, backend: Backend) -> list[Question]:
-        functions = callable_functions(self.tools, self.tool_choice)
-        language = self.language(backend)
-        if functions and language:
-            raise ApiError("a tool call excludes response_format and structured_outputs", "tools")
-        budget, variables = self._reasoning(backend.encoder)
-        with blaming("messages"):
-            prompt = backend.chat_prompt(conversation(self.messages, functions), budget, variables)
-            backend.check_fits(len(prompt.tokens), is_answered=True)
-
-        arguments = {}
-        for function in functions:
-            with compiling("tools", f"the parameters of {function.name!r}"):
-                arguments[function.name] = backend.language(arguments_schema(function))
-
-        # A limit covers reasoning too. Half of it is kept for the answer.
-        limit = self.max_completion_tokens or self.max_tokens
-        thinking = min(budget, limit // 2) if limit else budget
-        limit = limit or Options.max_tokens + budget
-        options = self.options(backend, prompt, limit, self.top_logprobs)
-        question = Question(
-            prompt,
-            dataclasses.replace(options, thinking=thinking or None),
-            language,
-            arguments,
-            given=prompt.tokens,
-            prompt_top=self.prompt_logprobs,
-            streams=self.stream,
+    def asked(self) -> Asked:
+        return Asked(
+            [(f"messages[{i}].tool_call_id", it.plain()) for i, it in enumerate(self.messages)],
+            [tool.function for tool in self.tools],
+            self.reasoning_effort,
+            self.verbosity,
+            self.max_completion_tokens or self.max_tokens,
         )
-        return [question]
 
     def writer(self) -> ChoiceWriter:
         return ChatWriter(self.logprobs)
@@ -143,77 +135,66 @@ class ChatBody(WireFormat):
 class ChatWriter(ChoiceWriter):
     def __init__(self, has_logprobs: bool) -> None:
         self._has_logprobs = has_logprobs
-        self._function: str | None = None
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._entries = Entries()
+        self._has_begun = False
+        self._calls = 0
 
     def whole(self, answer: Answer) -> Json:
-        self._function, completion = answer.opening.function, answer.completion
-        return {
-            "message": self._message(completion.text) | _reasoning(completion.reasoning),
-            "logprobs": self._logprobs(completion.tokens, end=_end_entry(completion.end)),
-        }
+        completion = answer.completion
+        message = completion.to_message() | {"refusal": None}
+        if completion.reasoning is not None:
+            message |= _reasoning(completion.reasoning)
+        arguments = None
+        if calls := completion.tool_calls:
+            message["content"] = completion.text or None
+            arguments = [token for call in calls for token in call.completion.tokens]
+        content = None if message["content"] is None else completion.tokens
+        logprobs = self._logprobs(content, arguments, end=end_entry(completion.end))
+        return {"message": message, "logprobs": logprobs}
 
-    def first(self, opening: Opening) -> Json:
-        self._function = opening.function
-        return {"delta": self._message("", index=0) | _reasoning(opening.reasoning)}
+    def pieces(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Thought(text):
+                yield {"delta": self._role() | _reasoning(text)}
+            case CallStart(id_, name):
+                call = {"id": id_, "type": "function", "function": {"name": name, "arguments": ""}}
+                self._calls += 1
+                yield {"delta": self._role() | self._of_call(call)}
+            case Token(text=text) if self._calls:
+                delta = self._of_call({"function": {"arguments": text}})
+                yield {"delta": delta, "logprobs": self._logprobs(None, [event])}
+            case Token(text=text):
+                if role := self._role():
+                    yield {"delta": role | {"content": ""}}
+                yield {"delta": {"content": text}, "logprobs": self._logprobs([event], None)}
+            case Answer(completion=completion):
+                if not (completion.tokens or self._calls):
+                    yield {"delta": self._role() | {"content": ""}}
+                logprobs = self._logprobs(
+                    None if self._calls else [],
+                    [] if self._calls else None,
+                    end=end_entry(completion.end),
+                )
+                yield {"delta": {}, "logprobs": logprobs}
 
-    def token(self, token: Token) -> Json:
-        delta: Json = {"content": token.text}
-        if self._function:
-            delta = {"tool_calls": [{"index": 0, "function": {"arguments": token.text}}]}
-        return {"delta": delta, "logprobs": self._logprobs([token])}
+    def _role(self) -> Json:
+        """What the first chunk has, and no other."""
+        is_first, self._has_begun = not self._has_begun, True
+        return {"role": "assistant", "content": None, "refusal": None} if is_first else {}
 
-    def last(self, answer: Answer) -> Json:
-        # A think block that the model opened unasked is only known with the completion.
-        unsent = answer.completion.reasoning if answer.opening.reasoning is None else None
-        end = _end_entry(answer.completion.end)
-        return {"delta": _reasoning(unsent), "logprobs": self._logprobs([], end=end)}
+    def _of_call(self, part: Json) -> Json:
+        return {"tool_calls": [{"index": self._calls - 1} | part]}
 
-    def _message(self, text: str, **place: int) -> Json:
-        message: Json = {"role": "assistant", "content": text, "refusal": None}
-        if not self._function:
-            return message
-        function = {"name": self._function, "arguments": text}
-        call = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-        return message | {"content": None, "tool_calls": [call | place]}
-
-    def _logprobs(self, tokens: Sequence[Token], **more: Json | None) -> Json | None:
+    def _logprobs(
+        self, content: Sequence[Token] | None, arguments: Sequence[Token] | None, **more: object
+    ) -> Json | None:
         if not self._has_logprobs:
             return None
-        entries = [self._next_entry(token) for token in tokens]
-        key = "arguments" if self._function else "content"
-        return {"content": None, "refusal": None, key: entries, **more}
-
-    def _next_entry(self, token: Token) -> Json:
-        """Both the texts and the bytes of a choice's entries must spell its content."""
-        begun, _ = self._decoder.getstate()
-        spelling = token.bytes
-        if self._decoder.decode(spelling) != token.text:
-            # Part of the token belongs to a stop string, or to the prompt.
-            self._decoder.reset()
-            spelling = token.text.encode().removeprefix(begun)
-        return _entry(token, token.text, spelling)
+        lists = {"content": content, "arguments": arguments}
+        entries = {k: [*map(self._entries.add, it)] for k, it in lists.items() if it is not None}
+        return {"content": None, "refusal": None, **entries, **more}
 
 
-def _end_entry(token: Token | None) -> Json | None:
-    return _entry(token, shown(token), token.bytes) if token else None
-
-
-def _entry(token: Token, text: str, spelling: bytes) -> Json:
-    others = [_scores(other, shown(other), other.bytes) for other in token.alternatives]
-    return _scores(token, text, spelling) | {"top_logprobs": others}
-
-
-def _scores(token: Token | Alternative, text: str, spelling: bytes) -> Json:
-    return {
-        "token": text,
-        "logprob": finite(token.logprob),
-        "bytes": list(spelling),
-        "id": token.id,
-        "constrained_logprob": finite(token.constrained_logprob),
-    }
-
-
-def _reasoning(text: str | None) -> Json:
+def _reasoning(text: str) -> Json:
     # Clients are split between the two names.
-    return {} if text is None else {"reasoning": text, "reasoning_content": text}
+    return {"reasoning": text, "reasoning_content": text}

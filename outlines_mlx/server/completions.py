@@ -1,23 +1,28 @@
 """`/v1/completions`: its request, and the choices of its reply."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ..options import Options
 from ..results import Token
-from .answers import Answer, Opening, Question
+from .answers import Answer, Event, Opening, Question
 from .backend import Backend
 from .bodies import TopCount
+from .choices import ChoicesBody, ChoiceWriter
 from .errors import ApiError, blaming
-from .replies import ChoiceWriter, Json, WireFormat, finite, prompt_logprobs, shown
+from .figures import Json, finite, prompt_logprobs, shown
 
 
-class CompletionBody(WireFormat):
+class CompletionBody(ChoicesBody):
     id_prefix = "cmpl"
     objects = "text_completion", "text_completion"
+    only_defaults: ClassVar[Mapping[str, object]] = {
+        **ChoicesBody.only_defaults,
+        "add_special_tokens": True,
+    }
 
     prompt: list[Any]  # Each is text or a list of token ids.
     max_tokens: int | None = Field(None, ge=0)
@@ -29,6 +34,10 @@ class CompletionBody(WireFormat):
     @property
     def choice_count(self) -> int:
         return len(self.prompt) * self.n
+
+    @property
+    def lists_logprobs(self) -> bool:
+        return self.logprobs is not None
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -56,19 +65,22 @@ class CompletionBody(WireFormat):
         limit = Options.max_tokens if self.max_tokens is None else self.max_tokens
         tops = [self.prompt_logprobs, self.logprobs if self.echo else None]
         prompt_top = max((top for top in tops if top is not None), default=None)
+        prior = self.prior_prompt(backend, Options(chat=False))
 
         def question(index: int, given: str | list[int]) -> Question:
             with blaming(f"prompt[{index}]" if len(self.prompt) > 1 else "prompt"):
                 prompt = backend.raw_prompt(given, constrained=language is not None)
                 backend.check_fits(len(prompt.tokens), is_answered=limit > 0)
+            options = self.options(backend, prompt, limit, self.logprobs or 0)
             return Question(
                 prompt,
-                self.options(backend, prompt, limit, self.logprobs or 0),
+                self.checked(backend, options, language),
                 language,
                 given=given,
                 prompt_top=prompt_top,
                 echo=self.echo,
                 streams=self.stream,
+                prior=prior,
             )
 
         return [question(index, given) for index, given in enumerate(self.prompt)]
@@ -91,14 +103,14 @@ class TextWriter(ChoiceWriter):
         whole = self._text(opening.echo + completion.text, tokens)
         return whole | prompt_logprobs(opening.prompt_tokens, self._body.prompt_logprobs)
 
-    def first(self, opening: Opening) -> Json | None:
-        return self._text(opening.echo, opening.prompt_tokens) if self._body.echo else None
-
-    def token(self, token: Token) -> Json:
-        return self._text(token.text, [token])
-
-    def last(self, answer: Answer) -> Json:
-        return self._text("", [answer.completion.end])
+    def pieces(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Opening(echo, tokens) if self._body.echo:
+                yield self._text(echo, tokens)
+            case Token(text=text):
+                yield self._text(text, [event])
+            case Answer(completion=completion):
+                yield self._text("", [completion.end])
 
     def _text(self, text: str, given: Sequence[Token | None]) -> Json:
         top, start = self._body.logprobs, self._offset

@@ -4,74 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..questions import Choice, Predicate, Question, Score, input_text
+from ..questions import Choice, Predicate, Question, Score
 from ..results import Answer, Decision
 from . import limits
 from .bodies import Body, Unused
 from .deciding import QuestionsBody
-from .errors import ApiError
-from .replies import Json
-
-_TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
-
-
-def _joined(content: object) -> object:
-    """Parts of text and of JSON, as one text."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        match part:
-            case {"type": "input_json", "data": dict() | list() as data}:
-                texts.append(input_text(data) if data else str(data))
-            case {"type": str(kind)} if isinstance(part.get(_TEXT_KEYS.get(kind)), str):
-                texts.append(part[_TEXT_KEYS[kind]])
-            case {"type": "input_image"}:
-                raise ValueError("parts of type 'input_image' are not supported")
-            case _:
-                raise ValueError(
-                    f"expected a part of type input_text or input_json, not {part!r:.60}"
-                )
-    return "\n".join(texts)
-
-
-Text = Annotated[str, BeforeValidator(_joined)]
-
-
-class Item(Body):
-    """A message, a tool call or its output."""
-
-    type: Literal[
-        "message",
-        "function_call",
-        "function_call_output",
-        "custom_tool_call",
-        "custom_tool_call_output",
-    ] = "message"
-    role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: Text | None = None
-    name: str | None = None
-    namespace: str | None = None
-    call_id: str | None = None
-    arguments: str | None = None
-    input: str | None = None
-    output: Text | None = None
-    id: Unused = None
-    phase: Unused = None
-    status: Unused = None
-
-    def message(self, param: str) -> dict[str, str]:
-        if self.type == "message":
-            role, needed = str(self.role), "content" if self.role else "role"
-        elif self.type.endswith("_output"):
-            role, needed = f"result of call {self.call_id}", "output"
-        else:
-            name = ".".join(filter(None, [self.namespace, self.name]))
-            role = f"assistant's call {self.call_id} of {name}"
-            needed = "arguments" if self.type == "function_call" else "input"
-        if getattr(self, needed) is None:
-            raise ApiError(f"{param}: an item of type {self.type!r} needs {needed}", param)
-        return {"role": role, "content": getattr(self, needed)}
+from .figures import Json
+from .items import Item, Text
 
 
 class Option(Body):

@@ -19,11 +19,7 @@ _CODES = {
     PromptError: "invalid_prompt",
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_INSTEAD = {
-    "functions": "tools",
-    "function_call": "tool_choice",
-    **{f"guided_{kind}": "structured_outputs" for kind in ("choice", "regex", "json", "grammar")},
-}
+_INSTEAD = {"functions": "tools", "function_call": "tool_choice", "stop_token_ids": "stop"}
 _LONGEST_MESSAGE = 1000
 
 log = logging.getLogger("uvicorn.error")

@@ -1,4 +1,4 @@
-"""Starting and stopping: the socket, uvicorn and the model's thread."""
+"""Starting and stopping: the socket and uvicorn."""
 
 import contextlib
 import ipaddress
@@ -14,7 +14,6 @@ from . import limits
 from .access import guards
 from .app import Service, create_app
 from .backend import Backend
-from .worker import Worker
 
 # How long a client that has stopped reading can hold up the exit.
 _SECONDS_TO_SHUT_DOWN = 5
@@ -31,21 +30,21 @@ class Server(uvicorn.Server):
         port: int = 8080,
         api_key: str | None = None,
         name: str | None = None,
+        rank_fields: bool = False,
         queue_size: int = limits.QUEUED_CHOICES,
         log_level: str = "info",
     ) -> None:
         if api_key is not None and (not api_key or api_key != api_key.strip()):
             raise ValueError("the API key must not be empty, nor begin or end with a space")
-        backend = Backend(model)
         self.name = name or model.mlx_tokenizer.name_or_path or "model"
-        self._worker = Worker(backend.new_scheduler)
+        backend = Backend(model, self.name, rank_fields)
+        self._worker, self._service = backend.worker, Service(backend, queue_size)
         self._listener = _listen(host, port)
         address, port = self._listener.getsockname()[:2]
         self.is_loopback = ipaddress.ip_address(address).is_loopback
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        service = Service(backend, self._worker, self.name, queue_size)
         config = uvicorn.Config(
-            create_app(service, guards(api_key, self.is_loopback)),
+            create_app(self._service, guards(api_key, self.is_loopback)),
             lifespan="off",
             ws="none",
             log_level=log_level,
@@ -55,17 +54,15 @@ class Server(uvicorn.Server):
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         """Serve until a signal arrives or `should_exit` is set."""
-        self._worker.start()
         try:
             super().run(sockets or [self._listener])
         finally:
-            self._worker.stop()
-            self._worker.join()
+            self._worker.settle()
             self._listener.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # First, or uvicorn would wait for every generation to run its course.
-        self._worker.stop()
+        self._service.stop()
         await super().shutdown(sockets)
 
     @contextlib.contextmanager
@@ -100,9 +97,15 @@ def serve(
     port: int = 8080,
     api_key: str | None = None,
     name: str | None = None,
+    rank_fields: bool = False,
 ) -> None:
-    """Serve `model` as `name` until interrupted. Raises `OSError` if the address is not free."""
-    server = Server(model, host=host, port=port, api_key=api_key, name=name)
+    """Serve `model` as `name` until interrupted. Raises `OSError` if the address is not free.
+
+    `rank_fields` turns that option on for every request that does not set it.
+    """
+    server = Server(
+        model, host=host, port=port, api_key=api_key, name=name, rank_fields=rank_fields
+    )
     if not server.is_loopback and api_key is None:
         print(f"Warning: there is no API key, so all who reach {host} may use it.", file=sys.stderr)
     print(f"Serving {server.name} at {server.url}/v1 (Ctrl+C stops it)", file=sys.stderr)

@@ -9,7 +9,7 @@ from ..results import Answer, Decision
 from . import limits
 from .bodies import Body
 from .deciding import QuestionsBody
-from .replies import Json
+from .figures import Json
 
 # The format lets a question consist of its criteria alone.
 _WITHOUT_INSTRUCTIONS = {

@@ -1,40 +1,74 @@
-"""HTTP itself: reading a body within its limit, streaming, and noticing a client that has left."""
+"""HTTP itself: reading a body within its limits, streaming, and noticing a client that has left."""
 
 import io
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 import anyio
 import pydantic
+import pydantic_core
 from backports import zstd
 from fastapi import Request, Response
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from . import limits
 from .bodies import Body
 from .errors import ApiError, as_api_error, invalid_body
+from .load import Load, Ticket
 
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
+class Attended(Response, Generic[Parsed]):
+    """Reads a body of this `kind`, and runs `respond` for as long as the client is there."""
+
+    def __init__(
+        self,
+        load: Load,
+        kind: type[Parsed],
+        respond: Callable[[Parsed, Ticket, Send], Awaitable[None]],
+    ) -> None:
+        super().__init__()
+        self._load, self._kind, self._respond = load, kind, respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def cancel_when_gone() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            try:
+                with self._load.ticket() as ticket:
+                    body = await _read_body(Request(scope, receive), self._kind, ticket)
+                    group.start_soon(cancel_when_gone)
+                    await self._respond(body, ticket, send)
+            except Exception as error:
+                await as_api_error(error).response()(scope, receive, send)
+            group.cancel_scope.cancel()
+
+
+async def _read_body(request: Request, kind: type[Parsed], ticket: Ticket) -> Parsed:
     # A web page can post any other type to a loopback address without the browser asking first.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise ApiError("the body must be sent with Content-Type: application/json", status=415)
     _check_size(int(request.headers.get("content-length", 0)))
     data = bytearray()
     try:
-        async for chunk in request.stream():
-            data += chunk
-            _check_size(len(data))
+        with anyio.fail_after(limits.BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                _check_size(len(data))
+                ticket.hold_body(len(data))
     except ClientDisconnect:
         raise ApiError("the body was cut short") from None
-    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    except TimeoutError:
+        raise ApiError(f"the body took more than {limits.BODY_SECONDS} s", status=408) from None
+    text = _decoded(data, request.headers.get("content-encoding", "identity").strip().lower())
+    ticket.hold_body(len(text))
     try:
-        return await run_in_threadpool(lambda: kind.model_validate_json(_decoded(data, encoding)))
+        return await ticket.prepare(lambda: kind.model_validate_json(text))
     except pydantic.ValidationError as error:
         raise invalid_body(error) from None
 
@@ -60,52 +94,28 @@ def _check_size(size: int) -> None:
         raise ApiError(message, status=413, code="body_too_large")
 
 
-class Attended(Response):
-    """Runs `respond` for as long as the client is there, and answers its errors."""
-
-    def __init__(self, respond: Callable[[Send], Awaitable[None]]) -> None:
-        super().__init__()
-        self._respond = respond
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def cancel_when_gone() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            group.cancel_scope.cancel()
-
-        async with anyio.create_task_group() as group:
-            group.start_soon(cancel_when_gone)
-            try:
-                await self._respond(send)
-            except Exception as error:
-                await as_api_error(error).response()(scope, receive, send)
-            group.cancel_scope.cancel()
-
-
-async def send_json(send: Send, make: Callable[[], Any]) -> None:
-    # The log-probabilities of a long prompt would hold up every other stream.
-    data = await run_in_threadpool(lambda: _encoded(make()))
+async def send_json(send: Send, data: bytes) -> None:
     await _start(send, {"content-type": "application/json", "content-length": str(len(data))})
     await send({"type": "http.response.body", "body": data})
 
 
-async def send_events(send: Send, chunks: AsyncIterator[Any]) -> None:
+async def send_events(
+    send: Send, events: AsyncIterator[bytes], failure: Callable[[ApiError], bytes]
+) -> None:
     """Server-sent events. The status waits for the first, so that an early error gets its own."""
 
-    async def event(data: bytes, more: bool = True) -> None:
-        await send(
-            {"type": "http.response.body", "body": b"data: %s\n\n" % data, "more_body": more}
-        )
+    async def write(data: bytes, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": more})
 
-    first = _encoded(await anext(chunks))
+    first = await anext(events)
     await _start(send, {"content-type": "text/event-stream", "cache-control": "no-cache"})
-    await event(first)
+    await write(first)
     try:
-        async for chunk in chunks:
-            await event(_encoded(chunk))
+        async for data in events:
+            await write(data)
     except Exception as error:
-        await event(_encoded(as_api_error(error).body()))
-    await event(b"[DONE]", more=False)
+        await write(failure(as_api_error(error)))
+    await write(b"", more=False)
 
 
 async def _start(send: Send, headers: dict[str, str]) -> None:
@@ -113,6 +123,11 @@ async def _start(send: Send, headers: dict[str, str]) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
-def _encoded(value: Any) -> bytes:
-    # ASCII, because some clients split a stream at Unicode's line separators too.
-    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
+def encoded(value: object) -> bytes:
+    # ASCII, because some clients split a stream at Unicode's line separators too. Encoding holds
+    # the GIL, and this is several times as fast as `json`.
+    return pydantic_core.to_json(value, ensure_ascii=True, inf_nan_mode="null")
+
+
+def server_sent(value: object, name: str = "") -> bytes:
+    return (f"event: {name}\n" * bool(name)).encode() + b"data: %s\n\n" % encoded(value)

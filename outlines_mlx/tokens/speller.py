@@ -31,7 +31,7 @@ class Speller:
             return
         piece = self._decoder.decode(token.bytes[self.skip :])
         self.skip = max(0, self.skip - len(token.bytes))
-        self.tokens.append(_placed(token, piece, self._length))
+        self.tokens.append(placed(token, piece, self._length))
         self._length += len(piece)
         if self._stop_at:
             self._find_stop(self._tail + piece)
@@ -48,11 +48,14 @@ class Speller:
         ]
         if hits:
             _, start, self.stop_string = min(hits)
-            cut = self._length - len(recent) + start
-            self.tokens = [token for token in self.tokens if token.offset < cut]
-            if self.tokens:
-                last = self.tokens[-1]
-                self.tokens[-1] = _placed(last, last.text[: cut - last.offset], last.offset)
+            self.cut(self._length - len(recent) + start)
+
+    def cut(self, length: int) -> None:
+        """Keep this many characters. Nothing can be added afterwards."""
+        self.tokens = [token for token in self.tokens if token.offset < length]
+        if self.tokens:
+            last = self.tokens[-1]
+            self.tokens[-1] = placed(last, last.text[: length - last.offset], last.offset)
 
     def _begins_a_stop(self, text: str) -> bool:
         after = bisect.bisect_left(self._stop_at, text)
@@ -73,7 +76,7 @@ class Speller:
         return count
 
 
-def _placed(token: Token, text: str, offset: int) -> Token:
+def placed(token: Token, text: str, offset: int) -> Token:
     """Several times as fast as `dataclasses.replace`, and called for every token."""
     scores = token.logprob, token.constrained_logprob, token.allowed_mass, token.rank
     return Token(token.id, token.bytes, text, offset, *scores, token.forced, token.alternatives)

@@ -161,6 +161,25 @@ def allows(mask: Mask, token: int) -> bool:
 BYTES = Vocabulary([bytes([byte]) for byte in range(256)] + [b"<end>"], (), [256])
 
 
+class MarkupVocabulary(Vocabulary):
+    """`plain`, in which some control tokens are text too, so that a grammar can spell them."""
+
+    def __init__(self, plain: Vocabulary, markup: Iterable[int]) -> None:
+        markup = set(markup).difference(plain.end_tokens)
+        super().__init__(plain.spellings, plain.control - markup, plain.end_tokens)
+        self._plain = plain
+        self._markup = {plain.spellings[token]: token for token in markup}
+        longest_first = sorted(self._markup, key=len, reverse=True)
+        self._names = re.compile(b"(%s)" % (b"|".join(map(re.escape, longest_first)) or b"(?!)"))
+
+    def encode(self, data: bytes) -> list[int]:
+        first, *rest = self._names.split(data)
+        tokens = self._plain.encode(first)
+        for name, text in zip(rest[::2], rest[1::2], strict=True):
+            tokens += [self._markup[name], *self._plain.encode(text)]
+        return tokens
+
+
 def _byte_level_alphabet() -> dict[str, bytes]:
     """Byte-level BPE shows printable Latin-1 bytes as themselves and the rest from U+0100 on."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]

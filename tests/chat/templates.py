@@ -58,6 +58,60 @@ TOOLS = chatml(
     before="{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}",
 )
 
+
+def with_calls(each, before="", after=""):
+    """`each` renders the call of a function `f`. The template lists its tools."""
+    calls = "{% for call in m.tool_calls %}{% set f = call.function %}" + each + "{% endfor %}"
+    return chatml(
+        "{{ m.content or '' }}{% if m.tool_calls %}" + before + calls + after + "{% endif %}",
+        before="{% for tool in tools or [] %}{{ tool.function | tojson }}\n{% endfor %}",
+    )
+
+
+def _members(member):
+    return "{% for key, value in f.arguments.items() %}" + member + "{% endfor %}"
+
+
+_BARE = "{{ value if value is string else value | tojson }}"
+_COMMA = "{{ ', ' if not loop.last }}"
+_OWN_QUOTES = (
+    "{% macro show(v) %}{% if v is string %}<|q|>{{ v }}<|q|>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, x in v | dictsort %}{{ k }}:{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for x in v %}{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+# A template for each way to write a call.
+CALLS = {
+    "json": with_calls(
+        "{{ '\\n' if m.content or not loop.first }}<call>\n"
+        '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</call>'
+    ),
+    "bare json": with_calls(
+        "{{ raise_exception('one call only') if not loop.first }}"
+        '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+    ),
+    "xml": with_calls(
+        "<call>\n<function={{ f.name }}>\n"
+        + _members("<parameter={{ key }}>\n" + _BARE + "\n</parameter>\n")
+        + "</function>\n</call>"
+    ),
+    "control tokens": with_calls(
+        "<call>{{ f.name }}" + _members("<key>{{ key }}</key>" + _BARE + "</value>") + "</call>"
+    ),
+    "python": with_calls(
+        "{{ f.name }}(" + _members("{{ key }}={{ '%r' % (value,) }}" + _COMMA) + ")" + _COMMA,
+        "<call>[",
+        "]</call>",
+    ),
+    "own quotes": _OWN_QUOTES + with_calls("<call>{{ f.name }}{{ show(f.arguments) }}</call>"),
+    # A call stands in place of the header of an answer.
+    "header": chatml(
+        "{% for call in m.tool_calls or [] %}to={{ call.function.name }}<|message|>"
+        "{{ call.function.arguments | tojson }}{{ '<|end|>' if not loop.last }}"
+        "{% else %}<|channel|>final<|message|>{{ m.content }}{% endfor %}"
+    ),
+}
+
 REASONING = {
     "channels": CHANNELS,
     "block": BLOCK,
@@ -70,7 +124,7 @@ REASONING = {
 _CONTROL = [
     *["<|im_start|>", "<|im_end|>", "<think>", "</think>", "<|channel>", "<channel|>", "[THINK]"],
     *["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "[/THINK]"],
-    *["[INST]", "[/INST]"],
+    *["[INST]", "[/INST]", "<call>", "</call>", "<key>", "</key>", "</value>", "<|q|>"],
 ]
 
 
@@ -82,7 +136,17 @@ def toy(template, table, **settings):
     return tiny.toy(table, control=control_in(template), chat_template=template, **settings)
 
 
-def random_model(template, **settings):
+def tokenizer_for(template):
     tokenizer = tiny.byte_tokenizer(template)
     tokenizer.add_tokens(control_in(template), special_tokens=True)
-    return tiny.model(tokenizer=tokenizer, **settings)
+    return tokenizer
+
+
+def random_model(template, **settings):
+    return tiny.model(tokenizer=tokenizer_for(template), **settings)
+
+
+def actor(template, replies, **settings):
+    """It gives one of the `replies`, which are texts with their odds or a function of the chat."""
+    script = tiny.replying("<|im_start|>assistant\n", replies)
+    return tiny.actor(script, tokenizer_for(template), **settings)

@@ -210,12 +210,26 @@ def test_template_kwargs_without_effect_are_never_silent(model):
 
 
 def test_the_format_of_a_call_is_read():
-    assert templates.random_model(TOOLS)._encoder.format.tools == (
-        *("<call>", " ", "</call><|im_end|>\n"),
-        *(False, True),
-    )
-    as_json = "{% for c in m.tool_calls %}[{{ c.function.name }}]"
-    as_json += "{{ c.function.arguments | tojson }}{% endfor %}"
-    tools = templates.random_model(templates.chatml(as_json))._encoder.format.tools
-    assert tools == ("[", "]", "<|im_end|>\n", True, False)
-    assert templates.random_model(BLOCK)._encoder.format.tools is None
+    def read(template):
+        return templates.random_model(template)._encoder.format.tools
+
+    tools = read(templates.CALLS["json"])
+    assert (tools.opening, tools.middle) == ('<call>\n{"name": "', ('", "arguments": ',))
+    assert (tools.more, tools.ending) == ("}\n</call>\n" + tools.opening, "}\n</call><|im_end|>\n")
+    assert tools.lists_tools and not tools.syntax.members
+    assert read(templates.CALLS["bare json"]).more is None
+    assert read(templates.CALLS["xml"]).syntax.members.between == "\n<parameter="
+    assert read(BLOCK) is None
+    assert read(TOOLS) is None  # Nothing shows where one of its strings ends.
+
+
+def test_ids_of_calls_are_fitted_to_a_template_that_is_strict_about_them():
+    check = "{{ raise_exception('nine') if call.id | length != 9 }}"
+    model = templates.random_model(templates.with_calls(check + "<call>{{ f | tojson }}"))
+    call = {"id": "call_1", "function": {"name": "f", "arguments": "{}"}}
+    chat = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "done"},
+    ]
+    assert '<call>{"name": "f"' in model.render(chat)

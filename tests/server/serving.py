@@ -99,7 +99,7 @@ def connect(client):
 
 
 def run_recipe(heading, client):
-    code = re.search(rf"### {heading}\n.*?```python\n(.*?)```", DOCS, re.DOTALL)[1]
+    code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", DOCS, re.DOTALL)[1]
     names = {"__name__": "recipe"}
     exec(
         compile(code.replace("http://127.0.0.1:8080", client.url), heading, "exec", 0, True), names

@@ -139,6 +139,16 @@ def test_thinking_is_apart_from_content():
     assert pieces[0]["delta"]["reasoning"] == "hm"
 
 
+def test_reasoning_is_streamed_as_it_is_written():
+    chain = ["<think>", "\n", "so", " ", "hm", "\n\n", "</think>", "7", "<end>"]
+    table = {a: {b: 0.9} for a, b in itertools.pairwise(chain)}
+    with served_toy(table, control=THINK) as client:
+        whole = client.choice(reasoning_effort="low")["message"]["reasoning"]
+        deltas = [piece["delta"] for piece in client.pieces(reasoning_effort="low")]
+    assert [each["reasoning"] for each in deltas if "reasoning" in each] == ["so", " hm"]
+    assert whole == "so hm"
+
+
 def test_the_effort_and_the_variables_reach_the_template():
     def prompt(client, **body):
         ids = client.ask(prompt_logprobs=0, max_tokens=4, **body)["prompt_token_ids"]
@@ -212,6 +222,7 @@ def test_samples_differ_and_a_seed_repeats_them(client):
     [
         ({}, "aaaaaa"),
         ({"presence_penalty": 1}, "abaaaa"),
+        ({"repetition_penalty": 3}, "abaaaa"),
         ({"frequency_penalty": 1}, "ababab"),
         ({"frequency_penalty": 0.25}, "aaabab"),
     ],

@@ -57,6 +57,12 @@ def test_the_openai_recipe(client, capsys):
     assert {each["text"] for each in names["ranking"]["candidates"]} == {"billing", "shipping"}
 
 
+def test_the_responses_recipe(client):
+    response = run_recipe("Responses", client)["response"]
+    field = response.output[-1].fields["/sentiment"]
+    assert field["value"] == field["alternatives"][0]["value"] == response.output_parsed.sentiment
+
+
 def test_the_outlines_recipe(client, model):
     names = run_recipe("Outlines", client)
     assert names["as_json"] == model(names["prompt"], names["Review"])

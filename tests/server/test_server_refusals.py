@@ -32,9 +32,10 @@ def user(content):
     [
         ({"audio": {"voice": "alloy"}}, "audio is not supported"),
         ({"length_penalty": 1.2}, "length_penalty is not supported"),
-        ({"guided_choice": ["a"]}, "use structured_outputs"),
+        ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_choice excludes guided_regex"),
+        ({"stop_token_ids": [7]}, "use stop"),
         ({"modalities": ["audio"]}, "modalities"),
-        ({"verbosity": "low"}, "verbosity"),
+        ({"verbosity": "loud"}, "verbosity"),
         ({"reasoning_effort": "high"}, "no think tokens"),
         ({"chat_template_kwargs": {"style": 1}}, "chat_template_kwargs.style is not supported"),
         ({"top_logprobs": 2}, "needs logprobs"),
@@ -119,11 +120,22 @@ def test_every_field_of_openais_is_known_or_refused_on_purpose():
 
 def test_what_cannot_change_the_result_is_accepted(client):
     idle = {"user": "me", "store": True, "metadata": {}, "audio": None, "tool_choice": "auto"}
+    idle |= {"verbosity": "low", "length_penalty": 1.0, "stop_token_ids": [], "echo": False}
+    idle |= {"skip_special_tokens": True, "min_tokens": 0, "request_id": "a", "functions": []}
     reply = client.ask(model="../some/other-model", max_tokens=3, stop=[""], **idle)
     assert reply["model"] == "tiny"
     assert reply["choices"] == client.ask(max_tokens=3)["choices"]
     assert [each["id"] for each in client.http.get("/v1/models").json()["data"]] == ["tiny"]
     assert client.http.get("/v1/models/any/name").json()["id"] == "tiny"
+
+
+def test_a_refusal_is_shown_as_what_was_said(client):
+    def prompt(**said):
+        messages = [*HELLO, {"role": "assistant", **said}, *HELLO]
+        return client.ask(messages=messages, prompt_logprobs=0, max_tokens=1)["prompt_token_ids"]
+
+    part = {"type": "refusal", "refusal": "No."}
+    assert prompt(content="No.") == prompt(content=None, refusal="No.") == prompt(content=[part])
 
 
 @pytest.mark.parametrize(
@@ -135,7 +147,7 @@ def test_a_malformed_body(client, content):
 
 
 def test_other_routes_and_methods(client):
-    assert "/v1/responses" in error_in(client.http.post("/v1/responses"), 404)["message"]
+    assert "/v1/embeddings" in error_in(client.http.post("/v1/embeddings"), 404)["message"]
     assert "end in /v1" in error_in(client.http.post("/chat/completions"), 404)["message"]
     assert error_in(client.http.get("/v1/completions"), 405)
 

@@ -115,8 +115,6 @@ def test_no_more_than_the_prompt_is_reported_as_cached(client):
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
-        ({"tools": TOOLS}, "'auto', the default with tools, is not supported"),
-        ({"tools": TOOLS, "tool_choice": "auto"}, "Pass 'required'"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "tool_choice": named("sand")}, "'sand', which is not among"),
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice must be"),
@@ -159,6 +157,7 @@ def test_samples_are_drawn_from_the_ranking():
     [
         ({"grammar": 'start: "(" DIGIT ")"\n%import common.DIGIT'}, r"\(\d\)"),
         ({"grammar": 'root ::= "(" [0-9] ")"'}, r"\(\d\)"),
+        ({"regex": "[a-c]{2}"}, "[a-c]{2}"),
         ({"json": json.dumps(PAINT)}, r'\{"colour": "(red|blue)", "coats": [123]\}'),
         ({"json": PAINT, "whitespace_pattern": ""}, r'\{"colour":"(red|blue)","coats":[123]\}'),
     ],
@@ -166,3 +165,5 @@ def test_samples_are_drawn_from_the_ranking():
 def test_grammars_and_schemas(client, outputs, pattern):
     assert re.fullmatch(pattern, client.choice(structured_outputs=outputs)["message"]["content"])
     assert re.fullmatch(pattern, client.choice(prompt="hi", structured_outputs=outputs)["text"])
+    guided = {f"guided_{name}": value for name, value in outputs.items()}
+    assert re.fullmatch(pattern, client.choice(**guided)["message"]["content"])

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,14 @@ from llguidance import LLMatcher
 from ... import limits
 from ...errors import ConstraintError, warn
 from ...results.json_spans import pointer_to
+from ...tokens.notation import Syntax
 from .. import regexes
 from ..backends.llguidance.depth import depth_of
 from ..backends.llguidance.matcher import Grammar
 from ..constraint import Violation
 from ..python_types.json_types import JsonType
+from ..transcriber import Transcriber
+from .arguments import ArgumentsGrammar, Parameters
 from .cases import Simplifier
 from .deadline import Deadline
 from .dialects import Document, Node
@@ -41,6 +44,8 @@ _SCHEMA_SAYS_ALL = {
 class JsonStyle:
     extra_keys: bool = False
     whitespace_pattern: str | None = None
+    # If the document is the arguments of a tool call: how the model spells those.
+    syntax: Syntax | None = None
 
 
 class CompiledSchema:
@@ -54,7 +59,14 @@ class CompiledSchema:
             document = Document(schema, deadline)
             self._validator = Validator(document)
             simplifier = Simplifier(document, self._validator, deadline)
-            grammar = SchemaGrammar(simplifier, Rules(prefix, whitespace), style.extra_keys)
+            self.transcriber: Callable[[], Transcriber] | None = None
+            if syntax := style.syntax:
+                grammar: SchemaGrammar = ArgumentsGrammar(simplifier, syntax)
+                cases = simplifier.cases((document.root,)) if syntax.members else []
+                parameters = Parameters(cases, simplifier, self._validator)
+                self.transcriber = functools.partial(Transcriber, syntax, parameters)
+            else:
+                grammar = SchemaGrammar(simplifier, Rules(prefix, whitespace), style.extra_keys)
             self.start = grammar.write((document.root,))
         except RecursionError:
             raise ConstraintError("the schema's $ref chain is too long") from None
@@ -72,6 +84,7 @@ class CompiledSchema:
         self.rules = grammar.rules
         self.checked_afterwards = tuple(sorted(grammar.unmasked))
         self._kind = kind
+        self._is_json = not (syntax and syntax.members)
         self._patterns = list(grammar.patterns)
         self._root = document.root
         while isinstance(self._root, Node) and "$ref" in self._root:
@@ -100,7 +113,7 @@ class CompiledSchema:
 
     @functools.cached_property
     def grammar(self) -> Grammar:
-        return grammar_around([self], self.start, "schema", is_json=True)
+        return grammar_around([self], self.start, "schema", self._is_json)
 
     def samples(self) -> list[str]:
         """Strings that match the schema's patterns, as JSON writes them between quotes."""

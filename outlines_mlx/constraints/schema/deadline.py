@@ -11,5 +11,9 @@ class Deadline:
     def __init__(self) -> None:
         self._start = time.thread_time()
 
+    @property
+    def spent(self) -> float:
+        return time.thread_time() - self._start
+
     def check(self) -> None:
-        limits.SCHEMA_SECONDS.check(time.thread_time() - self._start)
+        limits.SCHEMA_SECONDS.check(self.spent)

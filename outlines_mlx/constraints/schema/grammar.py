@@ -45,11 +45,14 @@ class SchemaGrammar:
         if not self.has_values(schemas):
             raise ConstraintError(f"nothing can satisfy the schema: {self._why_not(schemas)}")
         start = self.value(schemas)
+        self._write_pending()
+        return start
+
+    def _write_pending(self) -> None:
         while self._pending:
             container = self._pending.pop()
             self.rules.define(self._names[container], container.write(self))
             self.unmasked |= container.unmasked
-        return start
 
     def _why_not(self, schemas: Schemas) -> str:
         """Follows required keys to the place where no value fits."""
@@ -70,23 +73,23 @@ class SchemaGrammar:
         """The name of the rule for a value that passes `schemas`, of which there must be some."""
         schemas = self._simplifier.essence(schemas)
         if schemas not in self._names:
-            self._names[schemas] = self._write_value(schemas)
+            self._names[schemas] = self.one_of(self._simplifier.cases(schemas), self.rules)
         return self._names[schemas]
 
-    def _write_value(self, schemas: Schemas) -> str:
+    def one_of(self, cases: list[Case], rules: Rules) -> str:
+        """The name of a rule for the values of `cases`, or "". `rules` spells the scalars."""
         terminals: list[str] = []
         options: list[str] = []
-        cases = self._simplifier.cases(schemas)
         for case in cases:
             for value in self._constants(case):
                 is_scalar = not isinstance(value, list | dict)
-                (terminals if is_scalar else options).append(self.rules.constant(value))
+                (terminals if is_scalar else options).append(rules.constant(value))
             if numbers := self._numbers_of(case):
                 for each in numbers.options:
                     (options if each.startswith("%json") else terminals).append(each)
                 self._note(case, "number", numbers.unmasked)
             if (strings := self._strings_of(case)) and strings.terminal:
-                options.append(self.rules.terminal(strings.terminal))
+                options.append(rules.string(strings))
                 self.patterns |= dict.fromkeys(strings.patterns)
                 self._note(case, "string", strings.unmasked)
         for case, kind, container in self._containers_to_write(cases):
@@ -98,7 +101,7 @@ class SchemaGrammar:
         if terminals:
             options.append(self.rules.terminal(" | ".join(dict.fromkeys(terminals))))
         options = [self.rules.rule(each) if each[0] == "%" else each for each in options]
-        return self.rules.rule(*dict.fromkeys(options))
+        return self.rules.rule(*dict.fromkeys(options)) if options else ""
 
     def _containers_to_write(self, cases: list[Case]) -> list[tuple[Case, str, Objects | Arrays]]:
         """Those that have values. Contrived objects count only if there are no other objects."""

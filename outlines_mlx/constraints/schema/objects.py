@@ -53,8 +53,8 @@ class Objects:
             self._deadline.check()
             is_allowed = all(simplifier.allows(rule, name) for rule in name_rules)
             self._members[name] = case.member(name) if is_allowed else (False,)
-        # Other keys: a terminal for them, and the schemas of their values.
-        self._others: list[tuple[str, Schemas]] = []
+        # Other keys, and the schemas of their values.
+        self._others: list[tuple[Strings, Schemas]] = []
         taken = Node({"not": Node(enum=[*dict.fromkeys([*names, *mentioned])])})
         for each in key_cases:
             if each.values is None:
@@ -91,7 +91,7 @@ class Objects:
                     "patternProperties" if self._case.all("patternProperties") else "propertyNames"
                 )
             if strings.terminal:
-                self._others.append((strings.terminal, tuple(schemas)))
+                self._others.append((strings, tuple(schemas)))
 
     def is_possible(self, has_values: Callable[[Schemas], bool]) -> bool:
         if self._least > min(self._most, MOST_REPEATS):
@@ -108,21 +108,27 @@ class Objects:
 
     def write(self, grammar: SchemaGrammar) -> list[str]:
         """The alternatives of a rule for these objects."""
-        rules, case = grammar.rules, self._case
+        return self.write_with(grammar.rules, grammar.value, grammar.has_values)
+
+    def write_with(
+        self, rules: Rules, value: Callable[[Schemas], str], has_values: Callable[[Schemas], bool]
+    ) -> list[str]:
+        case = self._case
         opening, closing, empty = rules.brackets("object")
 
         def member(name: str) -> str:
-            key = rules.required_key(name) if name in case.required else rules.constant(name)
-            return f"{key} {rules.colon} {grammar.value(self._members[name])}"
+            key = rules.required_key(name) if name in case.required else rules.key(name)
+            return f"{key} {rules.colon} {value(self._members[name])}"
 
         required = [name for name in self._members if name in case.required]
-        unordered = [name for name in required if name not in case.ordered][: BITS // 2]
+        in_order = () if rules.is_any_order else case.ordered
+        unordered = [name for name in required if name not in in_order][: BITS // 2]
         ordered = [member(name) for name in required if name not in unordered]
-        optional = [member(name) for name in self._optional(grammar.has_values)]
+        optional = [member(name) for name in self._optional(has_values)]
         others = [
-            f"{rules.terminal(key)} {rules.colon} {grammar.value(schemas)}"
-            for key, schemas in self._others
-            if self._most and grammar.has_values(schemas)
+            f"{rules.other_keys(keys)} {rules.colon} {value(schemas)}"
+            for keys, schemas in self._others
+            if self._most and has_values(schemas)
         ]
 
         options = [] if required or self._least else [empty]

@@ -1,4 +1,4 @@
-"""The `pattern` of a schema: as Python checks it, and as a regex for a string written in JSON."""
+"""The `pattern` of a schema: as Python checks it, and as a regex for a string in its quotes."""
 
 import functools
 import json
@@ -8,6 +8,7 @@ import regex
 
 from ... import limits
 from ...errors import ConstraintError
+from ...tokens.notation import DOUBLE, Quote
 from .. import regexes
 from ..regexes import CodePoints
 
@@ -32,10 +33,6 @@ _POSIX = {
     "[:xdigit:]": "0-9A-Fa-f",
 }
 _OUTSIDE_CLASSES = {"$": r"\Z", r"\b": r"(?a:\b)", r"\B": r"(?a:\B)"}
-_ESCAPED: CodePoints = ((0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")))
-
-# One character of a string. Only what JSON cannot hold as itself is written as an escape.
-CHARACTER = r'(?:[^"\\\x00-\x1F]|\\(?:["\\bfnrt]|u00[01][0-9a-fA-F]))'
 
 
 @functools.lru_cache(128)
@@ -95,30 +92,41 @@ def search(pattern: str, text: str) -> bool:
 
 
 @functools.lru_cache(128)
-def terminal(pattern: str) -> str | None:
-    """Lark for the JSON strings in which `pattern` is found. None if no mask can follow it."""
+def terminal(pattern: str, quote: Quote = DOUBLE) -> str | None:
+    """Lark for the strings in which `pattern` is found. None if no mask can follow it."""
     try:
-        return f'/"{regexes.to_rust_search(_to_python(pattern), _spell)}"/'
+        body = regexes.to_rust_search(_to_python(pattern), functools.partial(spell, quote=quote))
     except ConstraintError:
         return None
+    return quoted(body, quote)
 
 
-def literal(text: str) -> str:
-    """Lark for every spelling of `text` as a JSON string."""
-    if text.isprintable():
+def quoted(body: str, quote: Quote) -> str:
+    """Lark for the regex `body` within `quote`, as far as that is one character with escapes."""
+    return f"/{quote.opening}{body}{quote.closing}/" if quote.escapes else f"/(?:{body})/"
+
+
+def literal(text: str, quote: Quote = DOUBLE) -> str:
+    """As `quoted`, for every spelling of `text`."""
+    if text.isprintable() and quote == DOUBLE:
         return json.dumps(json.dumps(text, ensure_ascii=False))
-    return '/"{}"/'.format("".join(_spell(((ord(char), ord(char)),)) for char in text))
+    return quoted("".join(spell(((ord(char), ord(char)),), quote) for char in text), quote)
 
 
 @functools.lru_cache(1024)
-def _spell(characters: CodePoints) -> str:
-    """A regex for one of the `characters` as JSON writes it."""
+def spell(characters: CodePoints, quote: Quote) -> str:
+    """A regex for one of the `characters`. Only what cannot stand as itself is an escape."""
+    if not quote.escapes:
+        return regexes.rust_class(characters)
+    mark = quote.closing
     if characters == regexes.ANY:
-        return CHARACTER
-    options = [regexes.rust_class(regexes.without(characters, _ESCAPED))]
-    for low, high in regexes.without(characters, regexes.complement(_ESCAPED)):
+        return rf"(?:[^{mark}\\\x00-\x1F]|\\(?:[{mark}\\bfnrt]|u00[01][0-9a-fA-F]))"
+    escaped = ((0, 0x1F), (ord(mark), ord(mark)), (ord("\\"), ord("\\")))
+    options = [regexes.rust_class(regexes.without(characters, escaped))]
+    for low, high in regexes.without(characters, regexes.complement(escaped)):
         for code in range(low, high + 1):
-            if len(short := json.dumps(chr(code))[1:-1]) == 2:
+            short = "\\" + mark if code == ord(mark) else json.dumps(chr(code))[1:-1]
+            if len(short) == 2:
                 options.append(regexes.literal(short))
             if code < 0x20:
                 options.append(rf"\\u00{code >> 4}[{code & 15:x}{code & 15:X}]")

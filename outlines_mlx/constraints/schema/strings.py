@@ -1,7 +1,10 @@
-"""JSON strings as Lark terminals."""
+"""Strings as Lark terminals."""
 
+import json
 import math
 
+from ...tokens.notation import DOUBLE, Quote
+from .. import regexes
 from ..backends.llguidance.matcher import try_out
 from . import patterns
 from .cases import Case, listed_in
@@ -13,13 +16,17 @@ MOST_REPEATS = 10**9
 
 
 class Strings:
-    """The strings of a case. `terminal` is None if there are none, and overlooks `unmasked`."""
+    """The strings of a case, but for what is `unmasked`.
+
+    `terminal` has them as JSON writes them, and is None if there are none.
+    """
 
     def __init__(self, case: Case) -> None:
         self.unmasked: set[str] = set()
         self.patterns: list[str] = []
-        factors: dict[str, str] = {}  # Each with the keyword that it stands for.
-        excluded = []
+        # A sign and a pattern, with the keyword that they stand for.
+        self._factors: dict[tuple[str, str], str] = {}
+        self._excluded: list[str] = []
         for part in case.parts:
             for rule, sign in ((part, ""), (part.get("not", {}), "~")):
                 for key in ("pattern", "format"):
@@ -27,35 +34,53 @@ class Strings:
                         continue
                     pattern = FORMATS[rule[key]] if key == "format" else rule[key]
                     origin = part[ORIGIN] if sign else key
-                    if lark := patterns.terminal(pattern):
-                        factors[sign + lark] = origin
+                    if patterns.terminal(pattern):
+                        self._factors[sign, pattern] = origin
                         self.patterns += [] if sign else [pattern]
                     else:
                         self.unmasked.add(origin)
-            excluded += [each for each in listed_in(part.get("not", {})) if isinstance(each, str)]
+            self._excluded += [it for it in listed_in(part.get("not", {})) if isinstance(it, str)]
 
-        least, most = case.size("Length")
+        self._least, self._most = case.size("Length")
         self.terminal = None
-        if least > min(most, MOST_REPEATS):
+        if self._least > min(self._most, MOST_REPEATS):
             return
-        lark = _conjoin(list(factors), least, most, excluded)
         # A few names cannot use up the strings of an open length.
-        is_certain = not factors and (most == math.inf or not excluded)
-        verdict = "fine" if is_certain else try_out(lark)
+        is_certain = not self._factors and (self._most == math.inf or not self._excluded)
+        verdict = "fine" if is_certain else try_out(self.within(DOUBLE))
+        most = self._most
         if verdict == "too complex" and most < math.inf:
             self.unmasked.add("maxLength")
-            verdict = try_out(lark := _conjoin(list(factors), least, math.inf, excluded))
+            self._most = math.inf
+            verdict = try_out(self.within(DOUBLE))
         if verdict == "too complex":
-            self.unmasked.update(factors.values())
-            lark = _conjoin([], least, most, excluded)
+            self.unmasked.update(self._factors.values())
+            self._factors, self._most = {}, most
         if verdict != "empty":
-            self.terminal = lark
+            self.terminal = self.within(DOUBLE)
+
+    def within(self, quote: Quote) -> str:
+        """A terminal for the strings in their quotes."""
+        least, most = self._least, self._most if self._most < MOST_REPEATS else ""
+        factors = [f"{sign}{patterns.terminal(each, quote)}" for sign, each in self._factors]
+        is_free = not (factors or least or self._excluded)
+        if least or most != "" or all(each.startswith("~") for each in factors):
+            anything = f"{patterns.spell(regexes.ANY, quote)}{{{least},{most}}}"
+            factors.insert(0, patterns.quoted(anything, quote))
+        if excluded := [patterns.literal(each, quote) for each in self._excluded]:
+            factors.append(f"~({' | '.join(excluded)})")
+        if quote.escapes or not quote.closing:
+            return " & ".join(factors)
+        factors.append(f"~/(?s:.*){regexes.literal(quote.mark)}(?s:.*)/")
+        # A model may leave out the line break before a closing tag, and must not be trapped then.
+        closings = dict.fromkeys([quote.closing, quote.mark if is_free else quote.closing])
+        closing = " | ".join(map(json.dumps, closings))
+        return f"{json.dumps(quote.opening)} ({' & '.join(factors)}) ({closing})"
 
 
-def _conjoin(factors: list[str], least: int, most: float, excluded: list[str]) -> str:
-    if least or most < MOST_REPEATS or all(each.startswith("~") for each in factors):
-        repeats = f"{{{least},{most if most < MOST_REPEATS else ''}}}"
-        factors = [f'/"{patterns.CHARACTER}{repeats}"/', *factors]
-    if excluded:
-        factors = [*factors, f"~({' | '.join(map(patterns.literal, excluded))})"]
-    return " & ".join(factors)
+def constant(text: str, quote: Quote) -> str:
+    """`text` in its quotes."""
+    if quote.escapes:
+        text = json.dumps(text, ensure_ascii=False)[1:-1]
+        text = text if quote == DOUBLE else text.replace('\\"', '"').replace("'", "\\'")
+    return quote.opening + text + quote.closing

@@ -1,11 +1,12 @@
 """Finding, while JSON is written, a value with few enough options to rank them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...constraints import walks
 from ...constraints.constraint import Source, State
-from ...results.json_spans import Scanner, is_number
+from ...results.json_spans import Scanner, Span, is_number
 from ...tokens.vocabulary import BYTES
 
 MOST_OPTIONS = 512
@@ -45,7 +46,7 @@ class FieldFinder:
         self._consumed = len(written)
         lead = self._state.forced_bytes()
         text = (written + lead).decode(errors="ignore")
-        if not (value_span := self._scanner.scan(text)) or value_span.pointer in self._seen:
+        if not (value_span := self._value_at_end(text)) or value_span.pointer in self._seen:
             return None
         pointer, start, _ = value_span
         begun = (written + lead)[len(text[:start].encode()) :]
@@ -58,37 +59,57 @@ class FieldFinder:
                 lead, state = lead + b" ", walks.after(state, b" ")
         self._seen.add(pointer)
 
-        values = _list_values(state, begun)
+        values = self._values(state, begun)
         listed = values is not None
-        if not listed and not begun and ord("n") in legal:
-            values = [b"null"]
+        if values is None:
+            values = {} if begun else self._null(state)
         # A number at the root is closed by the end token, which is no byte.
-        if not values or (not pointer and any(is_number(value.decode()) for value in values)):
+        if not values or (not pointer and any(map(is_number, values.values()))):
             return None
-        if listed and len(values) < 2:
+        if listed and len(set(values.values())) < 2:
             return None
         options = []
-        for value in values:
-            rest = value[len(begun) :]
-            options.append(Option(value.decode(), lead + rest, _sequels(walks.after(state, rest))))
+        for spelling, value in values.items():
+            rest = spelling[len(begun) :]
+            options.append(Option(value, lead + rest, self._sequels(walks.after(state, rest))))
         return Decision(pointer, options, None if listed else lead)
 
+    def _value_at_end(self, text: str) -> Span | None:
+        return self._scanner.scan(text)
 
-def _list_values(state: State, begun: bytes) -> list[bytes] | None:
+    def _values(self, state: State, begun: bytes) -> dict[bytes, str] | None:
+        return list_values(state, begun, _first_json_value)
+
+    def _null(self, state: State) -> dict[bytes, str]:
+        return {b"null": "null"} if ord("n") in walks.next_bytes(state) else {}
+
+    def _sequels(self, state: State) -> list[bytes]:
+        return json_sequels(state)
+
+
+def list_values(
+    state: State, begun: bytes, first_value: Callable[[bytes], tuple[bytes, str] | None]
+) -> dict[bytes, str] | None:
+    """The JSON for each spelling of a scalar that starts with `begun`. None if there are more."""
+
     def is_whole(data: bytes) -> bool:
         value = begun + data
-        return bool(_WHOLE.match(value) or (value and value[0] in b"{[" + _WHITESPACE))
+        return bool(value and (value[0] in b"{[" + _WHITESPACE or first_value(value)))
 
     # A number is listed once for each character that can close it.
     found = walks.list_strings(state, 2 * MOST_OPTIONS, is_whole)
     if found is None:
         return None
-    matches = [_WHOLE.match(begun + data) for data in found if (begun + data).strip()]
-    values = list(dict.fromkeys(match[0] for match in matches if match))
-    return values if all(matches) and len(values) <= MOST_OPTIONS else None
+    matches = [first_value(begun + data) for data in found if (begun + data).strip()]
+    values = dict(filter(None, matches))
+    return values if all(matches) and len(set(values.values())) <= MOST_OPTIONS else None
 
 
-def _sequels(state: State) -> list[bytes]:
+def _first_json_value(data: bytes) -> tuple[bytes, str] | None:
+    return (found[0], found[0].decode()) if (found := _WHOLE.match(data)) else None
+
+
+def json_sequels(state: State) -> list[bytes]:
     """The punctuation that can follow a value, as far as it could share a token with it."""
 
     def is_whole(data: bytes) -> bool:

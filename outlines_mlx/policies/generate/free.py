@@ -14,30 +14,21 @@ from .writer import Writer
 
 
 def free_text(task: Task, limit: int) -> Policy[Completion]:
-    tag = task.encoder.control.closing_tag * task.prompt.is_chat
-    stop_at = (*task.options.stop_at, tag) if tag else task.options.stop_at
-    options = dataclasses.replace(task.options, stop_at=stop_at)
-    writer = _FreeWriter(dataclasses.replace(task, options=options), limit)
-    yield from writer.write(until=writer.has_opened_reasoning)
-    if writer.has_opened_reasoning():
-        context = writer.reasoning_context()
-        task = yield from reason(task, limit - len(context) + len(task.prompt.tokens), context)
-        return (yield from free_text(task, limit - task.reasoning_tokens))
-    writer.flush()
-    stopped = writer.end or writer.speller.stop_string
-    completion = task.completion(
-        writer.speller, writer.end, finish_reason="stop" if stopped else "length"
-    )
-    if completion.stop_string in task.options.stop_at:
-        return completion
-    return dataclasses.replace(completion, stop_string=None)
+    writer = FreeWriter(task, limit)
+    if thought := (yield from writer.run()):
+        return (yield from free_text(thought, limit - thought.reasoning_tokens))
+    return writer.completion()
 
 
-class _FreeWriter(Writer):
+class FreeWriter(Writer):
     """Some models open a think block whatever their template says, but only at the very start."""
 
     def __init__(self, task: Task, limit: int) -> None:
-        super().__init__(task, start_of(task, None), limit)
+        tag = task.encoder.control.closing_tag * task.prompt.is_chat
+        stop_at = (*task.options.stop_at, tag) if tag else task.options.stop_at
+        options = dataclasses.replace(task.options, stop_at=stop_at)
+        super().__init__(dataclasses.replace(task, options=options), start_of(task, None), limit)
+        self._given, self._budget = task, limit
         prompt, reasoning = task.prompt, task.encoder.format.reasoning
         # They are banned by a bias and not by a mask, so that every token keeps its probability.
         markers = task.encoder.control.markers.difference(task.vocabulary.end_tokens)
@@ -52,14 +43,37 @@ class _FreeWriter(Writer):
             self._marker = reasoning.start.encode()
             self._trigger = first_marker(reasoning.start).encode()
 
-    def has_opened_reasoning(self) -> bool:
+    def run(self) -> Policy[Task | None]:
+        """Write the text. If the model reasons instead, return the task that follows that."""
+        yield from self.write()
+        if not self._has_opened_reasoning():
+            self.flush()
+            return None
+        task, context = self._given, self._reasoning_context()
+        budget = self._budget - len(context) + len(task.prompt.tokens)
+        return (yield from reason(task, budget, context))
+
+    def completion(self) -> Completion:
+        stop = self.speller.stop_string
+        is_cut = not (self.end or stop or self._is_interrupted())
+        completion = self._given.completion(
+            self.speller, self.end, finish_reason="length" if is_cut else "stop"
+        )
+        if stop in self._given.options.stop_at:
+            return completion
+        return dataclasses.replace(completion, stop_string=None)
+
+    def _is_interrupted(self) -> bool:
+        return self._has_opened_reasoning()
+
+    def _has_opened_reasoning(self) -> bool:
         return bool(self._trigger) and self._written.lstrip().startswith(self._trigger)
 
-    def reasoning_context(self) -> list[int]:
+    def _reasoning_context(self) -> list[int]:
         """The prompt, and the whole of the marker that the model has begun."""
         rest = self._marker.removeprefix(self._written.lstrip())
         begun = rest != self._marker
-        return self._context + self._task.encoder.encode_markup(b"", rest.decode() * begun)
+        return self.context + self._task.encoder.encode_markup(b"", rest.decode() * begun)
 
     def _commit(self, token: int) -> None:
         lead = self._task.prompt.lead.encode()
@@ -78,6 +92,6 @@ class _FreeWriter(Writer):
         self._trigger = b""
         super().flush()
 
-    def _stream(self, count: int) -> None:
-        if not self._trigger:  # Until then, the text may yet turn out to be a marker.
-            super()._stream(count)
+    def _settled(self) -> int:
+        # The text may yet turn out to be a marker.
+        return 0 if self._trigger else super()._settled()

@@ -1,6 +1,5 @@
 """Writing JSON in which a value with few options is decided by the likelihood of each whole."""
 
-import functools
 import json
 import math
 from collections.abc import Callable
@@ -9,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from ...constraints import walks
-from ...constraints.constraint import Source, State
+from ...constraints.constraint import State
 from ...engine.protocol import Move, Policy, Read, Reading
-from ...results import Candidate, Ranking
+from ...results import Ranking
 from ...results.json_spans import is_number
 from ...results.logspace import log_sum, softmax
 from ...results.ranking import NOT_NULL
-from ...tokens.speller import Speller
 from ...tokens.vocabulary import Mask, count_tokens
-from ..healing import start_of
-from ..path_tree import Path, PathTree
+from ..healing import Start
+from ..path_tree import Path
 from ..task import Task
+from .contest import Contest
 from .field_options import Decision, FieldFinder, Option
 from .rejections import Rejections
 from .writer import Writer
@@ -27,10 +26,16 @@ from .writer import Writer
 
 class FieldWriter(Writer):
     def __init__(
-        self, task: Task, source: Source, limit: int, rejections: Rejections, attempt: int
+        self,
+        task: Task,
+        start: Start,
+        limit: int,
+        rejections: Rejections,
+        attempt: int,
+        finder: FieldFinder,
     ) -> None:
-        super().__init__(task, start_of(task, source), limit, rejections, attempt)
-        self._finder = FieldFinder(source)
+        super().__init__(task, start, limit, rejections, attempt)
+        self._finder = finder
         # What the output must not go on to spell: a null that has lost its ranking.
         self._ruled_out = b""
 
@@ -50,9 +55,11 @@ class FieldWriter(Writer):
     def _rank_field(self) -> Policy[bool]:
         """If a value with few options comes next, decide it. Returns whether it wrote any."""
         task = self._task
-        if self._overlap or not (decision := self._finder.find(bytes(self._written))):
+        if self._overlap or self.has_ended:
             return False
-        contest = _Contest(task, decision, self._context, self._state)
+        if not (decision := self._finder.find(bytes(self._written))):
+            return False
+        contest = _FieldContest(task, decision, self.context, self._state)
         if not contest.fits:
             return False
         move = contest.move
@@ -85,21 +92,18 @@ class FieldWriter(Writer):
         return options[index]
 
 
-class _Contest:
+class _FieldContest(Contest):
     """One decision after `tokens`, where the grammar is at `state`."""
 
     def __init__(self, task: Task, decision: Decision, tokens: list[int], state: State) -> None:
         self._task = task
-        self._decision = decision
-        self._paths = {option.text: self._paths_of(option) for option in decision.options}
-        paths = [path for each in self._paths.values() for path in each]
-        self._tree = PathTree(task, paths, may_end=False)
-        self._nodes = sorted({node for path in paths for node in self._tree.unread(path, False)})
-        # The last token is left to the branches, so that the trunk never has to step back.
-        self.move: Move = self._tree.move(tokens[:-1], self._nodes, stem=(tokens[-1],))
-        if decision.lead_of_others is not None:
-            self.move.reads += self._reads_of_others(decision.lead_of_others, tokens, state)
-        self.fits = all(self._paths.values()) and task.room(len(tokens) + self._tree.depth) >= 0
+        paths: dict[str, list[Path]] = {}
+        for option in decision.options:
+            paths.setdefault(option.text, []).extend(self._paths_of(option))
+        super().__init__(task, tokens, paths)
+        lead = decision.lead_of_others
+        self._others = [] if lead is None else self._reads_of_others(lead, tokens, state)
+        self.move.reads += self._others
 
     def _paths_of(self, option: Option) -> list[Path]:
         """The value as it is tokenised in place, up to the token that closes it: `",` or `"}`."""
@@ -134,30 +138,12 @@ class _Contest:
 
     def decide(self, readings: list[Reading]) -> tuple[Ranking, dict[str, dict[Path, float]]]:
         """The ranking, and each option's paths and their log-probabilities; none for `NOT_NULL`."""
-        tree, others = self._tree, slice(len(self._nodes), None)
-        tree.absorb(self._nodes, readings[: len(self._nodes)])
-        spellings = {
-            text: {path: tree.logprob(path, False) for path in paths}
-            for text, paths in self._paths.items()
-        }
+        spellings = self.absorb(readings)
         logprobs = {text: log_sum(paths.values()) for text, paths in spellings.items()}
-        if self._decision.lead_of_others is not None:
+        if self._others:
             spellings[NOT_NULL] = {}
-            logprobs[NOT_NULL] = _mass(self.move.reads[others], readings[others])
-
-        shares = softmax(list(logprobs.values()))
-        candidates = map(self._candidate, logprobs, logprobs.values(), shares)
-        coverage = min(1.0, math.exp(log_sum(logprobs.values())))
-        ordered = tuple(sorted(candidates, key=lambda each: -each.score))
-        return Ranking(ordered, coverage, exact=True), spellings
-
-    def _candidate(self, text: str, logprob: float, share: float) -> Candidate:
-        value, speller = text, Speller()
-        if text != NOT_NULL:
-            likeliest = max(self._paths[text], key=functools.partial(self._tree.logprob, end=False))
-            value, speller = json.loads(text), self._tree.spell(likeliest, skip=0)
-        completion = self._task.completion(speller, None, _value=value)
-        return Candidate(value, text, logprob, logprob, share, completion)
+            logprobs[NOT_NULL] = _mass(self._others, readings[-len(self._others) :])
+        return self.ranking(logprobs, json.loads), spellings
 
 
 def _mass(reads: list[Read], readings: list[Reading]) -> float:

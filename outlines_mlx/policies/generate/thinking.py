@@ -8,6 +8,8 @@ from ...chat.prompts import Prompt
 from ...chat.reasoning import Reasoning
 from ...constraints.constraint import FreeText
 from ...engine.protocol import Move, Policy, Read
+from ...results import Token
+from ...results.calls import Thought
 from ..healing import Start
 from ..task import Task
 from .writer import Writer
@@ -28,16 +30,18 @@ def reason(task: Task, budget: int, context: list[int]) -> Policy[Task]:
     encoder, reasoning = task.encoder, task.encoder.format.reasoning
     assert reasoning is not None
     options = dataclasses.replace(task.options, stop_at=(reasoning.stop,), top_logprobs=0)
-    inner = dataclasses.replace(task, options=options, streams=False)
+    inner = dataclasses.replace(task, options=options)
     room = task.room(len(context) + len(encoder.encode_markup(b"", reasoning.closing)))
     # The answer keeps its `max_tokens`, or half of the room if that is less.
     limit = int(min(budget, max(room - task.options.max_tokens, room / 2)))
-    writer = Writer(inner, Start(context, FreeText(encoder.reasoning_mask)), limit)
+    writer = _ThoughtWriter(inner, Start(context, FreeText(encoder.reasoning_mask)), limit)
     yield from writer.write()
 
     thought = task.vocabulary.decode(writer.output).partition(reasoning.stop.encode())[0]
     if reasoning.is_exact and reasoning.closing[0].isspace():
         thought = thought.rstrip()
+    text = thought.decode(errors="replace").strip("\n")
+    writer.send_rest(text)
     closing = reasoning.closing.rstrip(" ")
     tokens = _closed(task, context, writer.output, thought, closing)
     encoder.check_fits("the prompt with its think block", len(tokens))
@@ -45,9 +49,29 @@ def reason(task: Task, budget: int, context: list[int]) -> Policy[Task]:
     return dataclasses.replace(
         task,
         prompt=Prompt(tokens, task.prompt.is_chat, "", is_at_answer=True, lead=lead),
-        reasoning=thought.decode(errors="replace").strip("\n"),
+        reasoning=text,
         reasoning_tokens=len(tokens) - len(task.prompt.tokens),
     )
+
+
+class _ThoughtWriter(Writer):
+    """Streams text and no tokens. Whitespace waits, since the reasoning loses it at its ends."""
+
+    _held = ""
+    _sent_length = 0
+
+    def _send(self, tokens: list[Token]) -> None:
+        text = self._held + "".join(token.text for token in tokens)
+        text = text if self._sent_length else text.lstrip("\n")
+        ready = text.rstrip()
+        self._held, self._sent_length = text[len(ready) :], self._sent_length + len(ready)
+        if ready:
+            self._task.progress.stream.append(Thought(ready))
+
+    def send_rest(self, reasoning: str) -> None:
+        rest = reasoning[self._sent_length :]
+        if self._task.streams and (rest or not reasoning):
+            self._task.progress.stream.append(Thought(rest))
 
 
 def _closed(

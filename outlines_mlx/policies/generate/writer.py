@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from ...constraints import walks
@@ -41,6 +41,8 @@ class Writer:
         self.steps: list[Step] = []
         self.end: Token | None = None
         self.field_rankings: dict[str, Ranking] = {}
+        # The text is part of a longer one, so no end token follows it.
+        self.ends_when_whole = False
         self._task = task
         self._start = start
         self._state = start.state
@@ -52,7 +54,7 @@ class Writer:
         self._rejections = rejections or Rejections()
         self._attempt = attempt
         # The prompt and the output, and how much of them the last move held.
-        self._context = list(start.context)
+        self.context = list(start.context)
         self._sent = 0
         self._draws_in_a_row = 0
         self._written = bytearray()
@@ -64,11 +66,15 @@ class Writer:
     def length(self) -> int:
         return len(self.output) - self._echoed
 
-    def write(self, until: Callable[[], bool] | None = None) -> Policy[None]:
-        """Write until an end token, a stop string, the limit, or `until()`."""
+    @property
+    def has_ended(self) -> bool:
+        return self.end is not None or (self.ends_when_whole and self._state.accepting())
+
+    def write(self) -> Policy[None]:
+        """Write until the text ends, or a stop string or the limit ends it."""
         while self.speller.stop_string is None:
             yield from self._write_without_drawing()
-            if not self._has_room(self.output) and not self._must_end():
+            if self.has_ended or not (self._has_room(self.output) or self._must_end()):
                 yield from self._score()
                 return
             (reading,) = yield from self._score(self._decision(self.output, self._state))
@@ -81,9 +87,9 @@ class Writer:
                 return
             self._commit(reading.drawn)
             self._spell(reading.drawn, reading, self._at(self.output) - 1)
-            if until and until():
+            if self._is_interrupted():
                 return
-            self._stream(self.speller.settled)
+            self._stream(self._settled())
 
     def close(self, source: Source, rejected: Iterable[str]) -> Policy[bool]:
         """Append the shortest valid ending, if there is one and the context has room for it."""
@@ -103,6 +109,13 @@ class Writer:
 
     def flush(self) -> None:
         self._stream(len(self.speller.tokens))
+
+    def _is_interrupted(self) -> bool:
+        return False
+
+    def _settled(self) -> int:
+        """How many tokens are sure to stay as they are, and so can be streamed."""
+        return self.speller.settled
 
     def _write_without_drawing(self) -> Policy[None]:
         options = self._task.options
@@ -149,7 +162,7 @@ class Writer:
         if not self._state.advance(token):
             raise AssertionError(f"token {token} was in the mask, but is not legal")
         self.output.append(token)
-        self._context.append(token)
+        self.context.append(token)
         spelling = self._task.vocabulary.spellings[token]
         if len(spelling) <= self._overlap:
             self._echoed, self._limit = self._echoed + 1, self._limit + 1
@@ -188,8 +201,8 @@ class Writer:
         self._draws_in_a_row = self._draws_in_a_row + 1 if len(reads) == 1 else 0
         is_free = self._is_free or self._draws_in_a_row > _LONG_VALUE
         runs_ahead = is_free and room > 1 and reads[-1].draw is not None
-        unchanged, self._sent = self._sent, len(self._context)
-        return Move(self._context, reads, room, unchanged=unchanged, runs_ahead=runs_ahead)
+        unchanged, self._sent = self._sent, len(self.context)
+        return Move(self.context, reads, room, unchanged=unchanged, runs_ahead=runs_ahead)
 
     def _record(self, readings: list[Reading]) -> list[Reading]:
         """Give the unscored tokens their readings, which come first. Returns the rest."""
@@ -198,10 +211,13 @@ class Writer:
             if not read.mask:
                 reading = reading.among(read.tokens, self._task.options.top_logprobs)
             self._spell(read.tokens[0], reading, read.at)
-        self._stream(self.speller.settled)
+        self._stream(self._settled())
         return readings[len(scored) :]
 
     def _stream(self, count: int) -> None:
-        if self._task.streams:
-            self._task.progress.stream.extend(self.speller.tokens[self._streamed : count])
-            self._streamed = max(self._streamed, count)
+        if self._task.streams and count > self._streamed:
+            self._send(self.speller.tokens[self._streamed : count])
+            self._streamed = count
+
+    def _send(self, tokens: list[Token]) -> None:
+        self._task.progress.stream.extend(tokens)

@@ -8,28 +8,34 @@ from ...errors import RejectedError
 from ...results import Completion
 from ..healing import start_of
 from ..rank import choose
-from ..task import Task
+from ..task import Task, pause_before_ranking
+from .arguments import ArgumentFinder, ArgumentSpeller
+from .field_options import FieldFinder
 from .free import free_text
 from .rank_fields import FieldWriter
 from .rejections import Rejections
 from .speculation import SpeculativeWriter
-from .thinking import think
 from .writer import Writer
 
 # Other tokens can spell a rejected text again. That is no new attempt, but it has a bound.
 _SPELLINGS_PER_ATTEMPT = 8
 
 
-def generate(task: Task, language: Language | None) -> Policy[Completion]:
-    task = yield from think(task)
+def answer(task: Task, language: Language | None) -> Policy[Completion]:
     if language is None:
         return (yield from free_text(task, task.options.max_tokens))
+    if task.options.rank_fields and not language.is_json:  # It was meant for calls of tools.
+        options = dataclasses.replace(task.options, rank_fields=False)
+        task = dataclasses.replace(task, options=options)
     if language.choices:
+        yield from pause_before_ranking(language)
         return (yield from choose(task, language))
-    return (yield from _constrained(task, language))
+    completion, _ = yield from attempts(task, language)
+    return completion
 
 
-def _constrained(task: Task, language: Language) -> Policy[Completion]:
+def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]]:
+    """A text of `language`, and the writer of the attempt that gave it."""
     options = task.options
     # What is streamed cannot be taken back, so output that may be rejected is held until it passes.
     live = task.streams and not language.checked_afterwards
@@ -37,9 +43,12 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
     rejected: dict[str, Violation] = {}
     for run in range((1 + options.retries) * _SPELLINGS_PER_ATTEMPT):
         writer = _writer(dataclasses.replace(task, streams=live), language, rejections, run)
+        if language.transcriber:
+            writer.speller = ArgumentSpeller(language.transcriber(), writer.speller.skip)
+            writer.ends_when_whole = True
         yield from writer.write()
         speller = writer.speller
-        stopped = whole = writer.end is not None
+        stopped = whole = writer.has_ended
         drawn = writer.length
         if speller.stop_string is not None:
             tokens = task.vocabulary.encode(speller.text.encode())
@@ -69,7 +78,7 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
         if not violation:
             if task.streams and not live:
                 task.progress.stream.extend(completion.tokens)
-            return completion
+            return completion, writer
         fault = _end_of_fault(completion, violation)
         if stopped or fault < drawn:  # Otherwise the filler is at fault, and will differ next time.
             rejections.add([step for step in writer.steps if step.at <= fault])
@@ -82,9 +91,12 @@ def _constrained(task: Task, language: Language) -> Policy[Completion]:
 
 def _writer(task: Task, language: Language, rejections: Rejections, attempt: int) -> Writer:
     options, limit = task.options, task.options.max_tokens
-    if options.rank_fields:
-        return FieldWriter(task, language.source, limit, rejections, attempt)
     start = start_of(task, language.source)
+    if options.rank_fields:
+        finder = FieldFinder(language.source)
+        if language.transcriber and (transcriber := language.transcriber()).syntax.members:
+            finder = ArgumentFinder(language.source, transcriber)
+        return FieldWriter(task, start, limit, rejections, attempt, finder)
     # A draft makes its draws ahead of time. That would call the user's functions for steps that
     # are never taken, and miss the bias that earlier attempts put on each step.
     if options.fast_forward and not (options.sampler or options.logits_processors or attempt):

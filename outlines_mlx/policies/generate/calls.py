@@ -1,0 +1,236 @@
+"""A turn with tools: text until the model opens a call, and then calls that cannot be invalid."""
+
+import bisect
+import dataclasses
+import itertools
+import math
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from ...chat.prompts import Prompt
+from ...chat.reasoning import first_marker
+from ...constraints.constraint import Language
+from ...engine.protocol import Policy
+from ...errors import PromptError
+from ...results import Completion, Ranking, ToolCall
+from ...results.calls import CallStart
+from ...results.logspace import log_sum, softmax
+from ...tokens.speller import Speller
+from ...tokens.vocabulary import shared_length
+from ..path_tree import Path
+from ..task import Task
+from .answers import answer, attempts
+from .arguments import ArgumentSpeller
+from .contest import Contest
+from .openings import CallWatcher, Opened
+from .toolbox import Tool
+
+
+class Turn:
+    """`task.options.tools` come from a `Toolbox`. `language` is for an answer without calls."""
+
+    def __init__(self, task: Task, language: Language | None) -> None:
+        self._task, self._language = task, language
+        self._format = task.encoder.format.calls
+        tools: tuple[Any, ...] = task.options.tools
+        self._tools: dict[str, Tool] = {tool.name: tool for tool in tools if tool.language}
+        self._calls: list[ToolCall] = []
+        self._chance: float | None = None
+        self._limit = task.options.max_tokens
+
+    def run(self) -> Policy[Completion]:
+        task, format = self._task, self._format
+        context, lead = self._before_header()
+        opening = lead + format.opening
+        is_required = task.options.tool_choice == "required"
+        if not self._tools or (format.header and context == task.prompt.tokens):
+            if is_required:
+                raise PromptError("in this model's format, a call cannot follow a begun answer")
+            self._chance = 0.0
+            return self._result((yield from answer(task, self._language)))
+        task.encoder.check_fits("the prompt with a call's start", self._reach(context, opening))
+
+        said = task.completion(Speller(), None, _value=None if self._language else "")
+        if is_required:
+            pass
+        elif self._language or format.header:
+            # What follows cannot turn into a call, so this is the only place to decide.
+            self._chance = yield from self._chance_of_call(context, lead)
+            if not self._draw(self._chance, "call"):
+                return self._result((yield from answer(task, self._language)))
+        else:
+            said, opened = yield from self._write_until_call()
+            if not opened:
+                return self._result(said)
+            context, opening, _ = opened
+        if not (yield from self._write_calls(context, opening)):
+            said = dataclasses.replace(said, finish_reason="length")
+        return self._result(said)
+
+    def _write_until_call(self) -> Policy[tuple[Completion, Opened | None]]:
+        self._chance = at_once = yield from self._chance_of_call(self._task.prompt.tokens, "")
+        watcher = CallWatcher(self._task, self._limit)
+        if thought := (yield from watcher.run()):
+            self._task, self._limit = thought, self._limit - thought.reasoning_tokens
+            return (yield from self._write_until_call())
+        said, opened = watcher.completion(), watcher.opened
+        self._limit -= len(said.tokens)
+        if opened and said.text:
+            self._chance = at_once + (1 - at_once) * opened.chance
+        elif opened:  # It may have spelled the opening in a way of its own.
+            self._chance = max(at_once, opened.chance)
+        return said, opened
+
+    def _write_calls(self, context: list[int], opening: str) -> Policy[bool]:
+        """Returns whether the model made all the calls that it wanted to."""
+        task, format = self._task, self._format
+        while self._limit > 0 and task.room(self._reach(context, opening)) >= 0:
+            name, ranking = yield from self._pick_tool(context, opening)
+            start = CallStart(f"call_{secrets.token_hex(12)}", name)
+            self._send(start)
+            context = context + self._encode(opening + name + name.join(format.middle))
+            arguments, context, overshoot = yield from self._write_arguments(name, context)
+            self._calls.append(ToolCall(*start, arguments, ranking))
+            self._send(self._calls[-1])
+            self._limit -= max(1, len(arguments.tokens))
+            if arguments.finish_reason == "length":
+                return False
+            more = format.more if task.options.parallel_tool_calls else None
+            if more is None or not more.startswith(overshoot):
+                return True
+            opening = more.removeprefix(overshoot)
+            ending = format.ending[len(overshoot) :] if format.ending.startswith(overshoot) else ""
+            if not (yield from self._goes_on(context, opening, ending)):
+                return True
+        return False
+
+    def _write_arguments(
+        self, name: str, context: list[int]
+    ) -> Policy[tuple[Completion, list[int], str]]:
+        """Also returns the context after them, and what that has of the text that follows."""
+        task, tool = self._task, self._tools[name]
+        assert tool.language is not None
+        options = dataclasses.replace(task.options, stop_at=(), max_tokens=self._limit)
+        inner = dataclasses.replace(
+            task,
+            prompt=Prompt(context, is_chat=True, text=""),
+            options=options,
+            seed=task.key("call", len(self._calls)),
+            reasoning=None,
+            reasoning_tokens=0,
+            own_vocabulary=tool.vocabulary,
+        )
+        arguments, writer = yield from attempts(inner, tool.language)
+        assert isinstance(writer.speller, ArgumentSpeller)
+        return arguments, writer.context, writer.speller.overshoot
+
+    def _pick_tool(self, context: list[int], opening: str) -> Policy[tuple[str, Ranking | None]]:
+        """By the likelihood of each whole name."""
+        if len(self._tools) == 1:
+            return next(iter(self._tools)), None
+        task, paths = self._task, self._names(opening)
+        every = sorted(itertools.chain(*paths.values()))
+        shared = min(shared_length(every[0], every[-1]), min(map(len, every)) - 1)
+        paths = {name: [path[shared:] for path in each] for name, each in paths.items()}
+        contest = Contest(task, [*context, *every[0][:shared]], paths)
+        logprobs = yield from contest.run()
+        names = sorted(logprobs)
+        scores = [logprobs[name] + max(map(task.steering, paths[name])) for name in names]
+        name = names[task.draw(scores, "tool", len(self._calls))]
+        return name, contest.ranking(logprobs, str)
+
+    def _chance_of_call(self, context: list[int], lead: str) -> Policy[float]:
+        """The probability that the answer starts with a call."""
+        format = self._format
+        if format.tag and not format.header:
+            gap = format.opening[: format.opening.index(format.tag)]
+            calls = [tuple(self._encode(text + format.tag)) for text in {gap, ""}]
+        else:
+            calls = list(itertools.chain(*self._names(lead + format.opening).values()))
+        paths = {"call": calls}
+        if format.header:
+            paths["text"] = [tuple(self._encode(lead + format.header))]
+            # gpt-oss may also name the channel of calls first, and the function after it.
+            channel = re.match(rf"{re.escape(first_marker(format.header))}\w+", format.middle[0])
+            calls += [tuple(self._encode(lead + channel[0]))] if channel else []
+        logprobs = yield from Contest(self._task, context, paths).run()
+        if format.header:
+            return softmax([logprobs["call"], logprobs["text"]])[0]
+        return min(1.0, math.exp(logprobs["call"]))
+
+    def _goes_on(self, context: list[int], more: str, ending: str) -> Policy[bool]:
+        """Whether another call follows: all that opens it, against a token that does not."""
+        onward, away = self._encode(more.rstrip(" ")), self._encode(ending)
+        if not onward or self._task.room(len(context) + len(onward) + 1) < 0:
+            return not onward
+        shared = min(shared_length(onward, away), len(onward) - 1)
+        enders = {*away[shared : shared + 1], *self._task.vocabulary.end_tokens} - {onward[shared]}
+        paths: Mapping[str, list[Path]] = {
+            "call": [tuple(onward)],
+            "end": [(*onward[:shared], token) for token in enders],
+        }
+        logprobs = yield from Contest(self._task, context, paths).run()
+        if log_sum(logprobs.values()) == -math.inf:
+            return False
+        return self._draw(softmax([logprobs["call"], logprobs["end"]])[0], len(self._calls))
+
+    def _draw(self, chance: float, step: object) -> bool:
+        scores = [math.log(share) if share > 0 else -math.inf for share in (1 - chance, chance)]
+        return bool(self._task.draw(scores, "whether", step))
+
+    def _names(self, opening: str) -> dict[str, list[Path]]:
+        """For each tool, `opening` and its name, up to the token that shows where that ends."""
+        spellings = self._task.vocabulary.spellings
+
+        def path(name: str, sequel: str) -> Path:
+            tokens = self._encode(opening + name + sequel)
+            ends = list(itertools.accumulate(len(spellings[token]) for token in tokens))
+            return tuple(tokens[: bisect.bisect_right(ends, len((opening + name).encode())) + 1])
+
+        return {
+            name: list({path(name, sequel): None for sequel in self._format.after_name(name)})
+            for name in self._tools
+        }
+
+    def _before_header(self) -> tuple[list[int], str]:
+        """The prompt without what only an answer has, and the text of a token that this cuts."""
+        tokens, header = self._task.prompt.tokens, self._format.header.rstrip(" ").encode()
+        end, tail = len(tokens), b""
+        while end and len(tail) < len(header):
+            end -= 1
+            tail = self._task.vocabulary.spellings[tokens[end]] + tail
+        if not tail.endswith(header):
+            return tokens, ""
+        return tokens[:end], tail.removesuffix(header).decode(errors="ignore")
+
+    def _reach(self, context: list[int], opening: str) -> int:
+        """How long the context may be when the arguments start."""
+        name = max(self._tools, key=len)
+        return (
+            len(context) + len(self._encode(opening + name.join(self._format.middle))) + len(name)
+        )
+
+    def _send(self, event: CallStart | ToolCall) -> None:
+        if self._task.streams:
+            self._task.progress.stream.append(event)
+
+    def _encode(self, markup: str) -> list[int]:
+        return self._task.encoder.encode_markup(b"", markup)
+
+    def _result(self, said: Completion) -> Completion:
+        written = sum(len(call.completion.tokens) for call in self._calls)
+        retries = sum(call.completion.usage.attempts - 1 for call in self._calls)
+        usage = dataclasses.replace(
+            said.usage,
+            # The cache may hold the start of a call too, which is no part of the prompt.
+            cached_tokens=min(self._task.progress.cached_tokens, said.usage.prompt_tokens),
+            completion_tokens=said.usage.completion_tokens + written,
+            forward_passes=self._task.progress.forward_passes,
+            attempts=said.usage.attempts + retries,
+        )
+        calls = tuple(self._calls)
+        return dataclasses.replace(
+            said, usage=usage, tool_calls=calls, call_probability=self._chance
+        )
