@@ -70,7 +70,7 @@ def test_choice_spreadsheet_abstains_and_lists_runners_up(cli, library, reviews)
             | {"label": label, "probability": best.probability}
             | {"label_2": second.text, "probability_2": second.probability}
             | {"correct": "yes" if label == row["label"] else "no", "error": ""}
-            | {"coverage": 0.0, "warning": "low coverage"}
+            | {"coverage": 0.0, "warning": "low coverage", "guess": "" if label else best.text}
         )
     assert_same(read_output("out.csv"), expected)
     correct = sum(row["correct"] == "yes" for row in expected)
