@@ -620,7 +620,9 @@ class Model(MLXLM):
         check_options(options, language, self._encoder)
         if options.prior is None or isinstance(options.prior, Mapping):
             return language, options
-        plain = dataclasses.replace(options, prior=None, k=None, top_logprobs=0, tools=())
+        plain = dataclasses.replace(options, prior=None, k=None, top_logprobs=0)
+        if options.tools:
+            raise ValueError("with tools, a prior must be scores, as estimate_prior gives them")
         prior = mean_scores([only(self._rank([options.prior], constraint, plain))])
         return language, dataclasses.replace(options, prior=prior)
 

@@ -244,7 +244,7 @@ class Options:
     tools: tuple[Any, ...] = _option((), _TOOLS, "the functions that the model may call")
     tool_choice: str = _option("auto", _NAME, "whether it must call one, or which")
     allowed_tools: tuple[str, ...] | None = _option(None, _NAMES, "show all tools, but allow these")
-    parallel_tool_calls: bool = _option(True, _TOOL_SWITCH, "allow several calls in a turn")
+    parallel_tool_calls: bool | None = _option(None, _TOOL_SWITCH, "allow several calls in a turn")
     end: bool | None = _option(
         None, SWITCH, "count the end token (default: for choices in a chat)", served=True
     )

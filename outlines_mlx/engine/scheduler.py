@@ -112,13 +112,14 @@ class Scheduler:
     def _make_way(self, job: Job) -> None:
         """Put `job` first. Without room, the owner of the most jobs gives up its youngest."""
         job.begin()
+        self._waiting.remove(job)
+        if job.done:
+            return
         is_full = len(self._running) >= self.capacity
-        if not (job.done or self._in_flight) and (
-            is_full or not self._fit([*self._running, job], _EXPECTED_OUTPUT)
-        ):
+        is_full = is_full or not self._fit([*self._running, job], _EXPECTED_OUTPUT)
+        if is_full and not self._in_flight:
             ((owner, _),) = Counter(each.owner for each in self._running).most_common(1)
             self._preempt([each for each in self._running if each.owner is owner][-1:])
-        self._waiting.remove(job)
         self._waiting.appendleft(job)
 
     def _fit(self, jobs: list[Job], output: int = 0) -> bool:

@@ -13,6 +13,7 @@ from ..engine import protocol
 from ..engine.worker import Feed
 from ..errors import OutlinesMLXError
 from ..results import Token
+from ..results.calls import Thought
 from .access import Guard
 from .backend import Backend
 from .bodies import DetokenizeBody, TokenizeBody
@@ -109,8 +110,8 @@ class Service:
 async def _stream(reply: Reply, feed: Feed, ticket: Ticket) -> AsyncIterator[bytes]:
     async for index, event in reply.events(feed):
         write = functools.partial(reply.streamed, index, event)
-        # Only a token is sure to be quick: an echo has the scores of a whole prompt.
-        is_quick = isinstance(event, Token) or not ticket.has_large_reply
+        # Other events can take long: an echo has the scores of a whole prompt.
+        is_quick = isinstance(event, Token | Thought) or not ticket.has_large_reply
         if data := write() if is_quick else await ticket.present(write):
             yield data
 

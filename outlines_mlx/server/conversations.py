@@ -60,7 +60,7 @@ class Conversation(WireFormat):
 
     top_logprobs: TopCount = 0
     tool_choice: Any = None  # `_tool_options` reads it.
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=limits.TEMPLATE_VARIABLES)
     metadata: Unused = None
     prompt_cache_key: Unused = None

@@ -178,7 +178,7 @@ class ResponsesBody(Conversation):
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata or {},
-            "parallel_tool_calls": self.parallel_tool_calls,
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "temperature": self.temperature,
             "text": {"format": {"type": "text"}} | text,

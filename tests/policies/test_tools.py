@@ -174,6 +174,17 @@ def test_the_plain_format_tells_calls_from_other_json(reply, text, calls):
     assert made_in(stream.completion) == [("wait", {})] * calls
 
 
+def test_a_required_call_in_the_plain_format_is_one_unless_more_are_asked_for():
+    line = '{"name": "wait", "arguments":{}}'
+    template = templates.SPACED.replace("<end>", END)  # It puts a space before an answer.
+    script = tiny.replying("[/INST]", {f" {line}\n{line}{END}": 1})
+    model = tiny.actor(script, templates.tokenizer_for(template))
+    options = {"tools": TOOLS, "tool_choice": "required"}
+    (only,) = model.complete(QUESTION, **options).tool_calls
+    assert (only.name, only.probability) == ("wait", approx(1, abs=1e-3))
+    assert len(model.complete(QUESTION, **options, parallel_tool_calls=True).tool_calls) == 2
+
+
 def test_the_choice_of_tools():
     replies = {call("wait") + "\n" + call("wait") + END: 0.3, "No." + END: 0.6}
     model = templates.actor(CALLS["json"], replies | {call("book_taxi", to="a") + END: 0.1})

@@ -14,6 +14,8 @@ from outlines_mlx.server import limits
 from outlines_mlx.server.backend import Backend
 
 ENDLESS = {"prompt": "a", "stream": True, "max_tokens": 10_000_000}
+# Enough to be ranked in long steps.
+CHOICES = [f"{'a' * 200}{number}" for number in range(101)]
 
 
 @pytest.fixture
@@ -95,7 +97,7 @@ def test_so_may_all_together(toy, monkeypatch):
 
 
 def test_many_choices_are_tokenised_beside_other_requests(toy, monkeypatch):
-    body = {"prompt": "a", "guided_choice": [f"{'a' * 200}{number}" for number in range(101)]}
+    body = {"prompt": "a", "guided_choice": CHOICES}
     with served(toy) as client, held_up(monkeypatch, rank, "join", lambda: client.post(**body)):
         assert client.choice(prompt="a", max_tokens=2)["text"] == "aa"
 
@@ -103,6 +105,7 @@ def test_many_choices_are_tokenised_beside_other_requests(toy, monkeypatch):
 def test_a_request_that_fills_the_batch_makes_way_and_loses_nothing(toy):
     toy.max_batch_size = 4
     with served(toy) as client, streaming(client, n=8):
+        assert client.post(prompt="a", guided_choice=CHOICES).status_code == 200
         assert client.choice(prompt="a", max_tokens=2)["text"] == "aa"
 
     crowded = tiny.model()

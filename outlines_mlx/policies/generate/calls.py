@@ -11,6 +11,7 @@ from typing import Any
 
 from ...chat.prompts import Prompt
 from ...chat.reasoning import first_marker
+from ...chat.tools import PLAIN
 from ...constraints.constraint import Language
 from ...engine.protocol import Policy
 from ...errors import PromptError
@@ -42,7 +43,7 @@ class Turn:
 
     def run(self) -> Policy[Completion]:
         task, format = self._task, self._format
-        context, lead = self._before_header()
+        context, lead = self._call_place()
         opening = lead + format.opening
         is_required = task.options.tool_choice == "required"
         if not self._tools or (format.header and context == task.prompt.tokens):
@@ -70,7 +71,7 @@ class Turn:
         return self._result(said)
 
     def _write_until_call(self) -> Policy[tuple[Completion, Opened | None]]:
-        self._chance = at_once = yield from self._chance_of_call(self._task.prompt.tokens, "")
+        self._chance = at_once = yield from self._chance_of_call(*self._call_place())
         watcher = CallWatcher(self._task, self._limit)
         if thought := (yield from watcher.run()):
             self._task, self._limit = thought, self._limit - thought.reasoning_tokens
@@ -194,9 +195,11 @@ class Turn:
             for name in self._tools
         }
 
-    def _before_header(self) -> tuple[list[int], str]:
-        """The prompt without what only an answer has, and the text of a token that this cuts."""
+    def _call_place(self) -> tuple[list[int], str]:
+        """The prompt without what only an answer has, and the text from there to an opening."""
         tokens, header = self._task.prompt.tokens, self._format.header.rstrip(" ").encode()
+        if self._format is PLAIN:  # Such a call is an answer like any other.
+            return tokens, self._task.prompt.lead
         end, tail = len(tokens), b""
         while end and len(tail) < len(header):
             end -= 1

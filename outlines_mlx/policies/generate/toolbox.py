@@ -58,6 +58,10 @@ class Toolbox:
             raise ValueError(f"tool_choice allows {unknown[0]!r}, which is not among the tools")
         if choice == "required" and (not names or allowed == ()):
             raise ValueError("tool_choice 'required' needs tools")
+        if options.parallel_tool_calls is None:
+            # A model that has not learnt to call, and is made to, tends to repeat its call.
+            may_repeat = choice == "auto" or self._encoder.format.tools is not None
+            options = dataclasses.replace(options, parallel_tool_calls=may_repeat)
 
         tools, deadline = [], Deadline()
         for function, kind in described:
