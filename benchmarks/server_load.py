@@ -174,7 +174,7 @@ def watch(url, request, is_over):
     """The longest wait for `request`, sent again and again, and the statuses that it got."""
     waits, statuses = [], set()
     with connect(url) as http:
-        while not waits or not is_over.wait(0.05):
+        while not waits or not is_over.wait(0.2):
             start = time.perf_counter()
             statuses.add(request(http).status_code)
             waits.append(time.perf_counter() - start)

@@ -22,6 +22,8 @@ PAUSE = Move([], [])
 # So is the step that follows a move with this many scores to take in.
 _MANY_SCORES = 20_000
 _SIDE_THREADS = 2
+# Ending the thread returns free memory to the system, which is too slow to do after each request.
+_IDLE_SECONDS = 0.25
 
 
 class Finished(NamedTuple):
@@ -88,6 +90,7 @@ class Worker:
         self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
+        self._lingers = True
 
     def __len__(self) -> int:
         """The requests that are running or waiting."""
@@ -114,7 +117,12 @@ class Worker:
     def settle(self) -> None:
         """Wait until what has been cancelled has stopped, and the thread too if it has no work."""
         done = threading.Event()
-        thread = self._post(done.set)
+
+        def hurry() -> None:
+            self._lingers = False
+            done.set()
+
+        thread = self._post(hurry)
         done.wait()
         while thread.is_alive() and not self._runs:
             thread.join(0.01)
@@ -142,18 +150,23 @@ class Worker:
         host.release_free_memory()
 
     def _has_work(self) -> bool:
+        if self._lingers and not self._runs:
+            with contextlib.suppress(queue.Empty):
+                self._errands.get(timeout=_IDLE_SECONDS)()
+                return True
         with self._lock:
             if not self._runs and self._errands.empty():
                 self._thread = None
             return self._thread is not None
 
     def _do_errands(self) -> None:
-        if not len(self._scheduler):
+        if self._runs and not len(self._scheduler):  # All are in long steps.
             self._errands.get()()
         while not self._errands.empty():
             self._errands.get()()
 
     def _add(self, runs: list[_Run]) -> None:
+        self._lingers = True
         self._runs |= dict.fromkeys(runs)
         for run in runs:
             self._schedule(run, None)

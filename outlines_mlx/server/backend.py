@@ -77,8 +77,9 @@ class Backend:
         return self.encoder.vocabulary.decode(tokens).decode(errors="replace")
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        tokens = self._model.mlx_tokenizer.encode(text, add_special_tokens=False)
-        start = self.encoder.start
+        # Without the offsets of the tokens, which would take most of the time and the memory.
+        encode = self._model.mlx_tokenizer.backend_tokenizer.encode_batch_fast
+        tokens, start = encode([text], add_special_tokens=False)[0].ids, self.encoder.start
         return start + tokens if add_special_tokens and tokens[:1] != start else tokens
 
     def detokenize(self, tokens: list[int]) -> str:
