@@ -34,8 +34,9 @@ ShowProgress = Callable[[Iterable[T], str, int], Iterable[T]]
 _LAYERS_TRIED = 10
 # Label scores can cost many times what a head does, so they are read for this many rows in turn,
 # and given up for a question as soon as its head is clearly better.
-_ROUNDS = (32, 64, 128, 256)
-_CLEARLY = 0.01  # The level of a sign test.
+_ROUNDS = (16, 32, 64, 128, 256)
+_CLEARLY = 0.02  # The level of a paired t-test.
+_SCORING_SHARE = 0.4  # The budget of the rounds, as a share of the rows' own tokens.
 
 
 class _Learnt(NamedTuple):
@@ -63,7 +64,8 @@ def fit(
     learnt = _train_heads(reader, fitting, show)
     # Scoring reads a text again. It is done for at most half of the rows, if there are heads.
     most = (len(fitting) + len(held_out)) // 2 if learnt else len(fitting)
-    decisions = _score_while_useful(reader, fitting[: max(most, _ROUNDS[0])], learnt, show)
+    budget = _SCORING_SHARE * sum(len(each.tokens) for each in (*fitting, *held_out))
+    decisions = _score_while_useful(reader, fitting[: max(most, _ROUNDS[0])], learnt, budget, show)
     fitted = {}
     for name in reader.questions:
         best = _best_signals(reader, name, fitting, learnt.get(name), decisions)
@@ -150,9 +152,13 @@ def _read(
 
 
 def _score_while_useful(
-    reader: Reader, rows: Sequence[Example], learnt: Mapping[str, _Learnt], show: ShowProgress
+    reader: Reader,
+    rows: Sequence[Example],
+    learnt: Mapping[str, _Learnt],
+    budget: float,
+    show: ShowProgress,
 ) -> list[Decision]:
-    """The decisions about the first rows. The last of them holds the questions that need them."""
+    """The decisions about the first rows, with the questions whose scores may be of use."""
     decisions: list[Decision] = []
     names = list(reader.questions)
     for count in _ROUNDS if learnt else [len(rows)]:
@@ -160,11 +166,14 @@ def _score_while_useful(
             break
         outcomes = reader.decisions(reader.survey(names), texts)
         decisions += [only([it]) for it in show(outcomes, "scoring labels", len(texts))]
+        # Once the next round would go past the budget, any lead of the head will do.
+        level = 0.5 if 2 * sum(it.usage.prompt_tokens for it in decisions) > budget else _CLEARLY
         names = [
             name
             for name in names
-            if name not in learnt
-            or not _is_beaten(_rows(reader, name, rows, learnt[name], decisions))
+            if not (
+                learnt and _is_beaten(_rows(reader, name, rows, learnt[name], decisions), level)
+            )
         ]
     return [Decision({name: each[name] for name in names}, each.usage) for each in decisions]
 
@@ -191,15 +200,18 @@ def _rows(
     ]
 
 
-def _is_beaten(rows: Sequence[Labelled]) -> bool:
-    """Whether the head is clearly right more often than the calibrated label scores."""
+def _is_beaten(rows: Sequence[Labelled], level: float) -> bool:
+    """Whether the head predicts held-out rows better than the calibrated label scores do."""
+    of_head, of_scores = _losses(rows, "head"), _losses(rows, "scores")
+    test = library("scipy.stats").ttest_rel(of_head, of_scores, alternative="less")
+    return bool(test.pvalue < level)
+
+
+def _losses(rows: Sequence[Labelled], *names: str) -> np.ndarray:
+    """Each row's log-loss under these signals, calibrated on the other rows."""
     signals, right = stacked([each.item for each in rows]), targets(rows)
-    _, by_scores = scaling.fit_options({"scores": signals["scores"]}, right)
-    head, scores = (
-        (it.argmax(axis=-1) == right).sum(axis=1) for it in (signals["head"], by_scores)
-    )
-    wins, losses = int((head > scores).sum()), int((head < scores).sum())
-    return bool(library("scipy.stats").binom.cdf(losses, wins + losses, 0.5) < _CLEARLY)
+    _, held_out = scaling.fit_options({name: signals[name] for name in names}, right)
+    return scaling.losses(held_out, right)
 
 
 def _best_signals(
@@ -214,13 +226,9 @@ def _best_signals(
     if not (learnt and scores_alone):
         return scores_alone or _rows(reader, name, rows, learnt, None)
     both = _rows(reader, name, rows, learnt, decisions)
-    signals, right = stacked([each.item for each in both]), targets(both)
-    of_head, of_scores, of_both = (
-        scaling.losses(scaling.fit_options({key: signals[key] for key in keys}, right)[1], right)
-        for keys in (["head"], ["scores"], ["head", "scores"])
-    )
+    of_head, of_scores = _losses(both, "head"), _losses(both, "scores")
     # Both cost more than either, so they must gain more than a standard error.
-    gains = min(of_head, of_scores, key=np.sum) - of_both
+    gains = min(of_head, of_scores, key=np.sum) - _losses(both, "head", "scores")
     if gains.mean() > gains.std() / len(gains) ** 0.5:
         return both
     is_head_better = of_head.sum() < of_scores.sum()
