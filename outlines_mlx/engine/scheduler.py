@@ -157,8 +157,8 @@ class Scheduler:
         if previous and not self._may_overtake(previous, rows):
             return None
 
-        for row in () if self.is_batch else ready:
-            row.waited += 1
+        if not self.is_batch:
+            self._age(ready, rows)
         for row in rows:
             row.waited = 0
             if not ready[row].progress.forward_passes:
@@ -170,6 +170,13 @@ class Scheduler:
         launched = runner.launch(engine, limits, self._lanes, batch, previous)
         self._prefixes.after_pass(rows)
         return launched, {row: ready[row] for row in rows}
+
+    def _age(self, ready: dict[Row, Job], served: list[Row]) -> None:
+        """An owner of many jobs is served as one, and then every other owner has its turn."""
+        counts = Counter(job.owner for job in self._running if job.owner is not None)
+        bulk = {owner for row in served if counts[owner := ready[row].owner] > 1}
+        for row, job in ready.items():
+            row.waited = 0 if job.owner in bulk else row.waited + (_PATIENCE if bulk else 1)
 
     def _may_overtake(self, previous: runner.Pass, rows: list[Row]) -> bool:
         """Whether to launch `rows` before the last pass is collected. Its rows might join them."""

@@ -315,3 +315,21 @@ def test_a_thread_for_each_call_leaves_no_thread_behind(model):
 
     before = call_in_threads(1)
     assert call_in_threads(20) <= before + 2
+
+
+def test_an_owner_of_many_long_prompts_takes_turns_with_another():
+    model = tiny.set_limits(tiny.model(), tokens=16, positions=16)
+    scheduler = Scheduler(model._engine)
+
+    def add(prompt, owner):
+        job = tiny.add_job(scheduler, model, prompt, max_tokens=3)
+        job.owner = owner
+        return job
+
+    for first in range(8):
+        add(list(range(10 + first, 170 + first)), "bulk")
+    small, steps = add([11, 12], "small"), 0
+    while not small.done:
+        scheduler.step()
+        steps += 1
+    assert steps <= 10
