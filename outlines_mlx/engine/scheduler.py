@@ -22,6 +22,8 @@ _PATIENCE = 4
 # Few outputs reach `max_tokens`, so a job is admitted with room for this many more at most.
 # If memory runs short after all, the youngest job waits, and is prefilled again later.
 _EXPECTED_OUTPUT = 256
+# Where others may be waiting, a pass has at most this many reads, as each takes time in Python.
+_SHARED_READS = 512
 
 
 class Scheduler:
@@ -150,7 +152,9 @@ class Scheduler:
         if not ready:
             return None
         engine, limits = self._engine, self._limits
-        limits = dataclasses.replace(limits, reads=max(limits.reads, self.capacity))
+        is_shared = self._running[0].owner is not None
+        reads = min(limits.reads, _SHARED_READS) if is_shared else limits.reads
+        limits = dataclasses.replace(limits, reads=max(reads, self.capacity))
         groups = packing.groups(list(ready), limits)
         rows = max(groups, key=lambda group: max(row.waited for row in group) // _PATIENCE)
         previous = self._in_flight[0] if self._in_flight else None
