@@ -329,7 +329,7 @@ def endurance(requests):
 
 
 def connect(url):
-    return httpx.Client(base_url=url, timeout=300, trust_env=False)
+    return httpx.Client(base_url=url, timeout=1800, trust_env=False)
 
 
 def main():
