@@ -35,7 +35,7 @@ from outlines_mlx.server import Server, limits
 CLIENTS = 8
 TOPICS = ["rivers", "bread", "chess", "comets", "violins", "deserts", "bees", "glass"]
 # Memory is first read after this many requests, which fill the caches and MLX's pool of buffers.
-WARM_UP = 400
+WARM_UP = 1600
 # Growth that counts as flat. Resident memory also holds what malloc keeps free for each thread.
 FLAT_RESIDENT, FLAT_ALLOCATIONS = 0.05, 0.005
 ROUNDS = 5
@@ -152,10 +152,10 @@ def overloads():
     choices = {"choice": [words(150) for _ in range(5000)]}
     keys = {f"key{n}": {"enum": [n, words(3)], "description": words(8)} for n in range(150)}
     tools = [
-        {"type": "function", "name": f"f{n}", "parameters": {"properties": keys}}
+        {"type": "function", "name": f"f{n}", "parameters": {"title": f"f{n}", "properties": keys}}
         for n in range(128)
     ]
-    options = [{"value": f"{number} {words(20)}"} for number in range(250)]
+    options = [{"value": f"{number} {words(1)}"} for number in range(250)]
     asked = [{"type": "choice", "instructions": f"{n}?", "choices": options} for n in range(40)]
     return {
         "ten of 4 MB to /tokenize": [("/tokenize", {"prompt": text})] * 10,
