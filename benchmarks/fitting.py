@@ -88,7 +88,7 @@ def measure(model, name, folder, pages):
     _, fitted = timed(lambda: decider.decide_batch(some))
     harness.print_row(
         *(name, f"{report.accuracy:.1%}", f"{encoder_accuracy(train, test):.1%}"),
-        *(f"{report.calibration_error:.3f}", f"{report.accepted:.1%}"),
+        *(f"{report.calibration_error:.4f}", f"{report.accepted:.1%}"),
         "-" if report.accepted_error is None else f"{report.accepted_error:.1%}",
         *(f"{report.covered:.1%}", f"{fitting:.0f} s", f"{fitting / reading:.2f}x"),
         f"{fitting / (unfitted / len(some) * len(prompts)):.2f}x",

@@ -16,6 +16,7 @@ from .errors import (
     TruncatedError,
     TruncationWarning,
 )
+from .quotes import Quote
 from .results import (
     Alternative,
     Answer,
@@ -63,6 +64,7 @@ __all__ = [
     "OutlinesMLXError",
     "Probe",
     "PromptError",
+    "Quote",
     "Ranking",
     "RejectedError",
     "Report",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -15,6 +16,7 @@ from .engine.jobs import Job
 from .engine.protocol import Request, Result
 from .engine.scheduler import Scheduler
 from .errors import PromptError, TruncationWarning, warn
+from .options import Options
 from .results import Completion, Token
 from .results.calls import CallStart
 
@@ -134,6 +136,11 @@ class TokenStream(Iterator[Token]):
         self._job.progress.stream.clear()
 
 
+def refuse_tools(options: Mapping[str, object]) -> None:
+    if options.get("tools"):
+        raise TypeError("this call returns the answer alone, and would lose calls; use complete")
+
+
 def stream_text(stream: TokenStream) -> Iterator[str]:
     yield from (token.text for token in stream if token.text)
     assert stream.completion is not None
@@ -166,6 +173,23 @@ def peek_at_choices(choices: Any) -> tuple[Any, bool]:
     head = list(itertools.islice(rest, 1))
     is_each = any(isinstance(each, list | tuple) or getattr(each, "ndim", 0) for each in head)
     return choices if isinstance(choices, Sized) else itertools.chain(head, rest), is_each
+
+
+def split_sources(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], Iterable[Any] | None]:
+    """The options that a batch shares, and the source of each row if they have their own."""
+    if isinstance(sources := given.get("source"), str | None):
+        return given, None
+    return {**given, "source": ""}, rows_of(sources)
+
+
+def with_sources(
+    rows: Iterable[Any], sources: Iterable[Any] | None, options: Options
+) -> Iterator[tuple[Any, Options]]:
+    """Each row with its options."""
+    if sources is None:
+        return zip(rows, itertools.repeat(options))
+    pairs = paired(rows, sources, "rows and sources")
+    return ((row, dataclasses.replace(options, source=source)) for row, source in pairs)
 
 
 def paired(first: Iterable[Any], second: Iterable[Any], what: str) -> Iterable[tuple[Any, Any]]:

@@ -20,6 +20,7 @@ from .errors import ConstraintError, TruncatedError
 from .loading import from_mlxlm
 from .model import Model
 from .options import is_integer
+from .pictures import has_picture
 from .results import Completion, Ranking
 from .samplers import BeamSearchSampler, MultinomialSampler, Sampler
 
@@ -56,6 +57,7 @@ class Generator:
         **options: Any,
     ) -> Any:
         """The parsed values. Raises `TruncatedError` if an output was cut short."""
+        batches.refuse_tools(options)
         options |= _given(max_tokens=max_tokens, stop_at=stop_at, seed=seed)
         return self._run(prompts, options, parse=True)
 
@@ -82,6 +84,7 @@ class Generator:
         """Pieces of text. Several outputs advance side by side, with "" for those that are over."""
         if isinstance(self.sampler, BeamSearchSampler):
             raise ValueError("a beam search has no output before it ends, so it cannot stream")
+        batches.refuse_tools(options)
         options |= _given(max_tokens=max_tokens, stop_at=stop_at, seed=seed)
         options, samples = self._sampling(options)
         is_batch = _is_batch(prompts)
@@ -239,7 +242,9 @@ def _enum_schema(members: Any) -> dict[str, Any]:
 
 
 def _is_batch(prompts: Any) -> bool:
-    """A list of messages or of token ids is one prompt."""
+    """A list of messages, of token ids, or of texts and pictures is one prompt."""
+    if has_picture(prompts):
+        return False
     if hasattr(prompts, "tolist"):  # An array, or a column of a table.
         prompts = prompts.tolist()
     if not isinstance(prompts, list | tuple):

@@ -1,7 +1,7 @@
 """Making a `Model` from a name, a folder, or what mlx-lm has loaded."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from .engine.engine import Engine
 from .errors import LoadError
 from .model import Model
 from .options import is_integer
+from .results.decision import digest
 from .tokens import checkpoint
 from .tokens.vocabulary import Vocabulary
 
@@ -39,11 +40,13 @@ def load(
     end_tokens: Iterable[int | str] | None = None,
     context_length: int | None = None,
     reasoning_markers: tuple[str, str] | None = None,
+    vision: bool | Mapping[str, object] = False,
 ) -> Model:
     """Load anything that mlx-lm loads, from the Hugging Face Hub or a folder.
 
     On a CPU, unquantised weights run in float32 unless `dtype` says otherwise: half precision is
-    many times slower there. For the last four arguments see `from_mlxlm`.
+    many times slower there. With `vision` the model is loaded through mlx-vlm, and reads pictures;
+    a mapping holds settings for its processor. For the other arguments see `from_mlxlm`.
     """
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype is not None and not (isinstance(dtype, mx.Dtype) and dtype in _DTYPES.values()):
@@ -54,16 +57,25 @@ def load(
         raise LoadError(f"cannot load the model {name!r}: there is no such folder")
     if revision is not None and Path(name).exists():
         raise ValueError("revision applies to models on the Hub, not to a folder")
+    if not isinstance(vision, bool | Mapping):
+        raise ValueError(f"vision must be True, False or a mapping of settings, not {vision!r}")
+    where: dict[str, Any] = {
+        "adapter_path": adapter_path and os.path.expanduser(adapter_path),
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+    }
+    # With mistral-common installed, transformers would pass over tokenizer.json.
+    for_tokenizer = {"trust_remote_code": trust_remote_code, "mistral_format": False}
     try:
-        network, tokenizer, config = mlx_lm.load(
-            name,
-            # With mistral-common installed, transformers would pass over tokenizer.json.
-            tokenizer_config={"trust_remote_code": trust_remote_code, "mistral_format": False},
-            adapter_path=adapter_path and os.path.expanduser(adapter_path),
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            return_config=True,
-        )
+        if vision is False:
+            network, tokenizer, config = mlx_lm.load(
+                name, tokenizer_config=for_tokenizer, return_config=True, **where
+            )
+        else:
+            from .vision.loading import load_vision
+
+            settings = {} if vision is True else vision
+            network, tokenizer, config = load_vision(name, settings, for_tokenizer, **where)
     except Exception as error:  # From the Hub, the disk, transformers or mlx-lm.
         raise LoadError(
             f"cannot load the model {name!r}: {_cause(error, name, revision)}"
@@ -85,6 +97,8 @@ def load(
 
 
 def _cause(error: Exception, name: str, revision: str | None) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name in ("mlx_vlm", "PIL"):
+        return "for pictures, install the extra outlines-mlx[vision]"
     if isinstance(error, GatedRepoError):
         return "it is gated; accept its terms on the Hub, and log in with `hf auth login`"
     if isinstance(error, RepositoryNotFoundError):  # The Hub says the same of a private one.
@@ -99,7 +113,10 @@ def _cause(error: Exception, name: str, revision: str | None) -> str:
             "it holds GGUF files, which mlx-lm does not read; name the original model, "
             "or a conversion for MLX such as those of mlx-community"
         )
-    return " ".join(str(error).split())[:400]
+    hint = "; if it is for pictures, load it with vision=True (--vision)" * (
+        "Model type" in str(error) and "mlx_vlm" not in str(error)
+    )
+    return " ".join(str(error).split())[:400] + hint
 
 
 def _files(name: str, revision: str | None) -> list[str]:
@@ -172,7 +189,11 @@ def from_mlxlm(
         raise LoadError("the checkpoint names no end token; pass end_tokens")
 
     vocabulary = Vocabulary.from_tokenizer(backend, width, control.ids.values(), ends)
-    encoder = PromptEncoder(tokenizer, template, format, control, vocabulary, context_length)
+    origin = {**engine.fingerprint, "chat template": digest(template.source)}
+    vision = network.vision if getattr(network, "takes_layout", False) else None
+    encoder = PromptEncoder(
+        tokenizer, template, format, control, vocabulary, context_length, origin, vision
+    )
     return Model(engine, encoder, tokenizer)
 
 

@@ -53,12 +53,11 @@ from .policies.decide import BranchCache, Survey
 from .policies.generate import Toolbox, generate, think
 from .policies.priors import mean_scores, with_prior
 from .policies.rank import rank
-from .policies.score import score
+from .policies.score import score, score_record
 from .policies.search import search
 from .policies.task import Task, check_options, pause_before_ranking
 from .questions import Input, Question, Wording, check_questions
 from .results import Completion, Decision, Ranking
-from .results.decision import digest
 
 _ANY_TEXT = Regex("(?s).*")
 
@@ -78,9 +77,7 @@ class Model(MLXLM):
         self._encoder = encoder
         self._compiler = Compiler(encoder.vocabulary)
         self._toolbox = Toolbox(encoder)
-        # Results carry this, so that a calibration can refuse those of another model.
-        self._origin = {**engine.fingerprint, "chat template": digest(encoder.template.source)}
-        self._branch_cache = BranchCache(encoder, engine.prefix_cache, self._origin)
+        self._branch_cache = BranchCache(encoder, engine.prefix_cache)
 
     @functools.cached_property
     def tokenizer(self) -> TransformerTokenizer:  # type: ignore[override]
@@ -186,6 +183,7 @@ class Model(MLXLM):
         `on_limit="close"` ends the output validly at `max_tokens`. With `tools`, the model may
         call those instead: see the result's `tool_calls`. `docs/api.md` has every option.
         """
+        Options.parse(options, CompleteOptions)  # A list of sources is for a batch.
         return only(self._complete([prompt], output_type, options))
 
     def complete_batch(
@@ -228,33 +226,44 @@ class Model(MLXLM):
     # Scoring
 
     def score(
-        self, text: TextLike, *, prompt: PromptLike | None = None, **options: Unpack[ScoreOptions]
+        self,
+        text: TextLike,
+        *,
+        prompt: PromptLike | None = None,
+        output_type: OutputType | None = None,
+        **options: Unpack[ScoreOptions],
     ) -> Completion:
-        """The likelihood of `text` (or token ids), on its own or as the answer to `prompt`."""
-        return only(self._score([text], [prompt], options))
+        """The likelihood of `text` (or token ids), on its own or as the answer to `prompt`.
+
+        With a JSON `output_type` it has a `value` and `fields`, in any order of keys and spacing.
+        """
+        Options.parse(options, ScoreOptions)  # A list of sources is for a batch.
+        return only(self._score([text], [prompt], output_type, options))
 
     def score_batch(
         self,
         texts: Iterable[TextLike],
         *,
         prompts: Iterable[PromptLike | None] | None = None,
+        output_type: OutputType | None = None,
         return_errors: bool = False,
         **options: Unpack[ScoreOptions],
     ) -> list[Completion]:
         """`score` for each text, with errors as in `complete_batch`."""
         texts = list(rows_of(texts))
-        return collect(self._score(texts, prompts, options), len(texts), return_errors)
+        return collect(self._score(texts, prompts, output_type, options), len(texts), return_errors)
 
     def iter_score(
         self,
         texts: Iterable[TextLike],
         *,
         prompts: Iterable[PromptLike | None] | None = None,
+        output_type: OutputType | None = None,
         return_errors: bool = False,
         **options: Unpack[ScoreOptions],
     ) -> Iterator[Completion]:
         """`score_batch` for any iterable: lazily, in order and in bounded memory."""
-        return lazily(self._score(texts, prompts, options), return_errors)
+        return lazily(self._score(texts, prompts, output_type, options), return_errors)
 
     # Ranking
 
@@ -497,12 +506,13 @@ class Model(MLXLM):
         given: Mapping[str, object],
         samples: int = 1,
     ) -> Iterator[Completion | Exception]:
+        given, sources = batches.split_sources(given)
         language, options = self._prepare(output_type, self._parse(given, CompleteOptions))
         is_stateful = any(hasattr(each, "reset") for each in options.logits_processors)
         policy = functools.partial(_generate, language=language)
         requests = (
-            self._request(policy, prompt, options, sample=sample, is_free=language is None)
-            for prompt in rows_of(prompts)
+            self._request(policy, prompt, own, sample=sample, is_free=language is None)
+            for prompt, own in batches.with_sources(rows_of(prompts), sources, options)
             for sample in range(samples)
         )
         return batches.in_order(self._engine, requests, one_at_a_time=is_stateful)
@@ -523,19 +533,25 @@ class Model(MLXLM):
         self,
         texts: Iterable[TextLike],
         prompts: Iterable[PromptLike | None] | None,
+        output_type: OutputType | None,
         given: Mapping[str, object],
     ) -> Iterator[Completion | Exception]:
+        given, sources = batches.split_sources(given)
         options = self._parse(given, ScoreOptions)
-        self._prepare(None, dataclasses.replace(options, end=None))
+        language, _ = self._prepare(output_type, dataclasses.replace(options, end=None))
+        if language and not (language.is_json or language.is_quote):
+            raise ValueError("output_type gives a scored text its fields, so it must be JSON")
+        policy = functools.partial(score_record, language=language) if language else score
         pairs: Iterable[tuple[TextLike, Any]] = zip(rows_of(texts), itertools.repeat(None))
         if prompts is not None:
             pairs = batches.paired(rows_of(texts), rows_of(prompts), "texts and prompts")
 
-        def request(text: TextLike, prompt: PromptLike | None) -> Request:
-            before = Prompt([]) if prompt is None else prompt
-            return self._request(lambda task: score(task, text), before, options, is_free=True)
+        def request(pair: tuple[TextLike, PromptLike | None], own: Options) -> Request:
+            before = Prompt([]) if pair[1] is None else pair[1]
+            return self._request(lambda task: policy(task, pair[0]), before, own, is_free=True)
 
-        return batches.in_order(self._engine, itertools.starmap(request, pairs))
+        rows = batches.with_sources(pairs, sources, options)
+        return batches.in_order(self._engine, itertools.starmap(request, rows))
 
     def _rank(
         self, prompts: Iterable[PromptLike], choices: Any, options: Options
@@ -654,8 +670,7 @@ class Model(MLXLM):
 
     def _from_processor(self, processor: Any, options: dict[str, Any]) -> Any:
         """The output type that `processor` stands for. Any other processor joins the options."""
-        if options.get("tools"):
-            raise TypeError("this call returns text, which has no place for calls; use complete")
+        batches.refuse_tools(options)
         if language := language_in(processor):
             return self._compiler.bind(language)
         if hasattr(processor, "reset"):

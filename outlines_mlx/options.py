@@ -13,7 +13,7 @@ import functools
 import math
 import numbers
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict, get_args
 
 DEFAULT_THINKING_BUDGET = 1024
@@ -39,7 +39,8 @@ class _Array(Protocol):
 
 # Text, or token ids.
 TextLike = str | Sequence[int] | _Array
-PromptLike = TextLike | Sequence[Mapping[str, object]] | _Chat
+# Besides those: messages, or the texts and pictures of one message.
+PromptLike = TextLike | Sequence[object] | _Chat
 # Scores by choice, "batch", or a content-free prompt.
 Prior = Mapping[Any, float] | PromptLike | None
 # A function, a class with fields, or a dict as OpenAI takes it.
@@ -87,7 +88,11 @@ class _Choosing(_Common, SamplingOptions, total=False):
     prior: Prior
 
 
-class CompleteOptions(_Choosing, _ToolOptions, total=False):
+class _Quoting(TypedDict, total=False):
+    source: str | Iterable[str | None] | None  # In a batch, one for each row.
+
+
+class CompleteOptions(_Choosing, _ToolOptions, _Quoting, total=False):
     max_tokens: int | None
     stop_at: str | Sequence[str] | None
     on_limit: OnLimit
@@ -100,12 +105,12 @@ class RankOptions(_Choosing, total=False):
     k: int | None
 
 
-class ScoreOptions(_Common, total=False):
+class ScoreOptions(_Common, _Quoting, total=False):
     end: bool
     stride: int | None
 
 
-class SearchOptions(_Common, total=False):
+class SearchOptions(_Common, _Quoting, total=False):
     thinking: bool | int
     max_tokens: int | None
     budget: int
@@ -180,6 +185,7 @@ _NOT_NEGATIVE = _number("a number of at least 0", lambda v: 0 <= v < math.inf)
 _POSITIVE = _number("a number above 0", lambda v: 0 < v < math.inf)
 _FINITE = _number("a number", math.isfinite)
 _INTEGER = Rule("an integer", is_integer, int, "N")
+_TEXT = Rule("one text", lambda v: isinstance(v, str), str, "TEXT")
 _FUNCTION = Rule("a function, as mlx_lm's make_sampler returns", callable)
 _FUNCTIONS = Rule("a list of functions", lambda v: _is_list(v, callable), tuple)
 _PRIOR = Rule(
@@ -250,6 +256,9 @@ class Options:
     )
     by: By = _option("sum", _one_of(By), "what to rank by", served=True)
     prior: Prior = _option(None, _PRIOR, "correct the model's bias to a label")
+    source: str | None = _option(
+        None, _TEXT, "the text that values are taken from (default: the prompt)", served=True
+    )
     k: int | None = _option(None, at_least(1), "rank only the best N")
     stride: int | None = _option(None, at_least(1), "step between the windows of a long text")
     budget: int = _option(1000, at_least(1), "the most prefixes that a search expands")

@@ -10,7 +10,7 @@ import string
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from . import limits
+from . import limits, pictures
 from .errors import ConstraintError, PromptError
 from .results.decision import Kind, plain
 
@@ -40,7 +40,11 @@ class Question:
     def _example(self, example: object) -> tuple[str, Any]:
         if not (isinstance(example, list | tuple) and len(example) == 2):
             raise ConstraintError(f"an example is a pair (input, value), not {example!r:.60}")
-        return input_text(example[0]), self._value(example[1])
+        if pictures.MARK.search(text := input_text(example[0])):
+            raise ConstraintError(
+                "an example cannot have a picture; use model.fit to learn from them"
+            )
+        return text, self._value(example[1])
 
     def _value(self, given: object) -> Any:
         for value in self.options:
@@ -164,6 +168,8 @@ def input_text(given: Input) -> str:
     """An input as the model is shown it. A chat is quoted: it is what the questions are about."""
     if type(given).__module__.startswith("outlines."):
         given = getattr(given, "messages", given)
+    if illustrated := _with_pictures(given):
+        return illustrated
     if isinstance(given, list | tuple) and given and all(map(_is_plain_message, given)):
         text = "".join(f"\n{message['role']}: {message['content']}" for message in given)
     elif isinstance(given, str):
@@ -178,6 +184,23 @@ def input_text(given: Input) -> str:
         text = _as_json(given)
     if not text.strip() or (text in ("[]", "{}") and not isinstance(given, str)):
         raise PromptError("the input is empty")
+    return text
+
+
+def _with_pictures(given: Any) -> str | None:
+    """None unless it is a picture, a list of texts and pictures, or a chat that has some."""
+    if not isinstance(given, list | tuple):
+        return pictures.joined([given], []) if pictures.has_picture(given) else None
+    parts = list(given)
+    if all(isinstance(it, Mapping) and it.keys() == {"role", "content"} for it in parts):
+        messages, parts = parts, []
+        for each in messages:
+            content = each["content"]
+            parts += [f"\n{each['role']}: ", *(content if isinstance(content, list) else [content])]
+    if not pictures.has_picture(parts):
+        return None
+    if (text := pictures.joined(parts, [])) is None:
+        raise PromptError("beside pictures, an input holds only texts")
     return text
 
 

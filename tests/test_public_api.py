@@ -25,6 +25,8 @@ def describe(name, thing):
     if inspect.ismodule(thing):
         for member in thing.__all__:
             yield f"{name}.{member}{signature(getattr(thing, member))}"
+    elif thing is outlines_mlx.Quote:
+        yield name
     elif not inspect.isclass(thing):
         yield name + signature(thing)
     elif issubclass(thing, Exception):

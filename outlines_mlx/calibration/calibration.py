@@ -205,9 +205,8 @@ def origin_of(result: Result) -> dict[str, object]:
     """What made a result, as far as it says. One that was stored long ago does not."""
     if isinstance(result, Decision):
         return named_origins({name: answer._origin for name, answer in result.items()})
-    return dict(
-        getattr(result.best.completion if isinstance(result, Ranking) else result, "_origin", {})
-    )
+    made = result.best.completion if isinstance(result, Ranking) else result
+    return dict(getattr(made, "_origin", {}))
 
 
 def _check_raw(items: Iterable[Item]) -> None:

@@ -135,7 +135,7 @@ def _one_a_row(rows: Sequence[Labelled], others: Sequence[Labelled]) -> list[Lab
     Each row draws one of as many places as the longest list has, and gives its item there if it
     has one. So every item is as likely to be drawn, however long its list is.
     """
-    longest = max(Counter(each.row for each in (*rows, *others)).values())
+    longest = max(n for part in (rows, others) for n in Counter(it.row for it in part).values())
     items: dict[int, list[Labelled]] = {}
     for each in rows:
         items.setdefault(each.row, []).append(each)

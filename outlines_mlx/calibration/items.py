@@ -54,7 +54,7 @@ def type_of(result: object) -> str:
     if isinstance(result, Decision):
         return "decision"
     if isinstance(result, Completion):
-        if not result._is_json:
+        if not (result._is_json or result._is_quote):
             raise ValueError("a Completion must be JSON; for choices, use the Ranking of `rank`")
         return "record"
     if isinstance(result, dict) and all(isinstance(it, Answer) for it in result.values()):
@@ -117,6 +117,7 @@ def _field_item(pointer: str, part: str, field: Field) -> Item:
         "mean_logprob": _log_odds(math.exp(field.logprob / len(field.tokens))),
         "length": math.log(len(field.tokens)),
         "is_empty": float(field.value in (None, "", [])),
+        "in_source": float(bool(field.source_spans)),
     }
     answer = Answer("field", shares, field.min_allowed_mass, _part=part)
     return Item(pointer, part, answer, {name: np.array([[0, it]]) for name, it in signals.items()})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..pictures import without_marks
 from ..questions import input_text
 from ..results import html
 from ..results.decision import plain
@@ -275,7 +276,9 @@ def evaluate(
     library("scipy.stats")  # Now, and not when the report is first looked at.
     pairs = paired(results, truths, "results")
     inputs = {} if texts is None else paired(texts, list(pairs), "texts")
-    shown = {row: input_text(given) for row, (given, _) in inputs.items()}
+    shown = {
+        row: without_marks(input_text(given), "[picture]") for row, (given, _) in inputs.items()
+    }
     return Report._of(label(pairs)[1], shown)
 
 

@@ -20,7 +20,6 @@ _MOST_LISTED = 15
 _STYLE = """<style>
 .omx h2{font-size:17px;margin:14px 0 6px}
 .omx h3{font-size:14px;margin:18px 0 0}
-.omx .side{display:flex;flex-wrap:wrap;gap:8px 32px;align-items:flex-start}
 .omx .figure b{display:block;font-size:22px}
 .omx svg{font:12px system-ui,sans-serif;margin-top:14px}
 .omx .matrix td,.omx .matrix th{padding:2px 6px;text-align:center;min-width:1.4em}

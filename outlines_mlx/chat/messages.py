@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from .. import pictures
 from ..errors import PromptError
 from .template import ChatTemplate, Message, Variables
 from .tools import plain_call
@@ -20,6 +21,7 @@ _INSTRUCTING = ("system", "developer")
 def as_messages(prompt: Sequence[Any]) -> list[Message]:
     """Check a list of messages. Each gets its content as one text."""
     messages: list[Message] = []
+    shown: list[pictures.Picture] = []
     for index, message in enumerate(prompt):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise PromptError(f"message {index} must be a dict with a role and content")
@@ -29,11 +31,9 @@ def as_messages(prompt: Sequence[Any]) -> list[Message]:
         if content is None and calls:
             content = ""
         elif isinstance(content, list):
-            parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-            if all(isinstance(part, str) for part in parts):
-                content = "".join(map(str, parts))
+            content = pictures.joined(content, shown)
         if not isinstance(content, str):
-            raise PromptError(f"the content of message {index} must be text")
+            raise PromptError(f"the content of message {index} must be text, or texts and pictures")
         # Templates take any message that has the key for a call.
         rest = {key: value for key, value in message.items() if key != "tool_calls" or calls}
         messages.append({**rest, "content": content})

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from .. import pictures
 from ..errors import ContextLengthError, PromptError, warn
 from ..options import Options, is_integer
 from ..tokens.vocabulary import Mask, Vocabulary
@@ -37,6 +39,18 @@ class Prompt:
     is_at_answer: bool = False
     # The spaces that the template puts before an answer. They are part of its first token.
     lead: str = ""
+    # What the user last said, or the whole of a raw text.
+    source: str | None = None
+
+
+class Vision(Protocol):
+    """Turns the marks of pictures into tokens."""
+
+    placeholders: list[str]
+
+    def expand(self, text: str, placeholder: str) -> tuple[str, list[Any]]: ...
+
+    def patched(self, tokens: list[int], pictures: list[Any]) -> list[int]: ...
 
 
 class PromptEncoder:
@@ -48,7 +62,15 @@ class PromptEncoder:
         control: ControlTokens,
         vocabulary: Vocabulary,
         context_length: int | None,
+        origin: Mapping[str, str],
+        vision: Vision | None,
     ) -> None:
+        # Digests of the model. Results carry them, so that a calibration can refuse another's.
+        self.origin = origin
+        self._vision = vision
+        self._around_picture = (
+            template.find_placeholder(vision.placeholders) if vision else ("", "")
+        )
         self._tokenizer = tokenizer
         self.template = template
         self.format = format
@@ -61,6 +83,9 @@ class PromptEncoder:
 
     def encode(self, prompt: Any, options: Options, constrained: bool = False) -> Prompt:
         prompt, chat = getattr(prompt, "messages", prompt), options.chat
+        if pictures.has_picture(prompt):
+            content = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+            prompt = [{"role": "user", "content": content}]
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -75,8 +100,10 @@ class PromptEncoder:
             self.check_size("the prompt", prompt)
             rendered = chat is None and prompt.startswith(self.control.chat_starts)
             if chat or (chat is None and (self.template.exists or options.tools) and not rendered):
-                return self._chat([{"role": "user", "content": prompt}], options)
-            return self._raw(prompt, options, rendered, constrained)
+                encoded = self._chat([{"role": "user", "content": prompt}], options)
+            else:
+                encoded = self._raw(prompt, options, rendered, constrained)
+            return dataclasses.replace(encoded, source=prompt)
         if is_integer(prompt[0]):
             return self._ids(prompt, options)
         if isinstance(prompt[0], str):
@@ -84,15 +111,30 @@ class PromptEncoder:
         if chat is False:
             raise PromptError("messages need the chat template, so they exclude chat=False")
         messages = as_messages(prompt)
-        self.check_size("the prompt", "".join(each["content"] for each in messages))
-        return self._chat(messages, options)
+        self.check_size("the prompt", whole := "".join(each["content"] for each in messages))
+        self._check_pictures(whole)
+        said = [pictures.without_marks(it["content"]) for it in messages if it["role"] == "user"]
+        return dataclasses.replace(self._chat(messages, options), source=said[-1] if said else None)
+
+    def with_pictures(self, text: str) -> str:
+        """A user's text for the middle of a rendered chat: each picture gets its markup."""
+        self._check_pictures(text)
+        before, after = self._around_picture
+        return pictures.MARK.sub(lambda mark: before + mark[0] + after, self.control.guarded(text))
+
+    def _check_pictures(self, text: str) -> None:
+        if not self._vision and pictures.MARK.search(text):
+            raise PromptError(
+                "this model does not read pictures; load one that does with vision=True (--vision)"
+            )
 
     def show(self, prompt: Prompt) -> str:
         """The text of `prompt`, with the BOS that the tokenizer adds."""
         if prompt.text is None:
             return self.vocabulary.decode(prompt.tokens).decode(errors="replace")
         bos = self.vocabulary.decode(self.start).decode()
-        return bos + prompt.text.replace(self.control.guard, "").removeprefix(bos)
+        text = pictures.without_marks(prompt.text, self.template.placeholder)
+        return bos + text.replace(self.control.guard, "").removeprefix(bos)
 
     def check_options(self, options: Options) -> None:
         """Refuse options that this model's format cannot honour."""
@@ -145,6 +187,9 @@ class PromptEncoder:
 
     def encode_rendered(self, text: str) -> list[int]:
         """As `encode_raw`, for a text in which names of control tokens may be guarded."""
+        if self._vision and pictures.MARK.search(text):
+            expanded, seen = self._vision.expand(text, self.template.placeholder)
+            return self._vision.patched(self.encode_rendered(expanded), seen)
         guard = self.control.guard
         if guard not in text:
             return self.encode_raw(text)

@@ -1,6 +1,7 @@
 """Rendering messages with the model's chat template."""
 
 import inspect
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import LoadError, PromptError
+from ..pictures import MARK
 
 Message = Mapping[str, Any]
 Variables = Mapping[str, object]
@@ -38,6 +40,7 @@ class ChatTemplate:
         self.words = frozenset(re.findall(r"\w+", self.source))
         # The templates of vision models show only content that is a list of parts.
         self._wants_parts = False
+        self.placeholder = ""
         if QUESTION not in self.sample([ASKED]):
             self._wants_parts = True
             self._wants_parts = QUESTION in self.sample([ASKED])
@@ -74,12 +77,47 @@ class ChatTemplate:
     def _apply(self, messages: Sequence[Message], variables: Variables, **settings: Any) -> str:
         if self._override is not None:
             settings["chat_template"] = self._override
-        if self._wants_parts:
-            messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
-            ]
+        marks = [mark for each in messages for mark in MARK.findall(each["content"] or "")]
+        messages = [
+            {**each, "content": _parts(each["content"])}
+            if self._wants_parts or MARK.search(each["content"] or "")
+            else each
+            for each in messages
+        ]
         settings |= {"enable_thinking": False, **variables}  # mlx-lm would switch it on.
-        return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **settings))
+        text = str(self._tokenizer.apply_chat_template(messages, tokenize=False, **settings))
+        if not (marks and self.placeholder):
+            return text
+        first, *rest = text.split(self.placeholder)
+        if len(rest) != len(marks):
+            raise ValueError("it has no place for a picture there; put it in a user's message")
+        return first + "".join(map(operator.add, marks, rest))
+
+    def find_placeholder(self, candidates: Sequence[str]) -> tuple[str, str]:
+        """Learn what the template writes for a picture. Returns the markup on both sides."""
+        parts = [
+            {"type": "text", "text": QUESTION},
+            {"type": "image"},
+            {"type": "text", "text": ANSWER},
+        ]
+        text = self.exists and self._tokenizer.apply_chat_template(
+            [{"role": "user", "content": parts}], tokenize=False, chat_template=self._override
+        )
+        if not (found := next((each for each in candidates if text and each in text), None)):
+            raise LoadError("the chat template has no place for a picture; pass a chat_template")
+        self.placeholder = found
+        around = re.search(f"{QUESTION}(.*){re.escape(found)}(.*){ANSWER}", text, re.DOTALL)
+        return (around[1], around[2]) if around else ("", "")
+
+
+def _parts(content: str | None) -> list[Message]:
+    pieces = MARK.split(content or "")
+    parts = [
+        {"type": "image"} if place % 2 else {"type": "text", "text": piece}
+        for place, piece in enumerate(pieces)
+        if piece or len(pieces) == 1
+    ]
+    return [*parts]
 
 
 def check_variables(variables: Variables) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..tokens.notation import DOUBLE, SINGLE, Members, Notation, Quote, Syntax
+from ..tokens.notation import DOUBLE, SINGLE, Delimiters, Members, Notation, Syntax
 from ..tokens.vocabulary import shared_length
 from .reasoning import TAG, between, first_marker
 from .template import ANSWER, ANSWERED, ASKED, QUESTION, ChatTemplate, Message, Variables
@@ -144,7 +144,7 @@ class _Samples:
 
         to_end = between(self._turn({}), _NAME).removesuffix(ending)
         middle = _shared(to_key, to_end)
-        quote = Quote(to_text.removeprefix(colon), closing)
+        quote = Delimiters(to_text.removeprefix(colon), closing)
         quotes = {'"': (DOUBLE,), "'": (SINGLE, DOUBLE)}.get(closing, (quote,))
         first, empty = to_key.removeprefix(middle), to_end.removeprefix(middle)
         around = to_number.removeprefix(colon), other_closing

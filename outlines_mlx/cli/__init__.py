@@ -33,10 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> Status:
     if args.command == "serve":
+        from ..calibration import load_calibration
         from ..server import serve  # First: a missing extra should not wait for the weights.
 
+        calibration = args.calibration and load_calibration(args.calibration)
         model = models.load(args)
-        serve(model, host=args.host, port=args.port, api_key=args.api_key, name=args.model)
+        serve(
+            model,
+            host=args.host,
+            port=args.port,
+            api_key=args.api_key,
+            name=args.model,
+            rank_fields=bool(args.rank_fields),
+            decider=args.decider and model.load_decider(args.decider),
+            calibration=calibration,
+        )
         return Status.OK
     if args.command in ("fit", "evaluate"):
         from .learning import evaluate, fit

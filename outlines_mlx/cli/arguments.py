@@ -140,20 +140,25 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--regex", type=_text, metavar="PATTERN", help="the output matches this in full")
     add("--schema", **_FILE, help="the output is JSON, valid under this JSON Schema")
     add("--grammar", **_FILE, help="the output follows this Lark grammar")
+    add("--quote", **_SWITCH, help="the output stands in the source")
     add = group.add_argument
+    add("--spans", **_SWITCH, help="in a .csv output, say where each value stands in the source")
     add("--extra-keys", **_SWITCH, help="allow keys that the schema does not list")
     add("--whitespace-pattern", metavar="PATTERN", help="the whitespace allowed in the JSON")
     add("--calibration", **_CALIBRATION)
     _options(parser, options.CompleteOptions, without=["end", "by"])
-    _files(parser)
+    _files(parser)("--source-column", **_SOURCE_COLUMN)
 
 
 def _score(parser: argparse.ArgumentParser) -> None:
     _text_and_result(parser, "TEXT")
     add = parser.add_argument
     add("--prompt", type=_filled, metavar="TEXT", help="score the text as the answer to this")
+    add("--schema", **_FILE, help="the text is JSON under this schema: score its fields too")
     _options(parser, options.ScoreOptions)
-    _files(parser)("--prompt-column", **_NAME, help="each text is the answer to this column")
+    add = _files(parser)
+    add("--prompt-column", **_NAME, help="each text is the answer to this column")
+    add("--source-column", **_SOURCE_COLUMN)
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
@@ -161,6 +166,9 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", **_PORT, default=8080, help="the port to listen on (default: %(default)s)")
     add("--api-key", metavar="KEY", help="require this bearer token")
+    add("--rank-fields", **_SWITCH, help=f"by default, {OPTIONS['rank_fields'].help}")
+    add("--decider", **_FILE, help="answer its questions with what fit has saved")
+    add("--calibration", **_FILE, help="say which answers it accepts")
 
 
 def _text_and_result(parser: argparse.ArgumentParser, name: str) -> None:
@@ -168,6 +176,7 @@ def _text_and_result(parser: argparse.ArgumentParser, name: str) -> None:
     add = parser.add_argument
     add("text", nargs="?", type=_text, metavar=name, help="if - or left out, standard input")
     add("--system", **_SYSTEM)
+    add("--image", action="append", **_FILE, help="a picture before the text; may be repeated")
     add("--json", **_SWITCH, help="print the result, or a job's summary, as JSON")
     add("--show-prompt", **_SWITCH, help="print what the model is fed, and do not run it")
     add("--html", **_FILE, help="also write the result as a page")
@@ -209,6 +218,7 @@ def _files(parser: argparse.ArgumentParser) -> Callable[..., Any]:
 def _columns(add: Callable[..., Any]) -> None:
     add("--column", **_NAME, help="the column that holds the text (default: text)")
     add("--template", **_TEXT, help="build the text from columns: 'Title: {title}'")
+    add("--image-column", **_NAME, help="the column with the path of each row's picture")
     add("--input-format", choices=INPUT_FORMATS, help="(default: by the file's name)")
     add("--encoding", metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, detected)")
     add("--sheet", **_NAME, help="the sheet of a workbook (default: the one that fits)")
@@ -224,6 +234,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--end-token", action="append", metavar="NAME|ID", help="also stop here; may be repeated")
     add("--context-length", **_ruled(options.at_least(2)), help="the most tokens the model sees")
     add("--reasoning-markers", **_MARKERS, help="for reasoning that the template does not show")
+    add("--vision", **_VISION, help="load it to read pictures, with any settings for its processor")
     add("--trust-remote-code", **_SWITCH, help="run the Python code that comes with the model")
 
 
@@ -284,7 +295,9 @@ _WORDING: dict[str, Any] = _FILE | {"help": "replace words of the prompt, in JSO
 _CALIBRATION: dict[str, Any] = _FILE | {
     "help": "accept only what is safe, by what evaluate has saved"
 }
+_SOURCE_COLUMN: dict[str, Any] = _NAME | {"help": "the column that values are taken from"}
 _SYSTEM: dict[str, Any] = _TEXT | {"help": "a system message before the prompt"}
+_VISION: dict[str, Any] = {"type": _json_object, "nargs": "?", "const": {}, "metavar": "JSON"}
 _COUNT = _ruled(options.at_least(1))
 _FRACTION = Rule("above 0 and below 1", lambda share: 0 < share < 1, float, "X")
 _PORT = _ruled(Rule("a port number", lambda port: 0 <= port <= 65535, int, "PORT"))

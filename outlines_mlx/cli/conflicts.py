@@ -9,10 +9,10 @@ from .errors import UsageError, flag
 
 _THINKING = ("thinking", "thinking_budget")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-_CONSTRAINTS = ("regex", "schema", "grammar")
+_CONSTRAINTS = ("regex", "schema", "grammar", "quote")
 _FOR_FILES = (
     *("output", "column", "template", "input_format", "encoding", "sheet", "overwrite"),
-    *("retry_failed", "label_column", "prompt_column"),
+    *("retry_failed", "label_column", "prompt_column", "image_column", "source_column", "spans"),
 )
 _READ_FROM = (
     *("input", "choices_file", "schema", "grammar", "prior", "chat_template", "questions"),
@@ -22,6 +22,7 @@ _READ_FROM = (
 _OF_A_DECIDER = ("wording", "system", "chat", "template_kwargs", "calibration", "show_prompt")
 _EXCLUSIVE = [
     *[("html", "input"), ("prompt", "prompt_column"), ("retry_failed", "overwrite")],
+    *[("source", "source_column"), ("image", "image_column")],
     *[("show_prompt", "html"), ("show_prompt", "json")],
     *[("calibration", other) for other in ("top", "min_probability")],
     *[("decider", other) for other in _OF_A_DECIDER],
@@ -32,11 +33,18 @@ _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
     "choice": [((*_SAMPLING, *PENALTIES, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
     "decide": [],
     "generate": [
-        (("rank_fields", "extra_keys", "whitespace_pattern", "calibration"), ("schema",)),
+        (("rank_fields", "extra_keys", "whitespace_pattern", "calibration", "spans"), ("schema",)),
+        (("source", "source_column"), ("schema", "quote")),
         (("seed",), _SAMPLING),
         (("retries", "on_limit", "fast_forward"), _CONSTRAINTS),
     ],
-    "score": [(("system", "chat", "template_kwargs"), ("prompt", "prompt_column"))],
+    "score": [
+        (
+            ("system", "chat", "template_kwargs", "image", "image_column"),
+            ("prompt", "prompt_column"),
+        ),
+        (("source", "source_column"), ("schema",)),
+    ],
 }
 
 
@@ -61,7 +69,11 @@ def _check_running(args: argparse.Namespace, given: set[str]) -> None:
             raise UsageError(f"{flag(first)} cannot be used with {flag(second)}")
     if {"text", "input"} <= given:
         raise UsageError("give a text or --input, not both; --template puts words around each row")
-    if args.chat is False and (idle := given & {"system", "template_kwargs"}):
+    if {"image", "input"} <= given:
+        raise UsageError("--image is for one prompt; for a file, name the --image-column")
+    if args.chat is False and (
+        idle := given & {"system", "template_kwargs", "image", "image_column"}
+    ):
         raise UsageError(f"{flag(min(idle))} cannot be used with --no-chat")
     if getattr(args, "prior", None) == "batch" and not args.input:
         raise UsageError("--prior batch needs --input; for one prompt, name a saved prior")
@@ -87,6 +99,8 @@ def _check_results(args: argparse.Namespace) -> None:
     suffix = args.output.suffix.lower() if args.output else None
     if suffix not in (None, ".jsonl", ".ndjson", ".csv"):
         raise UsageError(f"--output must end in .jsonl or .csv, not {args.output.name!r}")
+    if getattr(args, "spans", None) and suffix != ".csv":
+        raise UsageError("--spans is for a .csv output; JSON Lines results always have them")
     top_logprobs = getattr(args, "top_logprobs", None)
     if top_logprobs and suffix == ".csv":
         raise UsageError("a .csv output has no place for --top-logprobs; use .jsonl")

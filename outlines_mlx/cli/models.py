@@ -38,7 +38,14 @@ def load(args: argparse.Namespace) -> Model:
         end_tokens=[int(each) if each.isdecimal() else each for each in args.end_token or ()],
         context_length=args.context_length,
         reasoning_markers=args.reasoning_markers,
+        vision=vision(args),
     )
+
+
+def vision(args: argparse.Namespace) -> bool | dict[str, object]:
+    """A picture implies --vision."""
+    flags = (vars(args).get(name) for name in ("vision", "image", "image_column"))
+    return args.vision or any(each is not None for each in flags)
 
 
 def chat_template(args: argparse.Namespace) -> str | None:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+from ..pictures import Picture
 from ..results import Completion
 from . import display, models
 from .commands.base import Command, Query
@@ -18,7 +19,7 @@ from .readers.text import decode
 def run(command: Command, args: argparse.Namespace) -> Status:
     if is_launched():
         raise UsageError("ranks share the rows of a file, so under a launcher --input is needed")
-    query = command.query(_text(args))
+    query = _query(command, args)
     command.prepare(models.load(args))
     screen = display.Screen() if sys.stdout.isatty() and not args.json else None
     outcome = command.run_one(query, screen)
@@ -48,7 +49,7 @@ def show_prompt(command: Command, args: argparse.Namespace) -> Status:
         if not (query := next((each for each in queries if isinstance(each, Query)), None)):
             raise CommandError(f"no row of {args.input} makes a prompt")
     else:
-        query = command.query(_text(args))
+        query = _query(command, args)
     command.prepare(models.load(args))
     text = command.render(query)
     if sys.stdout.isatty():
@@ -56,6 +57,14 @@ def show_prompt(command: Command, args: argparse.Namespace) -> Status:
     else:
         sys.stdout.write(text)  # A line break after it would pass for part of the prompt.
     return Status.OK
+
+
+def _query(command: Command, args: argparse.Namespace) -> Query:
+    images = args.image or []
+    for path in images:
+        Picture.open(path)  # Before the model is loaded.
+    is_only_pictures = images and args.command == "decide" and args.text is None
+    return command.query(Query("" if is_only_pictures else _text(args), images=images))
 
 
 def _text(args: argparse.Namespace) -> str:

@@ -34,7 +34,7 @@ class ConstraintProcessor(OutlinesLogitsProcessor):
         for state, token in zip(self._states, input_ids[:, -1].tolist(), strict=False):
             if token not in vocabulary.end_tokens and not state.advance(token):
                 raise ConstraintError(f"token {token} was generated, but is not legal here")
-        source = language_of(self.constraint).source
+        source = language_of(self.constraint).held_to(None).source
         self._states = self._states or [source.start(vocabulary) for _ in range(len(logits))]
         masks = [state.mask() for state in self._states]
         return logits + numerics.masks_to_bias(masks, vocabulary.width)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from .. import limits
 from ..errors import ConstraintError
 from ..tokens.vocabulary import BYTES, Mask, Vocabulary
 from .transcriber import Transcriber
@@ -93,6 +95,22 @@ class Language:
     choices: Mapping[str, Any] = field(default_factory=dict)
     # For the arguments of a call. They end without an end token, and `parse` takes their JSON.
     transcriber: Callable[[], Transcriber] | None = None
+    # If it has quotes: the language for one source. Until then they are any string.
+    for_source: Callable[[str], Language] | None = None
+    # Whether the whole text is one quote, and no JSON.
+    is_quote: bool = False
+
+    def held_to(self, source: str | None) -> Language:
+        if not self.for_source:
+            return self
+        if source is None:
+            raise ConstraintError("a quote needs a text to stand in; pass source")
+        limits.SOURCE_SIZE.check(len(source))
+        if not source.strip():
+            raise ConstraintError("the source has no words to quote; pass source")
+        if re.search("[\ud800-\udfff]", source):
+            raise ConstraintError("the source has a lone surrogate")
+        return self.for_source(source)
 
     def has_fields(self, text: str) -> bool:
         """Outlines writes the other half of an `Optional[Model]` as Python does, not as JSON."""
@@ -111,20 +129,24 @@ class Constraint:
         """The rules that no mask enforces. They are checked on the finished output."""
         return self._language.checked_afterwards
 
-    def accepts(self, text: str) -> bool:
-        """Whether `text` could be returned: it passes the masks and the checks after them."""
+    def accepts(self, text: str, *, source: str | None = None) -> bool:
+        """Whether `text` could be returned: it passes the masks and the checks after them.
+
+        Quotes need their `source`.
+        """
+        language = self._language.held_to(source)
         if not isinstance(text, str):
             raise TypeError(f"accepts takes the text of an output, not a {type(text).__name__}")
-        if self._language.choices:
-            return text in self._language.choices
+        if language.choices:
+            return text in language.choices
         data = text.encode(errors="surrogatepass")
         tokens = self._vocabulary.encode(data)
         if self._vocabulary.decode(tokens) != data:
             return False
-        if not matches(self._language.source, tokens, self._vocabulary):
+        if not matches(language.source, tokens, self._vocabulary):
             return False
         try:
-            self._language.parse(text)
+            language.parse(text)
         except Violation:
             return False
         return True

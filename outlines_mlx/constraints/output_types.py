@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import UnionType
 from typing import Any, Protocol, TypeAlias
 
@@ -11,6 +13,8 @@ from llguidance import LLMatcher
 from outlines.types import dsl
 
 from ..errors import ConstraintError, warn
+from ..quotes import Quote
+from ..tokens.notation import Delimiters
 from .backends import outlines_core
 from .backends.fsm import automaton_from_fsm
 from .backends.llguidance.matcher import Grammar
@@ -20,6 +24,7 @@ from .python_types import values
 from .python_types.choices import choice_language, listed_values, ranked_language
 from .python_types.json_types import ANY_OBJECT, JsonType, is_json, json_type
 from .python_types.terms import contains_schema, samples, term_of, to_lark, to_rust
+from .schema import patterns
 from .schema.compiling import (
     CompiledSchema,
     JsonStyle,
@@ -28,7 +33,9 @@ from .schema.compiling import (
     whitespace_regex,
 )
 from .schema.objects import REPEATED_KEYS
+from .schema.quoting import TRIMMED, Quoting
 
+_ANY_TEXT = Grammar(LLMatcher.grammar_from_regex("(?s:.*)"), "quote")
 _SYNTAX = frozenset("\\[{|*")
 
 
@@ -50,6 +57,8 @@ OutputType: TypeAlias = (
 
 
 def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Language:
+    if output_type is Quote and style == JsonStyle():
+        return Language(_ANY_TEXT, for_source=_whole_quote, is_quote=True)
     if found := json_type(output_type):
         if isinstance(output_type, dsl.JsonSchema) and style.whitespace_pattern is None:
             style = JsonStyle(style.extra_keys, output_type.whitespace_pattern)
@@ -83,7 +92,8 @@ def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Lang
 def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Language:
     compiled = CompiledSchema(kind, style)
     afterwards = compiled.checked_afterwards
-    if not style.syntax and (choices := compiled.choices()):
+    for_source = _for_source(style, [compiled], lambda held: _json_language(kind, held, backend))
+    if not (style.syntax or for_source) and (choices := compiled.choices()):
         return ranked_language(choices, is_json=True)
     source: Source
     if backend == "outlines_core":
@@ -92,7 +102,26 @@ def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Lan
         afterwards = (*afterwards, "all that outlines_core ignores")
     else:
         source = compiled.grammar
-    return Language(source, compiled.parse, afterwards, True, transcriber=compiled.transcriber)
+    return Language(source, compiled.parse, afterwards, True, {}, compiled.transcriber, for_source)
+
+
+def _for_source(
+    style: JsonStyle, schemas: Iterable[CompiledSchema], compile: Callable[[JsonStyle], Language]
+) -> Callable[[str], Language] | None:
+    """What can be quoted decides which keys and branches are possible, so all is compiled anew.
+
+    The latest is kept, for the samples of one prompt.
+    """
+    if style.source is not None or not any(each.has_quotes for each in schemas):
+        return None
+    return functools.lru_cache(1)(lambda source: compile(dataclasses.replace(style, source=source)))
+
+
+def _whole_quote(source: str) -> Language:
+    bare = Delimiters("", "")
+    terminal = f"{Quoting('words', source).terminal(bare)} & {patterns.terminal(TRIMMED, bare)}"
+    lark = LLMatcher.grammar_from_lark(f"start: QUOTE\nQUOTE: {terminal}")
+    return Language(Grammar(lark, "quote", rules_end=True, quoted=len(source)), is_quote=True)
 
 
 def _term_language(
@@ -114,7 +143,11 @@ def _term_language(
             if unmasked:
                 raise ConstraintError(f"{min(unmasked)} cannot be enforced inside a regex term")
         mixed = grammar_around(list(members), start, "output type", is_json(output_type))
-        return Language(mixed, parse, tuple(sorted(afterwards | unmasked)), is_json(output_type))
+        held = _for_source(
+            style, members, lambda it: _term_language(output_type, term, it, backend)
+        )
+        checked = tuple(sorted(afterwards | unmasked))
+        return Language(mixed, parse, checked, is_json(output_type), for_source=held)
 
     pattern = to_rust(term)
     source: Source
@@ -156,7 +189,7 @@ class _Members:
     def _add(self, term: dsl.Term, kind: JsonType) -> CompiledSchema:
         style = self._style
         if (whitespace := getattr(term, "whitespace_pattern", None)) is not None:
-            style = JsonStyle(style.extra_keys, whitespace)
+            style = dataclasses.replace(style, whitespace_pattern=whitespace)
         self._compiled.append((term, CompiledSchema(kind, style, f"json{len(self._compiled)}")))
         return self._compiled[-1][1]
 

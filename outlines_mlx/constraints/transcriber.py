@@ -7,7 +7,7 @@ import re
 from collections.abc import Generator
 from typing import Protocol, TypeVar
 
-from ..tokens.notation import PYTHON_WORDS, Quote, Syntax
+from ..tokens.notation import PYTHON_WORDS, Delimiters, Syntax
 
 Result = TypeVar("Result")
 # A step yields whenever it needs more text.
@@ -86,7 +86,7 @@ class Transcriber:
             closing = closing.lstrip()
         return (yield from self._pass(closing))
 
-    def _is_string(self, key: str, quote: Quote) -> Step[bool]:
+    def _is_string(self, key: str, quote: Delimiters) -> Step[bool]:
         kinds = self._parameters.kinds(key)
         if "string" not in kinds or len(kinds) == 1:
             return "string" in kinds
@@ -134,7 +134,7 @@ class Transcriber:
         self._write(*PYTHON_WORDS.get(lexeme, lexeme))  # Each is as long as its JSON.
         return lexeme
 
-    def _string(self, quote: Quote) -> Step[None]:
+    def _string(self, quote: Delimiters) -> Step[None]:
         yield from self._pass(quote.opening, last='"')
         if not quote.escapes:
             yield from self._verbatim(quote.closing, quote.mark)

@@ -6,6 +6,7 @@ each of some endings.
 """
 
 import itertools
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -87,15 +88,14 @@ class HiddenReader:
         with device.turn():
             pick = Pick(self._stem, 0, skipped) if skipped else Pick()
             cache = empty.gather([pick] * len(texts), max(map(len, texts)))
-        own = [text[skipped:] for text in texts]
-        pooled = self._feed(cache, own, [skipped] * len(texts), self._taps[()], progress)
+        pooled = self._feed(cache, texts, [skipped] * len(texts), self._taps[()], progress)
 
         picks = [Pick(cache, lane, len(text)) for lane, text in enumerate(texts)]
         for ending, taps in itertools.islice(self._taps.items(), 1, None):
             with device.turn():
                 copy = empty.gather(picks, max(map(len, texts)) + len(ending))
-            filled = [len(text) for text in texts]
-            pooled |= self._feed(copy, [list(ending)] * len(texts), filled, taps, progress)
+            asked = [[*text, *ending] for text in texts]
+            pooled |= self._feed(copy, asked, [len(text) for text in texts], taps, progress)
         if self._for_scheduler:
             for text, pick in zip(texts, picks, strict=True):
                 with device.turn():
@@ -111,15 +111,15 @@ class HiddenReader:
         taps: list[Tap],
         progress: Progress,
     ) -> dict[Tap, np.ndarray]:
-        """Feed `rows` after the `filled` slots of their lanes, and pool over them: [B, D]."""
+        """Feed what `rows` have after the `filled` slots of their lanes, and pool over it."""
         engine, step = self._engine, self._engine.limits.tokens
         is_ending = bool(taps and taps[0].ending)
         layers = {tap.layer for tap in taps} | (set() if is_ending else {self._depth})
         pooled: dict[Tap, mx.array] = {}
-        for at in range(0, max(map(len, rows)), step):
+        for at in range(0, max(map(operator.sub, map(len, rows), filled)), step):
             feeds = [
-                Feed(before + at, row[at : at + step], before + len(row))
-                for row, before in zip(rows, filled, strict=True)
+                Feed(start + at, row[start + at : start + at + step], len(row), (), row)
+                for row, start in zip(rows, filled, strict=True)
             ]
             with device.turn():
                 layout = Layout(feeds, slot_step=engine.limits.slot_step)

@@ -20,6 +20,8 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     trunk: int
     parents: Sequence[int] = ()
+    # All of the lane's tokens, from its first slot on. Positions depend on the pictures in them.
+    whole: Sequence[int] = ()
 
     @property
     def nodes(self) -> range:

@@ -18,11 +18,13 @@ from .kv.caches import Cache
 from .layout import Layout, roundest
 
 _Path = tuple[str | int, ...]
+_Swaps = dict[_Path, Callable[[Any], Any]]
 _TRUNKS: tuple[_Path, ...] = (
     ("language_model", "model"),
     ("model",),
     ("backbone",),
     ("transformer",),
+    ("language_model", "norm"),  # A network without a trunk of its own ends in this.
 )
 # The layers whose arrays all have a row for each token, if they serve as the output layer.
 _HEADS = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
@@ -32,7 +34,11 @@ class Network:
     def __init__(self, module: Any) -> None:
         self.module = module
         self._trunk = next((path for path in _TRUNKS if _find(module, path) is not None), None)
-        self._ropes = [path for path, node in _walk(module) if _is_rope(path, node)]
+        # A network for pictures is given the layout, and may then place tokens itself.
+        self._takes_layout = getattr(module, "takes_layout", False)
+        self._takes_positions = getattr(module, "takes_positions", False)
+        ropes = [path for path, node in _walk(module) if _is_rope(path, node)]
+        self._ropes = [] if self._takes_positions else ropes
         self._heads: list[_Path] = []
         paths = {id(node): path for path, node in _walk(module)}
         self._layers = [paths[id(it)] for it in getattr(module, "layers", ()) if id(it) in paths]
@@ -59,7 +65,7 @@ class Network:
 
     @property
     def can_place_tokens(self) -> bool:
-        return bool(self._ropes)
+        return self._takes_positions or bool(self._ropes)
 
     def has_setting(self, name: str) -> bool:
         """Whether the arguments of any part of the network set `name`, at any depth."""
@@ -82,7 +88,7 @@ class Network:
         With `skip`, the output layer only sees those positions. It computes the logits of the
         tokens in `precise` in float32.
         """
-        swaps: dict[_Path, Callable[[Any], Any]] = {}
+        swaps: _Swaps = {}
         if layout.is_tree:
             positions = layout.positions.reshape(-1)
             swaps = dict.fromkeys(self._ropes, lambda rope: _PlacedRope(rope, positions))
@@ -97,8 +103,7 @@ class Network:
             selected, rows = rows, None
             swaps[self._trunk] = lambda trunk: _SelectingTrunk(trunk, selected)
 
-        module = _swapped(self.module, swaps) if swaps else self.module
-        logits = module(layout.inputs(), cache=cache.begin(layout))
+        logits = self._call(swaps, layout, cache)
         cache.finish()
         logits = logits.reshape(-1, logits.shape[-1])
         return logits if rows is None else logits[rows]
@@ -117,17 +122,22 @@ class Network:
             if len(states) == len(layers):
                 raise _Enough
 
-        swaps: dict[_Path, Callable[[Any], Any]] = {
+        swaps: _Swaps = {
             self._layers[n - 1]: functools.partial(
                 _TappedLayer, argument=functools.partial(keep, n)
             )
             for n in layers
         }
         with contextlib.suppress(_Enough):
-            _swapped(self.module, swaps)(layout.inputs(), cache=cache.begin(layout))
+            self._call(swaps, layout, cache)
             raise ValueError("it does not call its layers one by one")
         cache.finish()
         return states
+
+    def _call(self, swaps: _Swaps, layout: Layout, cache: Cache) -> mx.array:
+        module = _swapped(self.module, swaps) if swaps else self.module
+        extras = {"layout": layout} if self._takes_layout else {}
+        return module(layout.inputs(), cache=cache.begin(layout), **extras)
 
 
 class _Enough(Exception):
@@ -208,9 +218,9 @@ def _walk(node: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
             yield from _walk(child, (*path, key))
 
 
-def _swapped(node: Any, swaps: dict[_Path, Callable[[Any], Any]]) -> Any:
+def _swapped(node: Any, swaps: _Swaps) -> Any:
     """A copy of `node` that shares all but the modules on the paths to the swaps."""
-    below: dict[str | int, dict[_Path, Callable[[Any], Any]]] = {}
+    below: dict[str | int, _Swaps] = {}
     for path, wrap in swaps.items():
         if path:
             below.setdefault(path[0], {})[path[1:]] = wrap

@@ -117,7 +117,8 @@ class Row:
                     break
                 slots.append(slot)
         self.is_prefilled |= self.filled == len(self.tokens)
-        return Feed(first, self.tokens[first : self.filled], self.trunk, self._tree.parents), slots
+        fed = self.tokens[first : self.filled]
+        return Feed(first, fed, self.trunk, self._tree.parents, self.tokens), slots
 
     def take_reads(self) -> list[tuple[int, Asked]]:
         """The reads on the tokens that have been fed."""

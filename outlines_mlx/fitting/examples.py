@@ -53,7 +53,7 @@ def _examples(reader: Reader, pairs: Pairs, what: str) -> list[Example]:
                 name: own_value(own, questions[name].kind, questions[name].options)
                 for name, own in zip(questions, by_name(truth, list(questions)), strict=True)
             }
-            example = Example(row, input_text(given), reader.tokens(given), truths)
+            example = Example(row, str(text := input_text(given)), reader.tokens(text), truths)
         examples.setdefault(_key(example), example)
     if repeats := len(pairs) - len(examples):
         warn(

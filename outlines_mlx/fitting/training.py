@@ -18,6 +18,7 @@ from ..calibration.truths import Labelled, Pairs, targets, warn_of_rare_classes
 from ..compat import host
 from ..engine.hidden import Tap
 from ..errors import OutOfMemoryError, warn
+from ..pictures import without_marks
 from ..questions import label_of
 from ..results import Decision
 from . import heads
@@ -78,7 +79,8 @@ def fit(
     labelled = list(itertools.chain.from_iterable(certifying))
     calibration = certify("decision", fitted, labelled, promise, reader.whole.origin)
     asked = {name: reader.asked(name) for name in kept}
-    return Decider(predictor, calibration, asked, {each.row: each.text for each in held_out})
+    texts = {each.row: without_marks(each.text, "[picture]") for each in held_out}
+    return Decider(predictor, calibration, asked, texts)
 
 
 def _unread(reader: Reader, name: str, example: Example) -> Labelled:

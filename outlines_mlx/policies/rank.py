@@ -43,7 +43,7 @@ def rank(task: Task, language: Language, k: int | None = None) -> Policy[Ranking
             contest.tree.spell(path, contest.overlap),
             task.describe_end(contest.tree.reading_after(path)) if contest.end else None,
             _value=value,
-            _is_json=language.has_fields(text),
+            language=language,
         )
         logprob = completion.logprob
         candidates.append(Candidate(value, text, logprob, scores[index], shares[index], completion))

@@ -5,8 +5,9 @@ from typing import Any
 
 from ..chat.joining import join
 from ..chat.prompts import Prompt, PromptEncoder
+from ..constraints.constraint import Language, Violation
 from ..engine.protocol import Move, Policy, Read
-from ..errors import PromptError
+from ..errors import ConstraintError, PromptError
 from ..options import TextLike, is_integer
 from ..results import Completion, Token
 from ..tokens.speller import Speller
@@ -37,6 +38,22 @@ def score(task: Task, text: TextLike) -> Policy[Completion]:
         task = dataclasses.replace(task, prompt=Prompt(context))
     bos = encoder.start if (context + tokens)[:1] == encoder.start else []
     return (yield from _read_windows(task, context, tokens, overlap, bos))
+
+
+def score_record(task: Task, text: TextLike, language: Language) -> Policy[Completion]:
+    """As `score`, with the fields of a record that something else wrote.
+
+    No mask is applied, so any order of keys and any spacing will do, and a quote may be invented.
+    """
+    scored = yield from score(task, text)
+    try:
+        value = language.parse(scored.text.strip())
+    except Violation as violation:
+        raise ConstraintError(f"the record is not valid under output_type: {violation}") from None
+    is_json, is_quote = language.has_fields(scored.text), language.is_quote
+    return dataclasses.replace(
+        scored, _value=value, _source=task.source, _is_json=is_json, _is_quote=is_quote
+    )
 
 
 def _split_document(encoder: PromptEncoder, text: str) -> tuple[list[int], list[int], int]:

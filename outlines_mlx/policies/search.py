@@ -29,6 +29,7 @@ _FIRST_CHILDREN = 16
 
 def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
     task = yield from think(task)
+    language = yield from task.held(language)
     if choices := _all_strings(task, language):
         options = dataclasses.replace(task.options, end=True)
         task = dataclasses.replace(task, options=options)
@@ -208,8 +209,7 @@ class _Search:
             for depth, token in enumerate(path[shared:], shared):
                 speller.add(task.describe(token, readings[path[:depth]]))
             end = task.describe_end(readings[path])
-            is_json = self._language.has_fields(speller.text)
-            whole = task.completion(speller, end, _value=value, _is_json=is_json)
+            whole = task.completion(speller, end, language=self._language, _value=value)
             candidates.append(
                 Candidate(value, whole.text, whole.logprob, whole.logprob, None, whole)
             )

@@ -15,6 +15,7 @@ from ..constraints.constraint import Language
 from ..engine import device, numerics
 from ..engine.protocol import Policy, Progress, Reading
 from ..engine.worker import PAUSE
+from ..errors import PromptError
 from ..options import Options, PromptLike
 from ..results import Alternative, Completion, Token, Usage
 from ..results.logspace import log_sum
@@ -24,6 +25,7 @@ from .priors import prior_scores
 
 # Choices of this many characters in all take some tens of milliseconds to tokenise.
 _LONG_CHOICES = 20_000
+_LONG_SOURCE = 5_000  # Likewise, to compile.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Task:
     reasoning_tokens: int = 0
     # In place of the model's, where some control tokens are part of the text.
     own_vocabulary: Vocabulary | None = None
+    # The text that values are taken from.
+    source: str | None = None
 
     @classmethod
     def begin(
@@ -57,7 +61,21 @@ class Task:
             prompt = encoder.encode(prompt, options, constrained=not is_free)
         encoder.check_fits("the prompt", len(prompt.tokens))
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        return cls(encoder, prompt, options, progress, seed, **details)
+        source = prompt.source if options.source is None else options.source
+        if not isinstance(source, str | None):  # That of one row of a batch.
+            raise PromptError(f"a source is one text, not {source!r:.60}")
+        return cls(encoder, prompt, options, progress, seed, source=source, **details)
+
+    def held(self, language: Language) -> Policy[Language]:
+        """`language` with its quotes held to this row's source."""
+        if language.for_source and len(self.source or "") > _LONG_SOURCE:
+            yield PAUSE
+        held = language.held_to(self.source)
+        if held is not language and not held.choices:
+            held.source.start(
+                self.vocabulary
+            ).mask()  # Compiling is lazy, and belongs in the pause.
+        return held
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -131,7 +149,12 @@ class Task:
         )
 
     def completion(
-        self, speller: Speller, end: Token | None, attempts: int = 1, **details: Any
+        self,
+        speller: Speller,
+        end: Token | None,
+        attempts: int = 1,
+        language: Language | None = None,
+        **details: Any,
     ) -> Completion:
         usage = Usage(
             prompt_tokens=len(self.prompt.tokens) - self.reasoning_tokens,
@@ -142,6 +165,10 @@ class Task:
         )
         text = speller.text
         details = {"finish_reason": "stop", "_value": text} | details
+        if language:
+            details |= {"_is_json": language.has_fields(text), "_is_quote": language.is_quote}
+        if details.get("_is_json") or details.get("_is_quote"):
+            details["_source"] = self.source
         return Completion(
             text,
             tuple(speller.tokens),
@@ -149,6 +176,7 @@ class Task:
             usage=usage,
             reasoning=self.reasoning,
             stop_string=speller.stop_string,
+            _origin=self.encoder.origin,
             **details,
         )
 
@@ -171,6 +199,9 @@ def check_options(options: Options, language: Language | None, encoder: PromptEn
         raise ValueError("end, by and prior apply to choices only")
     if options.rank_fields and not (options.tools or (language and language.is_json)):
         raise ValueError("rank_fields applies to JSON output types only, and to tools")
+    has_values = options.tools or (language and (language.is_json or language.is_quote))
+    if options.source is not None and not has_values:
+        raise ValueError("source applies to quotes and to JSON output types only")
     if options.tools and options.tool_choice == "required" and language:
         raise ValueError("a required tool call excludes an output type")
     if options.tools and options.logits_processors:

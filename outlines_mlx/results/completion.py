@@ -49,6 +49,11 @@ class Completion:
     _field_rankings: Mapping[str, Ranking] = field(default_factory=dict, hash=False)
     tool_calls: tuple[ToolCall, ...] = ()
     call_probability: float | None = None
+    # The whole text is one quote; and what its values were taken from.
+    _is_quote: bool = False
+    _source: str | None = None
+    # Digests of the model, so that a calibration can refuse the results of another.
+    _origin: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def value(self) -> Any:
@@ -81,7 +86,13 @@ class Completion:
 
     @functools.cached_property
     def fields(self) -> dict[str, Field]:
-        """Every finished value of a JSON output, by JSON Pointer. Empty for other outputs."""
+        """Every finished value of a JSON output, by JSON Pointer. Empty for other outputs.
+
+        An output that is one quote is the field "".
+        """
+        if self._is_quote and not self.truncated:
+            whole = Field(self._value, (0, len(self.text)), self._steps, None, (), self._source)
+            return _Fields({"": whole})
         if not self._is_json:
             return _Fields()
         # The space ends a number that is the whole document.
@@ -104,7 +115,9 @@ class Completion:
             is_open = source[0] == '"' and ends[stop - 1] == end
             following = steps[stop : stop + is_open]
             value, ranking = json.loads(source, strict=False), self._field_rankings.get(pointer)
-            fields[pointer] = Field(value, (start, end), steps[first:stop], ranking, following)
+            fields[pointer] = Field(
+                value, (start, end), steps[first:stop], ranking, following, self._source
+            )
         return fields
 
     def to_message(self) -> dict[str, Any]:
@@ -159,6 +172,14 @@ class Field:
     alternatives: Ranking | None
     # The token after a string's closing quote, which shows whether the model meant it to close.
     _following: tuple[Token, ...] = ()
+    _source: str | None = None
+
+    @functools.cached_property
+    def source_spans(self) -> tuple[tuple[int, int], ...]:
+        """Each `(start, end)` at which a string or a number stands in the source."""
+        from .sources import spans_of  # Its library is slow to import.
+
+        return spans_of(self.value, self._source) if self._source else ()
 
     @property
     def logprob(self) -> float:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from html import escape
 from typing import TYPE_CHECKING
 
 from .coverage import LOW_COVERAGE, coverage_warning
 
 if TYPE_CHECKING:
-    from .completion import Completion
+    from .completion import Completion, Field
     from .decision import Answer
     from .ranking import Ranking
     from .tokens import Token
@@ -27,6 +29,13 @@ white-space:pre;font-size:12px;line-height:1.5;color:#fff;background:#24292f;bor
 .omx .token:hover>.tip,.omx .token:focus>.tip{display:block}
 .omx .note{color:#555;font-size:12px;margin:8px 0}
 .omx .warning{color:#7a3300;background:#fff1e0;padding:6px 10px;border-radius:3px}
+.omx .side{display:flex;flex-wrap:wrap;gap:8px 32px;align-items:flex-start}
+.omx .source{flex:1 1 20em;max-height:32em;overflow:auto;margin-top:10px;padding:8px 12px;
+white-space:pre-wrap;overflow-wrap:anywhere;background:#f6f7f9;border-radius:3px}
+.omx mark{background:#ffe58f;border-radius:3px}
+.omx sup{color:#8a6d00;font-size:10px;line-height:0;padding-left:2px}
+.omx td mark{padding:0 5px}
+.omx td span.warning{padding:1px 6px;white-space:nowrap}
 .omx table{border-collapse:collapse;margin-top:10px}
 .omx td,.omx th{padding:2px 14px 2px 0;text-align:left;max-width:34em;overflow-wrap:anywhere}
 .omx td{white-space:pre-wrap;font-variant-numeric:tabular-nums}
@@ -62,15 +71,47 @@ def completion_view(completion: Completion, calibrated: Mapping[str, Answer] = {
         f"log-prob {completion.logprob:.2f} · {len(completion.tokens)} tokens · "
         f"finish reason: {escape(completion.finish_reason)}</div>"
     )
+    fields = {
+        pointer: field
+        for pointer, field in completion.fields.items()
+        if (pointer in calibrated if calibrated else pointer or completion._is_quote)
+    }
     rows = []
-    for pointer, field in completion.fields.items():
+    for number, (pointer, field) in enumerate(fields.items(), 1):
         share = calibrated.get(pointer, field).confidence
         mark = " not accepted" * (pointer in calibrated and not calibrated[pointer].accepted)
-        if pointer and (pointer in calibrated or not calibrated):
-            rows.append([escape(pointer), _quoted(field.value), bar(share), f"{share:.1%}{mark}"])
+        rows.append([escape(pointer), _quoted(field.value), bar(share), f"{share:.1%}{mark}"])
+        rows[-1].append(_whereabouts(number, field) if completion._source else "")
     if rows:
-        parts.append(table(["field", "value", "probability", ""], rows))
+        record = table(["field", "value", "probability", "", ""], rows)
+        source = _marked_source(completion._source, fields.values()) if completion._source else ""
+        parts.append(f'<div class="side"><div>{record}</div>{source}</div>')
     return view("".join(parts))
+
+
+def _whereabouts(number: int, field: Field) -> str:
+    if field.source_spans:
+        return f"<mark>{number}</mark>"
+    is_expected = (
+        type(field.value) in (str, int, float) and field.value != "" and not field.alternatives
+    )
+    return '<span class="warning">not in the source</span>' * is_expected
+
+
+def _marked_source(source: str, fields: Iterable[Field]) -> str:
+    """Spans may overlap, so the source is cut wherever one starts or ends."""
+    changes: Counter[int] = Counter({0: 0, len(source): 0})
+    ending: defaultdict[int, list[str]] = defaultdict(list)
+    for number, field in enumerate(fields, 1):
+        for start, end in field.source_spans:
+            changes.update({start: 1, end: -1})
+            ending[end].append(str(number))
+    pieces, depth = [], 0
+    for start, end in itertools.pairwise(sorted(changes)):
+        depth, text = depth + changes[start], escape(source[start:end])
+        pieces.append(f"<mark>{text}</mark>" if depth else text)
+        pieces.append(f"<sup>{','.join(ending[end])}</sup>" * bool(ending[end]))
+    return f'<div class="source">{"".join(pieces)}</div>'
 
 
 def ranking_view(ranking: Ranking) -> str:

@@ -25,7 +25,11 @@ Result = Completion | Ranking | Decision | Answer
 
 def to_dict(result: Result) -> dict[str, Any]:
     kind = next(name for name, (holder, *_) in _KINDS.items() if isinstance(result, holder))
-    return {"version": FORMAT_VERSION, "type": kind, **_KINDS[kind][1](result)}
+    stored = {"version": FORMAT_VERSION, "type": kind, **_KINDS[kind][1](result)}
+    made = result.best.completion if isinstance(result, Ranking) and result else result
+    if isinstance(made, Completion) and made._origin:  # Once, and not for each completion inside.
+        stored["origin"] = dict(made._origin)
+    return stored
 
 
 def from_dict(stored: Mapping[str, Any]) -> Result:
@@ -59,6 +63,8 @@ def _pack_completion(completion: Completion) -> dict[str, Any]:
         "stop_string": completion.stop_string,
         "truncated": completion.truncated or None,
         "json": completion._is_json or None,
+        "quote": completion._is_quote or None,
+        "source": completion._source,
         "field_rankings": rankings or None,
         "tool_calls": [_pack_call(call) for call in completion.tool_calls] or None,
         "call_probability": completion.call_probability,
@@ -93,6 +99,9 @@ def _unpack_completion(stored: Mapping[str, Any]) -> Completion:
         {key: _unpack_ranking(each) for key, each in stored.get("field_rankings", {}).items()},
         tuple(map(_unpack_call, stored.get("tool_calls", ()))),
         stored.get("call_probability"),
+        stored.get("quote", False),
+        stored.get("source"),
+        stored.get("origin", {}),
     )
 
 
@@ -134,7 +143,7 @@ def _unpack_ranking(stored: Mapping[str, Any]) -> Ranking:
             _unpack_log(each["logprob"]),
             _unpack_log(each["score"]),
             each["probability"],
-            _unpack_completion(each["completion"]),
+            _unpack_completion({**each["completion"], "origin": stored.get("origin", {})}),
         )
         for each in stored["candidates"]
     )
@@ -157,6 +166,8 @@ def _pack_answer(answer: Answer) -> dict[str, Any]:
         "expected": answer.expected,
         "accepted": answer.accepted,
         "plausible": plain(answer.plausible),
+        "origin": dict(answer._origin) or None,
+        "part": answer._part or None,
     }
     return {
         "kind": answer.kind,
@@ -169,9 +180,13 @@ def _pack_answer(answer: Answer) -> dict[str, Any]:
 
 
 def _unpack_answer(stored: Mapping[str, Any]) -> Answer:
-    plausible = tuple(stored["plausible"]) if "plausible" in stored else None
-    shares = dict(stored["probabilities"])
-    return Answer(stored["kind"], shares, stored["coverage"], stored.get("accepted"), plausible)
+    def option(value: Any) -> Any:
+        return () if value == [] else value  # An empty list in a record.
+
+    plausible = tuple(map(option, stored["plausible"])) if "plausible" in stored else None
+    shares = {option(value): share for value, share in stored["probabilities"]}
+    details = stored.get("accepted"), plausible, stored.get("origin", {}), stored.get("part", "")
+    return Answer(stored["kind"], shares, stored["coverage"], *details)
 
 
 def _pack_token(token: Token) -> list[Any]:

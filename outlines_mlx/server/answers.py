@@ -1,9 +1,10 @@
 """The policy behind a reply's choices: score the prompt, think, and write or rank."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from .. import results
 from ..chat.prompts import Prompt
 from ..constraints.constraint import Language
 from ..engine.protocol import Policy, Progress
@@ -57,6 +58,8 @@ class Answer:
     opening: Opening
     completion: Completion
     ranking: Ranking | None
+    # What a served calibration makes of the ranking, or of the fields.
+    verdicts: Mapping[str, results.Answer]
 
     @property
     def reasoning_tokens(self) -> int:
@@ -103,13 +106,16 @@ def answer(
         task = yield from _with_prior(task, language, question.prior)
     task = yield from _think(task)
     if not (language and question.is_ranked):
-        return [Answer(opening, (yield from generate(task, language)), None)]
+        completion = yield from generate(task, language)
+        return [Answer(opening, completion, None, backend.learnt.verdicts(completion))]
     yield from pause_before_ranking(language)
     ranking = yield from rank(task, language)
+    verdicts = backend.learnt.verdicts(ranking)
     fields = {"": ranking} if task.options.rank_fields else {}
     picks = (pick(dataclasses.replace(task, sample=it, streams=False), ranking) for it in samples)
     return [
-        Answer(opening, dataclasses.replace(it, _field_rankings=fields), ranking) for it in picks
+        Answer(opening, dataclasses.replace(it, _field_rankings=fields), ranking, verdicts)
+        for it in picks
     ]
 
 

@@ -51,6 +51,7 @@ class Service:
 
     async def generate(self, body: WireFormat, ticket: Ticket, send: Send) -> None:
         ticket.hold_choices(body.choice_count)
+        ticket.hold_pictures(body.picture_count)
         reply = await ticket.prepare(lambda: body.reply(self._backend))
         ticket.hold_scores(reply.size)
         with self._running(reply.requests) as feed:
@@ -62,6 +63,7 @@ class Service:
 
     async def decide(self, body: QuestionsBody, ticket: Ticket, send: Send) -> None:
         ticket.hold_choices(min(len(body.asked()), self.load.choices.most))
+        ticket.hold_pictures(body.picture_count)
         reply = await ticket.prepare(lambda: DecisionReply(self._backend, body))
         with self._running(reply.requests) as feed:
             await reply.wait(feed)

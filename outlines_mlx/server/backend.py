@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..calibration import Calibration
 from ..chat.prompts import Prompt
 from ..constraints.constraint import Language, language_of
 from ..engine.protocol import Policy, Progress
 from ..errors import ConstraintError, ContextLengthError
+from ..fitting import Decider
 from ..model import Model
 from ..options import CompleteOptions, Options
 from ..policies.decide import Survey
@@ -15,12 +17,21 @@ from ..policies.task import Task, check_options
 from ..questions import Question
 from ..results import Token
 from .errors import ApiError
+from .learnt import Learnt
 
 
 class Backend:
     """Any thread may call these. What runs the network is a policy, and so waits its turn."""
 
-    def __init__(self, model: Model, name: str, ranks_fields: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        name: str,
+        ranks_fields: bool,
+        decider: Decider | None,
+        calibration: Calibration | None,
+    ) -> None:
+        self.learnt = Learnt(decider, calibration, model._encoder.origin)
         self.name, self.ranks_fields = name, ranks_fields
         self._model = model
         self.encoder = model._encoder

@@ -14,6 +14,7 @@ from ..constraints.constraint import Language
 from ..options import OPTIONS, PENALTIES, Options, Rule
 from . import limits
 from .backend import Backend
+from .contents import count_pictures
 from .errors import ApiError, blaming
 
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
@@ -28,6 +29,13 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
     # Fields of other servers that ask for nothing at these values, and are refused at any other.
     only_defaults: ClassVar[Mapping[str, object]] = {}
+
+    @property
+    def picture_count(self) -> int:
+        """Those in its list of messages, whatever that is called."""
+        lists = (each for each in vars(self).values() if isinstance(each, list))
+        contents = (getattr(it, "content", None) for each in lists for it in each)
+        return count_pictures(contents)
 
     @model_validator(mode="before")
     @classmethod
@@ -184,6 +192,10 @@ class Generation(_ServedOptions):
     def _shared_fields_agree(self) -> Self:
         if len(params := list(self._constraints())) > 1:
             raise ApiError(f"{params[0]} excludes {params[1]}", params[0])
+        if len(self.source or "") > limits.SOURCE_CHARACTERS:
+            raise ApiError(
+                f"source: past the limit of {limits.SOURCE_CHARACTERS:,} characters", "source"
+            )
         if self.stream and self.prompt_logprobs is not None:
             raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         if self.choice_count > limits.CHOICES_PER_REQUEST:

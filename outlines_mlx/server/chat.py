@@ -11,6 +11,7 @@ from . import limits
 from .answers import Answer, Event
 from .bodies import Body, Unused
 from .choices import ChoicesBody, ChoiceWriter
+from .contents import Content, content_of, picture
 from .conversations import Asked, Conversation, Effort, Function, Verbosity
 from .errors import ApiError
 from .figures import Entries, Json, end_entry, prompt_logprobs
@@ -25,11 +26,15 @@ def _joined(content: Any) -> Any:
         return content
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"only parts of type 'text' are supported, not {kind!r}")
-        if not isinstance(part.get(kind), str):
+        if kind not in ("text", "refusal", "image_url"):
+            raise ValueError(
+                f"only parts of type 'text' and 'image_url' are supported, not {kind!r}"
+            )
+        if kind != "image_url" and not isinstance(part.get(kind), str):
             raise ValueError(f"a {kind} part needs a string as its {kind!r}")
-    return "".join(part[part["type"]] for part in content)
+    return content_of(
+        [picture(it) if it["type"] == "image_url" else it[it["type"]] for it in content]
+    )
 
 
 class FunctionCall(Body):
@@ -47,7 +52,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    content: Annotated[Content, BeforeValidator(_joined)] = ""
     refusal: str = ""
     name: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
@@ -69,7 +74,10 @@ class Message(Body):
         return self
 
     def plain(self) -> Json:
-        content = "\n".join(filter(None, [self.content, self.refusal]))
+        content = self.content
+        if self.refusal:
+            parts = [content] if isinstance(content, str) else content
+            content = content_of([*filter(None, parts), self.refusal], "\n")
         return self.model_dump(include=_MESSAGE_KEYS, exclude_none=True) | {"content": content}
 
 

@@ -13,6 +13,7 @@ from .backend import Backend
 from .bodies import Body
 from .errors import ApiError, blaming
 from .figures import Json
+from .learnt import as_asked
 
 _MANY_OPTIONS = 1000
 
@@ -31,14 +32,18 @@ class QuestionsBody(Body, abc.ABC):
         """Each question as it was sent, by its place in the body. It has a method `question`."""
 
     @abc.abstractmethod
+    def name_at(self, param: str) -> str | None:
+        """What the client calls the question at this place."""
+
+    @abc.abstractmethod
     def reply(self, decision: Decision) -> Json: ...
 
 
 class DecisionReply:
-    """Making one tokenises. Run its `requests`, and `wait` for their feed."""
+    """Making one tokenises, and runs any decider. Run its `requests`, and `wait` for their feed."""
 
     def __init__(self, backend: Backend, body: QuestionsBody) -> None:
-        self._body, self._name = body, backend.name
+        self._body, self._name, self._learnt = body, backend.name, backend.learnt
         questions: dict[str, Question] = {}
         for param, asked in body.asked().items():
             try:
@@ -49,20 +54,36 @@ class DecisionReply:
         if options > limits.DECISION_OPTIONS:
             message = f"questions: past the limit of {limits.DECISION_OPTIONS:,} options in all"
             raise ApiError(message, "questions")
-        with blaming("questions"):
-            self._survey = backend.survey(questions)
-        with blaming(body.input_param):
-            context = self._survey.context(body.subject())
-        self.requests = [self._survey.request(lambda: context), *self._survey.prior_requests()]
+        names = {p: self._learnt.fitted_name(it, body.name_at(p), p) for p, it in questions.items()}
+        self._questions, self._fitted = (
+            questions,
+            {p: it for p, it in names.items() if it is not None},
+        )
+        self.requests: list[Request] = []
+        if self._fitted and (decider := self._learnt.decider):
+            with blaming(body.input_param):
+                self._decided = decider.decide(body.subject())
+        if others := {param: it for param, it in questions.items() if param not in self._fitted}:
+            with blaming("questions"):
+                self._survey = backend.survey(others)
+            with blaming(body.input_param):
+                context = self._survey.context(body.subject())
+            self.requests = [self._survey.request(lambda: context), *self._survey.prior_requests()]
         if options > _MANY_OPTIONS:
             self.requests = [functools.partial(_after_pause, each) for each in self.requests]
 
     async def wait(self, feed: Feed) -> None:
-        finished = dict([await feed.get() for _ in self.requests])
-        self._scores = finished[0].result
+        self._finished = dict([await feed.get() for _ in self.requests])
 
     def whole(self) -> Json:
-        return {"model": self._name, **self._body.reply(self._survey.decision(self._scores))}
+        asked = self._survey.decision(self._finished[0].result) if self.requests else self._decided
+        answers = {
+            param: as_asked(self._decided[self._fitted[param]], question)
+            if param in self._fitted
+            else self._learnt.calibrated(asked[param], self._body.name_at(param), param)
+            for param, question in self._questions.items()
+        }
+        return {"model": self._name, **self._body.reply(Decision(answers, asked.usage))}
 
 
 def _after_pause(request: Request, progress: Progress) -> Policy[object]:

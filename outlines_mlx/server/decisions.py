@@ -9,7 +9,7 @@ from ..results import Answer, Decision
 from . import limits
 from .bodies import Body, Unused
 from .deciding import QuestionsBody
-from .figures import Json
+from .figures import Json, verdict
 from .items import Item, Text
 
 
@@ -43,7 +43,11 @@ class Asked(Body):
         return (Choice if self.type == "choice" else Score)(self.instructions, dict(pairs))
 
     def answer(self, answer: Answer) -> Json:
-        fields: Json = {"type": self.type, "name": self.name, "coverage": answer.coverage}
+        fields: Json = {
+            "type": self.type,
+            "name": self.name,
+            "coverage": answer.coverage,
+        } | verdict(answer)
         if self.type == "predicate":
             return fields | {"probability": answer.probabilities[True]}
         shares = list(answer.probabilities.items())
@@ -80,6 +84,9 @@ class DecisionsBody(QuestionsBody):
 
     def asked(self) -> dict[str, Any]:
         return {f"questions[{index}]": each for index, each in enumerate(self.questions)}
+
+    def name_at(self, param: str) -> str | None:
+        return self.questions[int(param.removeprefix("questions[")[:-1])].name
 
     def reply(self, decision: Decision) -> Json:
         usage = decision.usage

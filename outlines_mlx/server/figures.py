@@ -1,10 +1,12 @@
 """Likelihoods as JSON, in the shapes that the wire formats share."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..results import Alternative, Completion, Field, Ranking, Token, ToolCall
+from ..results import Alternative, Answer, Completion, Field, Ranking, Token, ToolCall
+from ..results.decision import plain
+from . import limits
 
 Json = dict[str, Any]
 
@@ -79,7 +81,16 @@ def prompt_logprobs(tokens: Sequence[Token], top: int | None) -> Json:
     }
 
 
-def confidences(completion: Completion, ranking: Ranking | None) -> Json:
+def verdict(answer: Answer) -> Json:
+    """Empty unless the answer is calibrated."""
+    if answer.accepted is None:
+        return {}
+    return {"accepted": answer.accepted, "plausible": plain(answer.plausible)}
+
+
+def confidences(
+    completion: Completion, ranking: Ranking | None, verdicts: Mapping[str, Answer] = {}
+) -> Json:
     """The `ranking` and the `fields` of an answer, or of a call's arguments, where it has them."""
     figures: Json = {}
     if ranking:
@@ -90,6 +101,16 @@ def confidences(completion: Completion, ranking: Ranking | None) -> Json:
         figures["ranking"] = {"candidates": candidates, "coverage": ranking.coverage}
     if fields := completion.fields:
         figures["fields"] = {pointer: _field(field) for pointer, field in fields.items()}
+    for pointer, answer in verdicts.items():
+        calibrated = {"value": plain(answer.value), "confidence": answer.confidence}
+        if ranking:
+            # The promise is about the calibrated best, which need not be what was picked.
+            is_it = any(it.value == answer.value and it.text == completion.text for it in ranking)
+            figures["ranking"] |= {"calibrated": calibrated | verdict(answer)}
+            figures["accepted"] = bool(answer.accepted and is_it)
+        else:
+            figures["fields"][pointer] |= calibrated | verdict(answer)
+            figures["accepted"] = figures.get("accepted", True) and answer.accepted
     return figures
 
 
@@ -106,6 +127,8 @@ def _field(field: Field) -> Json:
         "min_probability": field.min_probability,
         "min_allowed_mass": field.min_allowed_mass,
     }
+    if field._source is not None and type(field.value) in (str, int, float):
+        figures["source_spans"] = field.source_spans[: limits.SOURCE_SPANS]
     if field.alternatives:
         figures["alternatives"] = [
             {"value": each.value, "probability": each.probability, "logprob": finite(each.logprob)}

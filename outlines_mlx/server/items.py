@@ -6,16 +6,18 @@ from pydantic import BeforeValidator
 
 from ..questions import input_text
 from .bodies import Body, Unused
+from .contents import Content, content_of, picture
 from .errors import ApiError
+from .figures import Json
 
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 def _joined(content: object) -> object:
-    """Parts of text and of JSON, as one text."""
+    """Parts of text and of JSON as one text, between any pictures."""
     if not isinstance(content, list):
         return content
-    texts = []
+    texts: list[str | Json] = []
     for part in content:
         match part:
             case {"type": "input_json", "data": dict() | list() as data}:
@@ -23,12 +25,12 @@ def _joined(content: object) -> object:
             case {"type": str(kind)} if isinstance(part.get(_TEXT_KEYS.get(kind)), str):
                 texts.append(part[_TEXT_KEYS[kind]])
             case {"type": "input_image"}:
-                raise ValueError("parts of type 'input_image' are not supported")
+                texts.append(picture(part))
             case _:
                 raise ValueError(
                     f"expected a part of type input_text or input_json, not {part!r:.60}"
                 )
-    return "\n".join(texts)
+    return content_of(texts, "\n")
 
 
 Text = Annotated[str, BeforeValidator(_joined)]
@@ -45,7 +47,7 @@ class Item(Body):
         "custom_tool_call_output",
     ] = "message"
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: Text | None = None
+    content: Annotated[Content, BeforeValidator(_joined)] | None = None
     name: str | None = None
     namespace: str | None = None
     call_id: str | None = None

@@ -7,6 +7,8 @@ BODY_SECONDS = 60
 QUEUED_BYTES = 64 << 20
 LARGE_BODY_BYTES = 256 << 10
 QUEUED_LARGE_BYTES = 12 << 20
+# A small file can unpack to hundreds of megabytes, which are held until it has been encoded.
+QUEUED_PICTURES = 32
 SAMPLES = 128
 MESSAGES = 2048
 # Prompts times `n`: in one request, and in all the requests that are waiting or running.
@@ -17,6 +19,8 @@ TOP_LOGPROBS = 20
 SCORES_PER_REQUEST = 1 << 20
 QUEUED_SCORES = 3 << 20
 LARGE_REPLY_SCORES = 50_000
+SOURCE_CHARACTERS = 500_000
+SOURCE_SPANS = 100  # That are listed for one field.
 STOP_STRINGS = 64
 STOP_LENGTH = 256
 TOOLS = 128

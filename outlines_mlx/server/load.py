@@ -9,6 +9,7 @@ from typing import TypeVar
 import anyio
 import anyio.to_thread
 
+from ..pictures import MOST_PICTURES
 from . import limits
 from .errors import ApiError
 
@@ -31,6 +32,7 @@ class Load:
         self.scores = Allowance(limits.QUEUED_SCORES, "log-probabilities")
         self.bytes = Allowance(limits.QUEUED_BYTES, "bytes of bodies")
         self.large_bytes = Allowance(limits.QUEUED_LARGE_BYTES, "bytes of large bodies")
+        self.pictures = Allowance(limits.QUEUED_PICTURES, "pictures")
         # Work on a large body or reply takes hundreds of times its size, so these take turns.
         self.large_lane = anyio.CapacityLimiter(1)
         self._usual_thresholds = gc.get_threshold()
@@ -78,13 +80,18 @@ class Ticket:
     def hold_choices(self, count: int) -> None:
         self._hold(self._load.choices, count)
 
+    def hold_pictures(self, count: int) -> None:
+        # More than a prompt may have are refused for that, and not for the queue.
+        self._hold(self._load.pictures, min(count, MOST_PICTURES))
+
     def hold_scores(self, count: int) -> None:
         self._hold(self._load.scores, count)
         self._load.pace_collections()
 
     async def prepare(self, work: Callable[[], Result]) -> Result:
         """Do `work` on the body, off the event loop."""
-        return await self._run(work, is_large=self._load.large_bytes in self.held)
+        is_large = self._load.large_bytes in self.held or self._load.pictures in self.held
+        return await self._run(work, is_large)
 
     async def present(self, work: Callable[[], Result]) -> Result:
         """Do `work` on the reply, off the event loop."""

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import uvicorn
 
+from ..calibration import Calibration
+from ..fitting import Decider
 from ..model import Model
 from . import limits
 from .access import guards
@@ -31,13 +33,15 @@ class Server(uvicorn.Server):
         api_key: str | None = None,
         name: str | None = None,
         rank_fields: bool = False,
+        decider: Decider | None = None,
+        calibration: Calibration | None = None,
         queue_size: int = limits.QUEUED_CHOICES,
         log_level: str = "info",
     ) -> None:
         if api_key is not None and (not api_key or api_key != api_key.strip()):
             raise ValueError("the API key must not be empty, nor begin or end with a space")
         self.name = name or model.mlx_tokenizer.name_or_path or "model"
-        backend = Backend(model, self.name, rank_fields)
+        backend = Backend(model, self.name, rank_fields, decider, calibration)
         self._worker, self._service = backend.worker, Service(backend, queue_size)
         self._listener = _listen(host, port)
         address, port = self._listener.getsockname()[:2]
@@ -98,13 +102,23 @@ def serve(
     api_key: str | None = None,
     name: str | None = None,
     rank_fields: bool = False,
+    decider: Decider | None = None,
+    calibration: Calibration | None = None,
 ) -> None:
     """Serve `model` as `name` until interrupted. Raises `OSError` if the address is not free.
 
-    `rank_fields` turns that option on for every request that does not set it.
+    `rank_fields` turns that option on for every request that does not set it. A `decider` answers
+    its own questions, and it or a `calibration` says which answers are `accepted`.
     """
     server = Server(
-        model, host=host, port=port, api_key=api_key, name=name, rank_fields=rank_fields
+        model,
+        host=host,
+        port=port,
+        api_key=api_key,
+        name=name,
+        rank_fields=rank_fields,
+        decider=decider,
+        calibration=calibration,
     )
     if not server.is_loopback and api_key is None:
         print(f"Warning: there is no API key, so all who reach {host} may use it.", file=sys.stderr)

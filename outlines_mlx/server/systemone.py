@@ -9,7 +9,7 @@ from ..results import Answer, Decision
 from . import limits
 from .bodies import Body
 from .deciding import QuestionsBody
-from .figures import Json
+from .figures import Json, verdict
 
 # The format lets a question consist of its criteria alone.
 _WITHOUT_INSTRUCTIONS = {
@@ -42,7 +42,7 @@ class Asked(Body):
         raise ValueError(f"the criteria of a {self.type} must be {shape[self.type]}")
 
     def answer(self, answer: Answer) -> Json:
-        fields: Json = {"type": self.type, "coverage": answer.coverage}
+        fields: Json = {"type": self.type, "coverage": answer.coverage} | verdict(answer)
         if self.type == "noul":
             return fields | {"noul": answer.probabilities[True]}
         fields["confidence"] = _peakedness(answer)
@@ -78,6 +78,9 @@ class SystemOneBody(QuestionsBody):
 
     def asked(self) -> dict[str, Any]:
         return {f"questions.{name}": each for name, each in self.questions.items()}
+
+    def name_at(self, param: str) -> str:
+        return param.removeprefix("questions.")
 
     def reply(self, decision: Decision) -> Json:
         pairs = zip(self.questions.items(), decision.values(), strict=True)

@@ -3,11 +3,12 @@
 `chat` reads these off a template, and `constraints` turns them into a grammar.
 """
 
+import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Quote(NamedTuple):
+class Delimiters(NamedTuple):
     """What stands around a string. Without `escapes`, the string is written as it is."""
 
     opening: str
@@ -19,15 +20,21 @@ class Quote(NamedTuple):
         """What ends a string without escapes, and so cannot be in it."""
         return self.closing.lstrip()
 
+    def escaped(self, text: str) -> str:
+        if not self.escapes:
+            return text
+        text = json.dumps(text, ensure_ascii=False)[1:-1]
+        return text if self == DOUBLE else text.replace('\\"', '"').replace("'", "\\'")
 
-DOUBLE, SINGLE = Quote('"', '"', escapes=True), Quote("'", "'", escapes=True)
+
+DOUBLE, SINGLE = Delimiters('"', '"', escapes=True), Delimiters("'", "'", escapes=True)
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Notation(NamedTuple):
     """How values are spelled. The default is JSON."""
 
-    quotes: tuple[Quote, ...] = (DOUBLE,)
+    quotes: tuple[Delimiters, ...] = (DOUBLE,)
     takes_python_words: bool = False
     has_bare_keys: bool = False
 
@@ -44,7 +51,7 @@ class Members(NamedTuple):
     between: str
     last: str
     empty: str
-    quotes: tuple[Quote, ...]
+    quotes: tuple[Delimiters, ...]
     around: tuple[str, str]
 
 

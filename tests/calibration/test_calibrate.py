@@ -111,6 +111,8 @@ def test_a_field_combines_its_signals_and_list_items_share_a_threshold(tmp_path)
         assert {at: it.value for at, it in answers.items()}.items() <= {
             at: it.value for at, it in result.fields.items()
         }.items()
+    for answer in (each for answers in applied for each in answers.values()):
+        assert outlines_mlx.from_dict(json.loads(json.dumps(answer.to_dict()))) == answer
     doubtful = next(each["/name"] for each in applied if not each["/name"].accepted)
     assert (doubtful.value, doubtful.plausible) == ("Dana", None) and doubtful.confidence < 0.1
 
@@ -152,6 +154,19 @@ def test_another_model_or_question_is_refused(model):
     ]:
         with pytest.raises(ValueError, match=cause):
             calibration.apply(result)
+
+
+@quietly
+def test_stored_rankings_of_another_model_are_refused(model):
+    def stored(ranking):
+        return outlines_mlx.from_dict(json.loads(json.dumps(ranking.to_dict())))
+
+    rankings = [stored(each) for each in model.rank_batch(map(str, range(12)), ["a", "b"])]
+    other = stored(tiny.model(seed=1).rank("Hi", ["a", "b"]))
+    with pytest.raises(ValueError, match="made with another model"):
+        calibrate(rankings, ["a", "b"] * 6).apply(other)
+    with pytest.raises(ValueError, match="row 11 was made with another model"):
+        calibrate([*rankings[1:], other], ["a", "b"] * 6)
 
 
 def test_other_options_are_refused(calibration):

@@ -84,6 +84,7 @@ def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_l
     ("name", "content", "expected"),
     [
         ("a.txt", '007\r\n\r\n a, "b"\ttext \r\n', ["007", ' a, "b"\ttext ']),
+        ("a.csv", "```csv\ntext\nhi\n```\n", ["hi"]),
         ("a.txt", "id\ttext\r\n1\thi\r\n".encode("utf-16"), ["hi"]),
         ("a.csv", 'text\nhello, world\n"a, b"\n', ["hello, world", "a, b"]),
         ("a.csv", 'id, text\n1, "a, b"\n', ["a, b"]),

@@ -168,6 +168,11 @@ def test_the_held_out_scores_are_those_of_refitting_and_the_useful_layer_is_foun
     assert any(np.allclose(each, held_out[0], atol=1e-4) for each in refitted)
 
 
+def test_every_row_that_is_named_to_certify_counts(model):
+    (texts, truths), held_out = rows(120), rows(29, seed=1)
+    assert model.fit(texts, COLOUR, truths, max_error=0.1, certify=held_out).notes == []
+
+
 def test_bad_rows(model):
     texts, truths = rows(20)
     labels = [each["colour"] for each in truths]

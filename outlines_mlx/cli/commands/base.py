@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import argparse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ...calibration import Calibration, load_calibration
@@ -28,6 +29,18 @@ class Query(NamedTuple):
 
     text: str | Messages
     prompt: str | Messages | None = None
+    source: str | None = None
+    # The library opens each when its row starts, so that only a few are in memory.
+    images: Sequence[Path | str] = ()
+
+
+def illustrated(text: str | Messages, images: Sequence[Path | str]) -> str | Messages:
+    """The parts of a message that has `images` before `text`."""
+    if not images:
+        return text
+    if not isinstance(text, str):
+        raise CommandError("a chat holds its own pictures, so it excludes --image-column")
+    return [*({"type": "image", "image": it} for it in images), {"type": "text", "text": text}]
 
 
 class Command(abc.ABC):
@@ -72,7 +85,7 @@ class Command(abc.ABC):
         with blaming_flags(self.options):
             list(self.run([]))
         if self.calibration:
-            known: dict[str, object] = {**model._origin}
+            known: dict[str, object] = {**model._encoder.origin}
             if "--model" in self.calibration._made_with:
                 files = models.fingerprint(model, self.args)
                 known |= made_with.of_settings(files, made_with.OF_FILES)
@@ -81,20 +94,26 @@ class Command(abc.ABC):
 
     def try_calibration(self, calibration: Calibration) -> None:
         """Raise if it is for another kind of result, or for other options or questions."""
-        if not isinstance(result := next(self.run([self.query("N/A")])), Exception):
+        if not isinstance(result := next(self.run([self.query(Query("N/A"))])), Exception):
             calibration.apply(result)
 
-    def query(self, text: str | Messages, prompt: str | Messages | None = None) -> Query:
+    def query(self, given: Query) -> Query:
         """What to ask about a row or the command's argument. Raises if it makes no sense."""
-        return Query(self._with_system(text))
+        return Query(self._prompt(given.text, given.images), source=given.source)
 
-    def _with_system(self, prompt: str | Messages) -> str | Messages:
+    def _prompt(self, prompt: str | Messages, images: Sequence[Path | str]) -> str | Messages:
+        if images:
+            prompt = [{"role": "user", "content": illustrated(prompt, images)}]
         if self.args.system is None:
             return prompt
         chat = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
         if any(message.get("role") == "system" for message in chat):
             raise CommandError("the chat has a system message of its own, so it excludes --system")
         return [{"role": "system", "content": self.args.system}, *chat]
+
+    def _options_for(self, queries: Sequence[Query]) -> dict[str, Any]:
+        has_sources = any(each.source is not None for each in queries)
+        return self.options | ({"source": [it.source for it in queries]} if has_sources else {})
 
     def render(self, query: Query) -> str:
         """What the model is fed for `query`."""

@@ -21,7 +21,7 @@ from ..errors import UsageError
 from ..learning import made_with
 from ..readers.questions import read_questions, read_wording
 from ..readers.records import Cells, as_text, distinct
-from .base import Command, Messages, Query
+from .base import Command, Query, illustrated
 
 if TYPE_CHECKING:
     from ...fitting import Decider
@@ -74,8 +74,8 @@ class DecideCommand(Command):
                 made_with.check(self._decider_path, self._decider._calibration, flags)
         super().prepare(model)
 
-    def query(self, text: str | Messages, prompt: str | Messages | None = None) -> Query:
-        return Query(text)
+    def query(self, given: Query) -> Query:
+        return Query(illustrated(given.text, given.images))
 
     def render(self, query: Query) -> str:
         prompts = self.model.render_questions(

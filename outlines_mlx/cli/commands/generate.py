@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...calibration import Calibration
 from ...options import CompleteOptions
+from ...quotes import Quote
 from ...results import Answer, Completion, html
 from ..console import say
 from ..display import Screen
 from ..errors import CommandError
-from ..readers.records import Cells, as_text, distinct
+from ..readers.records import Cells, as_text
 from ..readers.small_files import read_schema
 from ..readers.text import read_text
 from .base import Command, Query, Result
+from .fields import FieldColumns, are_accepted, has_quotes
 
 if TYPE_CHECKING:
     from ...constraints.constraint import Constraint
@@ -39,19 +40,19 @@ class GenerateCommand(Command):
         self.settings |= {"regex": args.regex, "schema": self._schema, "grammar": self._grammar}
         self.settings |= self._style
 
-        fields = dict(_fields(self._schema, self._schema))
-        # The whole text is kept wherever the fields' columns might not hold all of it.
+        if args.quote:
+            self.settings["quote"] = True
+
+        extras = ["accepted"] * bool(self.calibration)
+        wants_spans = args.spans or has_quotes(self._schema)
         self._own = ["logprob", "finish_reason"]
-        if not fields or args.extra_keys or _may_have_other_keys(self._schema):
+        # The whole text is kept wherever the fields' columns might not hold all of it.
+        if args.extra_keys or not FieldColumns(self._schema, (), ()).hold_all:
             self._own.insert(0, "text")
-        ends = ("", "_probability", "_accepted")[: 2 + bool(self.calibration)]
-        verdict = ["accepted"] * bool(self.calibration)
-        wanted = [name + end for name in fields.values() for end in ends]
-        names = distinct(wanted, taken=["row", "error", *self._own, *verdict])
-        self._field_columns = {
-            pointer: names[len(ends) * place :][: len(ends)] for place, pointer in enumerate(fields)
-        }
-        self.columns = [*names, *self._own, *verdict]
+        taken = [*self._own, *extras]
+        self._fields = FieldColumns(self._schema, extras + ["spans"] * bool(wants_spans), taken)
+        self.columns = [*self._fields.names, *taken]
+        self.newer_columns = ("spans",) if args.quote else self._fields.of_spans
 
     def prepare(self, model: Model) -> None:
         from outlines.types import CFG, Regex
@@ -62,6 +63,8 @@ class GenerateCommand(Command):
             self._constraint = model.compile(CFG(self._grammar))
         elif self.args.regex is not None:
             self._constraint = model.compile(Regex(self.args.regex))
+        elif self.args.quote:
+            self._constraint = model.compile(Quote)
         super().prepare(model)
 
     def try_calibration(self, calibration: Calibration) -> None:
@@ -74,7 +77,7 @@ class GenerateCommand(Command):
     def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
         prompts = (query.text for query in queries)
         return self.model.iter_complete(
-            prompts, self._constraint, return_errors=True, **self.options
+            prompts, self._constraint, return_errors=True, **self._options_for(queries)
         )
 
     def run_one(self, query: Query, screen: Screen | None) -> Result | Exception:
@@ -103,7 +106,7 @@ class GenerateCommand(Command):
     def record(self, result: Completion) -> dict[str, Any]:
         record, answers = super().record(result), self._answers(result)
         if self.calibration:
-            record["accepted"] = _are_accepted(answers.values())
+            record["accepted"] = are_accepted(answers.values())
             record["calibrated"] = {pointer: it.to_dict() for pointer, it in answers.items()}
         return record
 
@@ -122,12 +125,10 @@ class GenerateCommand(Command):
     def cells(self, result: Completion, row: Cells) -> Cells:
         cells = {name: getattr(result, name) for name in self._own}
         answers = self._answers(result)
-        for pointer, columns in self._field_columns.items():
-            if field := result.fields.get(pointer):
-                inner = [it for at, it in answers.items() if f"{at}/".startswith(f"{pointer}/")]
-                share = math.prod(it.confidence for it in inner) if inner else field.confidence
-                cells |= zip(columns, (field.value, share, _are_accepted(inner)), strict=False)
-        return cells | ({"accepted": _are_accepted(answers.values())} if self.calibration else {})
+        cells |= self._fields.cells(result, answers)
+        if self.args.quote:
+            cells["spans"] = list(map(list, result.fields[""].source_spans))
+        return cells | ({"accepted": are_accepted(answers.values())} if self.calibration else {})
 
     def summarise(self, rows: Iterable[Cells]) -> dict[str, int]:
         totals = {"reached_limit": 0} | ({"accepted": 0} if self.calibration else {})
@@ -136,37 +137,3 @@ class GenerateCommand(Command):
             if self.calibration:
                 totals["accepted"] += as_text(cells["accepted"]) == "true"
         return totals
-
-
-def _are_accepted(answers: Collection[Answer]) -> bool:
-    return bool(answers) and all(each.accepted for each in answers)
-
-
-def _fields(schema: Any, root: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """The JSON Pointer and column name of each property. Objects within objects are opened up."""
-    schema = _resolved(schema, root)
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    can_open = isinstance(properties, dict) and properties and len(path) < 3  # It may recurse.
-    if can_open and not (path and _may_have_other_keys(schema)):
-        for name, inner in schema["properties"].items():
-            yield from _fields(inner, root, (*path, name))
-    elif path:
-        escaped = (name.replace("~", "~0").replace("/", "~1") for name in path)
-        yield "/" + "/".join(escaped), ".".join(path)
-
-
-def _resolved(schema: Any, root: Any) -> Any:
-    """The definition that `schema` refers to, as Pydantic writes nested models; else itself."""
-    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
-        section, _, name = schema["$ref"].removeprefix("#/").partition("/")
-        if isinstance(root.get(section), dict):
-            return root[section].get(name, schema)
-    return schema
-
-
-def _may_have_other_keys(schema: dict[str, Any]) -> bool:
-    widening = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
-    required = schema.get("required")
-    return any(schema.get(keyword, False) is not False for keyword in widening) or (
-        isinstance(required, list) and any(str(key) not in schema["properties"] for key in required)
-    )

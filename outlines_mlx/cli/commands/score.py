@@ -10,7 +10,9 @@ from ...results.corpus import Corpus
 from ..display import Screen, print_figures
 from ..errors import CommandError
 from ..readers.records import Cells
-from .base import Command, Messages, Query
+from ..readers.small_files import read_schema
+from .base import Command, Query
+from .fields import FieldColumns
 
 
 class ScoreCommand(Command):
@@ -20,22 +22,30 @@ class ScoreCommand(Command):
         super().__init__(args)
         self.settings |= {"prompt": args.prompt, "prompt_column": args.prompt_column}
         self.takes_prompts = args.prompt is not None or args.prompt_column is not None
-        self.columns = list(_figures(Corpus()))
+        self._schema = args.schema and read_schema(args.schema)
+        if self._schema is not None:
+            self.settings["schema"] = self._schema
+        own = list(_figures(Corpus()))
+        self._fields = FieldColumns(self._schema, ["spans"], own)
+        self.columns = [*own, *self._fields.names, *self._fields.of_spans]
 
-    def query(self, text: str | Messages, prompt: str | Messages | None = None) -> Query:
-        prompt = prompt or self.args.prompt
+    def query(self, given: Query) -> Query:
+        text, prompt = given.text, given.prompt or self.args.prompt
         if isinstance(text, list):
             if prompt or len(text) < 2 or text[-1].get("role") != "assistant":
                 raise CommandError(
                     "to be scored, a chat must hold the prompt and end in the answer"
                 )
             text, prompt = text[-1].get("content", ""), text[:-1]
-        return Query(text, prompt and self._with_system(prompt))
+        return Query(text, prompt and self._prompt(prompt, given.images), given.source)
 
     def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
         texts: list[Any] = [each.text for each in queries]  # `query` has taken chats apart.
         prompts = [each.prompt for each in queries]
-        return self.model.iter_score(texts, prompts=prompts, return_errors=True, **self.options)
+        options = self._options_for(queries)
+        return self.model.iter_score(
+            texts, prompts=prompts, output_type=self._schema, return_errors=True, **options
+        )
 
     def render(self, query: Query) -> str:
         if query.prompt is None:
@@ -51,7 +61,7 @@ class ScoreCommand(Command):
     def cells(self, result: Completion, row: Cells) -> Cells:
         corpus = Corpus()
         corpus.add(result)
-        return _figures(corpus)
+        return _figures(corpus) | self._fields.cells(result, {})
 
     def summarise(self, rows: Iterable[Cells]) -> dict[str, float | None]:
         corpus = Corpus()

@@ -34,18 +34,20 @@ _CHUNK_CHARACTERS = 4 * ROW_CHARACTERS
 # {name}, or {{name}} for the braces themselves. Braces around anything else, such as an example
 # of JSON, are text.
 _PLACEHOLDER = re.compile(r'\{(\{[^{}"\n]+\})\}|\{(\s*[^{}"\s][^{}"\n]*)\}')
+_URL = re.compile(r"data:|\w+://")
 _SPELT_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class RowTemplate:
     """`--template`, or else the one column that `--column` names."""
 
-    def __init__(self, text: str | None, column: str | None) -> None:
+    def __init__(self, text: str | None, column: str | None, has_pictures: bool) -> None:
+        """Beside a picture, the words may be the same in every row."""
         self._text = "{column}" if text is None else text
         self._column = DEFAULT_COLUMN if text is None and column is None else column
         names = (found[2] for found in _PLACEHOLDER.finditer(self._text) if found[2])
         self.columns = list(dict.fromkeys(map(self._resolve, names)))
-        if not self.columns:
+        if not (self.columns or has_pictures):
             raise UsageError("--template names no column; write one in single braces, as in {text}")
         if column is not None and fold(column) not in map(fold, self.columns):
             raise UsageError(f"--template does not use --column {column}; add {{{column}}} to it")
@@ -75,15 +77,20 @@ class InputFile:
         self,
         path: Path,
         args: argparse.Namespace,
-        make_query: Callable[..., Query],
+        make_query: Callable[[Query], Query],
         labels: Sequence[str] = (),
     ) -> None:
         self.path = path
         self._make_query = make_query
-        self._template = RowTemplate(args.template, args.column)
-        self._text_column = self._template.columns[0] if args.template is None else None
-        self._prompt_column: str | None = getattr(args, "prompt_column", None)
-        self._needed = [*self._template.columns, *filter(None, [self._prompt_column])]
+        self._prompt_column, self._source_column, self._image_column = others = [
+            getattr(args, f"{name}_column", None) for name in ("prompt", "source", "image")
+        ]
+        template = args.template
+        if self._image_column and args.command in ("decide", "fit") and args.column is None:
+            template = template or ""  # The picture is the input.
+        self._template = RowTemplate(template, args.column, bool(self._image_column))
+        self._text_column = self._template.columns[0] if template is None else None
+        self._needed = [*self._template.columns, *filter(None, others)]
         self._wanted = [*self._needed, *labels]
         self._table = open_table(
             self.path,
@@ -95,6 +102,9 @@ class InputFile:
         self._stamp = self._current_stamp()
         how = ("template", "input_format", "encoding", "sheet")
         self.settings = {"column": self._template.columns} | {n: getattr(args, n) for n in how}
+        self.settings |= {
+            n: it for n in ("source_column", "image_column") if (it := vars(args).get(n))
+        }
         self.settings["input"] = digest(self.path)
         self.total, self.columns = self._survey()
 
@@ -142,14 +152,25 @@ class InputFile:
                 raise CommandError(f"the cell in {name!r} {value.reason}")
         if self._text_column:
             text = _prompt_in(values, self._text_column)
-        elif any(text_in(values, name).strip() for name in self._template.columns):
+        elif self._image_column or any(text_in(values, n).strip() for n in self._template.columns):
             text = self._template.fill(values)
         else:
             names = " or ".join(map(repr, self._template.columns))
             raise CommandError(f"the row has nothing in {names}")
-        return self._make_query(
-            text, self._prompt_column and _prompt_in(values, self._prompt_column)
-        )
+        prompt = self._prompt_column and _prompt_in(values, self._prompt_column)
+        source = self._source_column and text_in(values, self._source_column)
+        images = self._images_in(values, self._image_column) if self._image_column else []
+        return self._make_query(Query(text, prompt, source, images))
+
+    def _images_in(self, values: Cells, column: str) -> list[Path | str]:
+        """Paths, from the input's own folder, or data URLs. A cell may hold a list of them."""
+        named = value if isinstance(value := value_in(values, column), list) else [value]
+        if not named or not all(isinstance(each, str) and each.strip() for each in named):
+            raise CommandError(f"the row has no path of a picture in {column!r}")
+        return [
+            each if _URL.match(each) else self.path.parent / Path(each.strip()).expanduser()
+            for each in named
+        ]
 
     def check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:

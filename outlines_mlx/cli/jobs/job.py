@@ -83,6 +83,8 @@ class FileJob:
         settings |= {name: getattr(args, name) for name in _LOADER_FLAGS}
         if args.reasoning_markers:
             settings["reasoning_markers"] = args.reasoning_markers
+        if vision := models.vision(args):
+            settings["vision"] = vision
         settings["chat_template"] = models.chat_template(args)
         if self.group.leads:
             self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))

@@ -8,9 +8,7 @@ from typing import Any
 
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
-from ...questions import Question
 from .. import models
-from ..commands.base import Query
 from ..commands.decide import DecideCommand
 from ..console import progress, say
 from ..errors import CommandError, Status
@@ -25,8 +23,8 @@ def run(args: argparse.Namespace) -> Status:
     names = list(command.questions)
     columns = labels.label_columns(args.label_column or names, names)
     labels.require_all(columns, names)
-    rows = _read(args.input, args, command.questions, columns)
-    to_certify = args.certify and _read(args.certify, args, command.questions, columns)
+    rows = _read(args.input, args, command, columns)
+    to_certify = args.certify and _read(args.certify, args, command, columns)
     command.prepare(models.load(args))
 
     from ... import fitting
@@ -46,11 +44,11 @@ def run(args: argparse.Namespace) -> Status:
 def _read(
     path: Path,
     args: argparse.Namespace,
-    questions: Mapping[str, Question],
+    command: DecideCommand,
     columns: Mapping[str, str],
 ) -> dict[int, tuple[Any, Any]]:
     """Each labelled row's text and truths, by its number."""
-    file = InputFile(path, args, Query, list(columns.values()))
+    file, questions = InputFile(path, args, command.query, [*columns.values()]), command.questions
     rows, skipped = {}, {}
     for row in file:
         blank = [c for n, c in columns.items() if labels.is_blank(row.values, c, questions[n].kind)]

@@ -65,12 +65,15 @@ def named_records(
     named, folded = header.names, list(map(fold, header.cells))
     names = distinct(name or f"column_{place}" for place, name in enumerate(named, 1))
     width = max(place for place, name in enumerate(named, 1) if name)
-    expects_all_cells = not open_ended
+    expects_all_cells, is_fenced = not open_ended, False
     for line in lines:
         cells, problem = line.cells, line.problem
         if line.number < header.number and line.filled:
+            is_fenced |= cells[0].startswith("```")  # It was pasted from a page or a chat.
             notify(f"line {header.number}: taking this for the header, and skipping all above it")
         if line.number <= header.number or not line.filled:
+            continue
+        if is_fenced and line.filled == 1 and cells[0].strip() == "```":
             continue
         if header.filled > 1 and list(map(fold, cells)) == folded:  # Files joined end to end.
             continue

@@ -46,6 +46,8 @@ class JsonStyle:
     whitespace_pattern: str | None = None
     # If the document is the arguments of a tool call: how the model spells those.
     syntax: Syntax | None = None
+    # What quotes are held to.
+    source: str | None = None
 
 
 class CompiledSchema:
@@ -56,7 +58,8 @@ class CompiledSchema:
         whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
         try:
             deadline = Deadline()
-            document = Document(schema, deadline)
+            document = Document(schema, deadline, style.source)
+            self.has_quotes, self.quoted = document.has_quotes, len(style.source or "")
             self._validator = Validator(document)
             simplifier = Simplifier(document, self._validator, deadline)
             self.transcriber: Callable[[], Transcriber] | None = None
@@ -135,8 +138,11 @@ def grammar_around(schemas: list[CompiledSchema], start: str, what: str, is_json
 
     plain = lark(hinted=False)
     limits.RULE_CHAIN.check(depth_of(plain))
-    hinted = Grammar(hinted_text, what, samples, rules_end=True) if is_json else None
-    return Grammar(LLMatcher.grammar_from_lark(plain), what, samples, hinted=hinted, rules_end=True)
+    grammar = functools.partial(
+        Grammar, what=what, samples=samples, rules_end=True, quoted=schemas[0].quoted
+    )
+    hinted = grammar(hinted_text) if is_json else None
+    return grammar(LLMatcher.grammar_from_lark(plain), hinted=hinted)
 
 
 def load_schema(schema: Any) -> Any:

@@ -14,10 +14,12 @@ import referencing.exceptions
 
 from ... import limits
 from ...errors import ConstraintError
+from ...quotes import KEYWORD
 from . import patterns
 from .deadline import Deadline
 from .drafts import draft_of
 from .formats import FORMATS
+from .quoting import UNITS, Quoting
 
 
 class Node(dict[str, Any]):
@@ -54,7 +56,10 @@ _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 class Document:
     """The rewritten schema is `root`. Each `$ref` in it is a key of `targets`."""
 
-    def __init__(self, schema: Any, deadline: Deadline) -> None:
+    def __init__(self, schema: Any, deadline: Deadline, source: str | None = None) -> None:
+        """Without a `source`, a quote is any string."""
+        self.has_quotes = False
+        self._quotings = {unit: Quoting(unit, source) for unit in UNITS.values()} if source else {}
         self._deadline = deadline
         self._draft = draft_of(schema)
         self._references: dict[int, str] = {}
@@ -146,6 +151,9 @@ class Document:
             return {key: int(value)}  # To the specification, 24.0 is an integer.
         if key == "pattern":
             patterns.check(value)
+        if key == KEYWORD and value:
+            self.has_quotes = True
+            return {key: self._quotings.get(UNITS[value])}
         if key == "format":
             return {key: value} if value in FORMATS else {}
         if key == "type":
@@ -189,6 +197,8 @@ def _or_null(node: Node) -> Node:
 def _is_unusable(key: str, value: Any) -> bool:
     if key == "type":
         return any(name not in _TYPES for name in (value if isinstance(value, list) else [value]))
+    if key == KEYWORD:
+        return not isinstance(value, bool | str) or value not in (False, *UNITS)
     if key == "required":
         return not all(isinstance(name, str) for name in value)
     # Python reads NaN and Infinity in a schema's text.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import ConstraintError
+from ...quotes import KEYWORD
 from ...results.json_spans import pointer_to
 from .arrays import Arrays
 from .cases import Case, Schemas, Simplifier, identity, kind_of, listed_in
@@ -64,7 +65,8 @@ class SchemaGrammar:
             members = ((name, case.member(name)) for case in cases for name in case.required)
             if not (found := next((m for m in members if not self.has_values(m[1])), None)):
                 shown = " and ".join(map(json.dumps, schemas))
-                return f"at {pointer_to(path) or 'the root'}, no value passes {shown:.300}"
+                where = " in the source" * (f'"{KEYWORD}"' in shown)
+                return f"at {pointer_to(path) or 'the root'}, no value passes {shown:.300}{where}"
             path.append(found[0])
             schemas = found[1]
         return f"it requires itself at {pointer_to(path)}, without end"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...quotes import KEYWORD
 from .dialects import DEPENDENCIES, Document, Node, Schema
 
 # In a schema made here, names the user's keyword that it stands for.
@@ -15,7 +16,7 @@ _COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
 # Keywords that are failed as a group, since one's meaning depends on the others.
 _GROUPS = {
     "number": [["multipleOf"]],
-    "string": [["pattern"], ["format"]],
+    "string": [["pattern"], ["format"], [KEYWORD]],
     "array": [
         ["uniqueItems"],
         ["items", "prefixItems"],

@@ -8,7 +8,7 @@ import regex
 
 from ... import limits
 from ...errors import ConstraintError
-from ...tokens.notation import DOUBLE, Quote
+from ...tokens.notation import DOUBLE, Delimiters
 from .. import regexes
 from ..regexes import CodePoints
 
@@ -92,7 +92,7 @@ def search(pattern: str, text: str) -> bool:
 
 
 @functools.lru_cache(128)
-def terminal(pattern: str, quote: Quote = DOUBLE) -> str | None:
+def terminal(pattern: str, quote: Delimiters = DOUBLE) -> str | None:
     """Lark for the strings in which `pattern` is found. None if no mask can follow it."""
     try:
         body = regexes.to_rust_search(_to_python(pattern), functools.partial(spell, quote=quote))
@@ -101,12 +101,12 @@ def terminal(pattern: str, quote: Quote = DOUBLE) -> str | None:
     return quoted(body, quote)
 
 
-def quoted(body: str, quote: Quote) -> str:
+def quoted(body: str, quote: Delimiters) -> str:
     """Lark for the regex `body` within `quote`, as far as that is one character with escapes."""
     return f"/{quote.opening}{body}{quote.closing}/" if quote.escapes else f"/(?:{body})/"
 
 
-def literal(text: str, quote: Quote = DOUBLE) -> str:
+def literal(text: str, quote: Delimiters = DOUBLE) -> str:
     """As `quoted`, for every spelling of `text`."""
     if text.isprintable() and quote == DOUBLE:
         return json.dumps(json.dumps(text, ensure_ascii=False))
@@ -114,7 +114,7 @@ def literal(text: str, quote: Quote = DOUBLE) -> str:
 
 
 @functools.lru_cache(1024)
-def spell(characters: CodePoints, quote: Quote) -> str:
+def spell(characters: CodePoints, quote: Delimiters) -> str:
     """A regex for one of the `characters`. Only what cannot stand as itself is an escape."""
     if not quote.escapes:
         return regexes.rust_class(characters)

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Iterable
 
-from ...tokens.notation import PYTHON_WORDS, Notation, Quote
+from ...tokens.notation import PYTHON_WORDS, Delimiters, Notation
 from .. import regexes
 from ..closing import HINT
 from . import strings
@@ -76,11 +76,13 @@ class Rules:
 
     def other_keys(self, keys: Strings) -> str:
         if self._notation.has_bare_keys:
-            return self.terminal(f"{keys.within(Quote('', ''))} & /[A-Za-z0-9_.-]+/")
+            return self.terminal(f"{keys.within(Delimiters('', ''))} & /[A-Za-z0-9_.-]+/")
         return self.string(keys)
 
     def string(self, values: Strings) -> str:
-        return self.terminal(_either(map(values.within, self._notation.quotes)))
+        return self.terminal(
+            _either(values.within(each, self.terminal) for each in self._notation.quotes)
+        )
 
     def numbered(self, options: Iterable[str]) -> str:
         """A new rule that carries a number. Its `options` may be guarded by conditions on it."""

@@ -2,14 +2,17 @@
 
 import json
 import math
+from collections.abc import Callable
 
-from ...tokens.notation import DOUBLE, Quote
+from ...quotes import KEYWORD
+from ...tokens.notation import DOUBLE, Delimiters
 from .. import regexes
-from ..backends.llguidance.matcher import try_out
+from ..backends.llguidance.matcher import has_matches, try_out
 from . import patterns
 from .cases import Case, listed_in
 from .formats import FORMATS
 from .negation import ORIGIN
+from .quoting import TRIMMED, Quoting
 
 # llguidance counts repetitions in 32 bits. No context holds that many characters or items.
 MOST_REPEATS = 10**9
@@ -27,6 +30,7 @@ class Strings:
         # A sign and a pattern, with the keyword that they stand for.
         self._factors: dict[tuple[str, str], str] = {}
         self._excluded: list[str] = []
+        self._quoting: Quoting | None = None
         for part in case.parts:
             for rule, sign in ((part, ""), (part.get("not", {}), "~")):
                 for key in ("pattern", "format"):
@@ -56,11 +60,22 @@ class Strings:
         if verdict == "too complex":
             self.unmasked.update(self._factors.values())
             self._factors, self._most = {}, most
-        if verdict != "empty":
+        if verdict != "empty" and self._has_quotes([*filter(None, case.all(KEYWORD))]):
             self.terminal = self.within(DOUBLE)
 
-    def within(self, quote: Quote) -> str:
-        """A terminal for the strings in their quotes."""
+    def _has_quotes(self, quotings: list[Quoting]) -> bool:
+        """From now on hold the strings to their source. False if it has none that fits."""
+        if not quotings:
+            return True
+        self._quoting = max(quotings)  # Words, if both units are asked for.
+        is_plain = not (self._factors or self._excluded) and self._least <= 1
+        self._factors["", TRIMMED] = KEYWORD
+        if is_plain:
+            return any(0 < len(it.strip()) <= self._most for it in self._quoting.chunks)
+        return has_matches(self.within(DOUBLE), len(self._quoting.source))
+
+    def within(self, quote: Delimiters, named: Callable[[str], str] = str) -> str:
+        """A terminal for the strings in their quotes. What is `named` is compiled only once."""
         least, most = self._least, self._most if self._most < MOST_REPEATS else ""
         factors = [f"{sign}{patterns.terminal(each, quote)}" for sign, each in self._factors]
         is_free = not (factors or least or self._excluded)
@@ -69,6 +84,10 @@ class Strings:
             factors.insert(0, patterns.quoted(anything, quote))
         if excluded := [patterns.literal(each, quote) for each in self._excluded]:
             factors.append(f"~({' | '.join(excluded)})")
+        if self._quoting:
+            spans = named(self._quoting.terminal(quote))
+            marks = json.dumps(quote.opening), json.dumps(quote.closing)
+            factors.insert(0, f"({marks[0]} {spans} {marks[1]})" if quote.escapes else spans)
         if quote.escapes or not quote.closing:
             return " & ".join(factors)
         factors.append(f"~/(?s:.*){regexes.literal(quote.mark)}(?s:.*)/")
@@ -78,9 +97,6 @@ class Strings:
         return f"{json.dumps(quote.opening)} ({' & '.join(factors)}) ({closing})"
 
 
-def constant(text: str, quote: Quote) -> str:
+def constant(text: str, quote: Delimiters) -> str:
     """`text` in its quotes."""
-    if quote.escapes:
-        text = json.dumps(text, ensure_ascii=False)[1:-1]
-        text = text if quote == DOUBLE else text.replace('\\"', '"').replace("'", "\\'")
-    return quote.opening + text + quote.closing
+    return quote.opening + quote.escaped(text) + quote.closing

@@ -9,11 +9,13 @@ from typing import Any
 import jsonschema
 import referencing
 
+from ...quotes import KEYWORD
 from ...results.json_spans import pointer_to
 from ..constraint import Violation
 from . import patterns
 from .dialects import DEPENDENCIES, Document, Schema
 from .formats import FORMATS
+from .quoting import Quoting
 
 
 class Validator:
@@ -69,6 +71,13 @@ def _format(validator: object, name: str, value: object, _: object) -> Iterator[
         yield jsonschema.ValidationError(f"{value!r} is not a {name!r}")
 
 
+def _quote(
+    validator: object, quoting: Quoting | None, value: object, _: object
+) -> Iterator[Exception]:
+    if quoting and isinstance(value, str) and not quoting.holds(value):
+        yield jsonschema.ValidationError(f"{value!r} is not in the source")
+
+
 def _multiple_of(validator: Any, step: float, value: Any, _: object) -> Iterator[Exception]:
     """In decimal, as the mask counts: in binary, 0.07 is no multiple of 0.01."""
     if not validator.is_type(value, "number"):
@@ -79,6 +88,6 @@ def _multiple_of(validator: Any, step: float, value: Any, _: object) -> Iterator
 
 _Dialect = jsonschema.validators.extend(
     jsonschema.Draft202012Validator,
-    {"pattern": _pattern, "format": _format, "multipleOf": _multiple_of}
+    {"pattern": _pattern, "format": _format, "multipleOf": _multiple_of, KEYWORD: _quote}
     | dict.fromkeys(DEPENDENCIES, jsonschema.Draft202012Validator.VALIDATORS["dependentSchemas"]),
 )

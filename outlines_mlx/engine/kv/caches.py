@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import CacheList, make_prompt_cache
 
 from ..layout import Layout, round_up
 
@@ -94,11 +94,12 @@ class SlotCache:
         native = make_prompt_cache(network)
         layers: list[_Attention | _Recurrent] = []
         for leaf in _leaves(native):
-            if type(leaf) is ArraysCache:
-                layers.append(_Recurrent([None] * len(leaf.cache), 0))
-            elif type(leaf) is KVCache:
+            kind = type(leaf).__name__  # mlx-vlm has classes of its own by the same names.
+            if kind == "ArraysCache":
+                layers.append(_Recurrent(type(leaf), [None] * len(leaf.cache), 0))
+            elif kind == "KVCache":
                 layers.append(_Attention(0))
-            elif type(leaf) is RotatingKVCache and not leaf.keep:
+            elif kind == "RotatingKVCache" and not leaf.keep:
                 layers.append(_Attention(leaf.max_size))
             else:
                 return None
@@ -275,13 +276,14 @@ class _Attention:
 class _Recurrent:
     """One recurrent or convolutional layer: a few arrays [lanes, ...], which start as zeros."""
 
-    def __init__(self, arrays: list[Any], lanes: int) -> None:
+    def __init__(self, kind: type, arrays: list[Any], lanes: int) -> None:
+        self._kind = kind
         self.arrays = arrays
         self._lanes = lanes
 
     def begin(self, layout: Layout) -> Any:
         self._fed = fed = len(layout.feeds)
-        self._native = ArraysCache(len(self.arrays))
+        self._native = self._kind(len(self.arrays))
         self._native.cache = [
             array if array is None or fed == self._lanes else array[:fed] for array in self.arrays
         ]
@@ -306,7 +308,7 @@ class _Recurrent:
             held = [(source.arrays[index], lanes) for source, lanes in runs]
             parts = [(None if array is None else array[lanes], lanes) for array, lanes in held]
             arrays.append(_stack(parts) if any(part is not None for part, _ in parts) else None)
-        return _Recurrent(arrays, sum(len(lanes) for _, lanes in runs))
+        return _Recurrent(self._kind, arrays, sum(len(lanes) for _, lanes in runs))
 
     def put(self, lanes: mx.array, source: _Recurrent) -> None:
         for array, new in zip(self.arrays, source.arrays, strict=True):

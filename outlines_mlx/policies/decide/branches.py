@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -66,10 +66,8 @@ class Branch(NamedTuple):
 class BranchCache:
     """A model's recent branches, and what it said to each of them about an empty input."""
 
-    def __init__(
-        self, encoder: PromptEncoder, prefix_cache: PrefixCache, origin: Mapping[str, str]
-    ) -> None:
-        self.encoder, self.origin = encoder, origin
+    def __init__(self, encoder: PromptEncoder, prefix_cache: PrefixCache) -> None:
+        self.encoder = encoder
         self._prefix_cache = prefix_cache
         self._branches = LRUCache[Hashable, Branch](
             _CACHED_TOKENS, lambda branch: len(branch.stem) + sum(map(len, branch.paths))

@@ -51,7 +51,7 @@ class Survey:
         is_chat = options.chat is not False and self._encoder.template.exists
         shared = digest([dataclasses.asdict(self._wording), is_chat, options.template_kwargs])
         self._origins = {
-            name: {**cache.origin, "wording": shared, "question": _digest(it)}
+            name: {**self._encoder.origin, "wording": shared, "question": question_digest(it)}
             for name, it in questions.items()
         }
 
@@ -144,7 +144,7 @@ class Survey:
 
     def _text_around(self, text: str) -> str:
         shown = fill(self._wording.input, input=text)
-        return self._frame.before + self._encoder.control.guarded(shown)
+        return self._frame.before + self._encoder.with_pictures(shown)
 
     def _tokens_around(self, text: str) -> list[int]:
         # How a line break is tokenised can depend on whether a word follows it, and one will.
@@ -184,7 +184,7 @@ class Survey:
         return Reply(scores, usage)
 
 
-def _digest(question: Question) -> str:
+def question_digest(question: Question) -> str:
     options = [[label_of(value), about] for value, about in question.options.items()]
     ordered = options if question.kind == "score" else sorted(options)
     examples = [[given, str(plain(value))] for given, value in question.examples]

@@ -27,6 +27,7 @@ def answer(task: Task, language: Language | None) -> Policy[Completion]:
     if task.options.rank_fields and not language.is_json:  # It was meant for calls of tools.
         options = dataclasses.replace(task.options, rank_fields=False)
         task = dataclasses.replace(task, options=options)
+    language = yield from task.held(language)
     if language.choices:
         yield from pause_before_ranking(language)
         return (yield from choose(task, language))
@@ -72,7 +73,7 @@ def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]
             finish_reason="stop" if stopped else "length",
             truncated=not whole,
             _value=value,
-            _is_json=language.has_fields(text),
+            language=language,
             _field_rankings=writer.field_rankings,
         )
         if not violation:

@@ -123,7 +123,8 @@ class Turn:
             reasoning_tokens=0,
             own_vocabulary=tool.vocabulary,
         )
-        arguments, writer = yield from attempts(inner, tool.language)
+        language = yield from inner.held(tool.language)
+        arguments, writer = yield from attempts(inner, language)
         assert isinstance(writer.speller, ArgumentSpeller)
         return arguments, writer.context, writer.speller.overshoot
 

@@ -16,17 +16,23 @@ from ....tokens.vocabulary import BYTES, Mask, Vocabulary, allows, tokens_in
 from ...constraint import dead_end
 
 _LIMITS = LLParserLimits(verbose_errors=False)
-# An object takes a few parser items for each optional key, and GBNF takes some for each character.
-# Other grammars keep the defaults, which refuse endless forced text sooner.
-_WIDE_LIMITS = LLParserLimits(
-    max_items_in_row=20_000,
-    initial_lexer_fuel=10_000_000,
-    step_max_items=500_000,
-    verbose_errors=False,
-)
 _TRIAL_BYTES = 16
 _MOST_SHORTCUTS = 512
 _TOKENS_PER_BUDGET = 64
+
+
+def _wide_limits(quoted: int) -> LLParserLimits:
+    """An object takes a few parser items for each optional key, and GBNF some for each character.
+
+    Other grammars keep the defaults, which refuse endless forced text sooner.
+    """
+    return LLParserLimits(
+        max_items_in_row=20_000,
+        initial_lexer_fuel=10_000_000 + 500 * quoted,
+        step_lexer_fuel=_LIMITS.step_lexer_fuel + 500 * quoted,
+        step_max_items=500_000,
+        verbose_errors=False,
+    )
 
 
 class TooComplexError(ConstraintError):
@@ -38,7 +44,8 @@ class Grammar:
 
     `samples` gives short strings that its regexes match, which help to end a text at its limit.
     A grammar of JSON has a `hinted` twin for the same purpose, which `closing` describes.
-    If each of its rules is known to end, `rules_end` gives it larger budgets.
+    If each of its rules is known to end, `rules_end` gives it larger budgets. They grow further
+    with the `quoted` characters of a source.
     """
 
     def __init__(
@@ -49,9 +56,10 @@ class Grammar:
         names_tokens: bool = False,
         hinted: Grammar | None = None,
         rules_end: bool = False,
+        quoted: int = 0,
     ) -> None:
         self.hinted = hinted
-        self._limits = _WIDE_LIMITS if rules_end else _LIMITS
+        self._limits = _wide_limits(quoted) if rules_end else _LIMITS
         self._names_tokens = names_tokens
         self._samples = samples
         self._text = text
@@ -164,6 +172,18 @@ def try_out(terminal: str) -> Literal["fine", "empty", "too complex"]:
             break
         matcher.consume_token(max(options, key=lambda byte: bytes([byte]).isalnum()))
     return "fine"
+
+
+def has_matches(terminal: str, quoted: int) -> bool:
+    """Whether a Lark terminal with a source of `quoted` characters matches any text."""
+    lark = LLMatcher.grammar_from_lark(f"start: TRIED\nTRIED: {terminal}")
+    state = Grammar(lark, "quote", rules_end=True, quoted=quoted).start(BYTES)
+    try:
+        return bool(state.mask())
+    except TooComplexError:
+        raise
+    except ConstraintError:
+        return False
 
 
 def _one_line(message: str) -> str:

@@ -1,0 +1,160 @@
+"""Pictures in prompts. Among text, a picture is a mark that names it by its content.
+
+So messages stay text on their way through templates, and only the tokeniser meets pictures again.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import math
+import re
+import secrets
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .errors import PromptError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# In one prompt.
+MOST_PIXELS = 64_000_000
+MOST_PICTURES = 16
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+# No user's text can spell a mark, as it cannot know this.
+_SECRET = f"picture{secrets.token_hex(8)}"
+MARK = re.compile(f"({_SECRET}[0-9a-f]{{32}})")
+
+_alive: weakref.WeakValueDictionary[str, Picture] = weakref.WeakValueDictionary()
+
+
+class Picture:
+    """Upright and in RGB, with white behind what was transparent."""
+
+    def __init__(self, image: Image) -> None:
+        from PIL import Image, ImageOps
+
+        if not 0 < image.width * image.height <= MOST_PIXELS:
+            raise PromptError(
+                f"the picture has {image.width:,} by {image.height:,} pixels, and the limit is "
+                f"{MOST_PIXELS:,} in all; scale it down"
+            )
+        try:
+            image = ImageOps.exif_transpose(image)
+            if image.mode.startswith("I;16"):  # Scanners write these, and RGB would clip them.
+                image = image.convert("I").point(lambda level: level / 256)
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            self.image = image.convert("RGB")
+        except (OSError, ValueError, SyntaxError) as error:
+            raise PromptError(f"the picture is damaged: {error}") from error
+        content = hashlib.sha256(repr(image.size).encode())
+        content.update(self.image.tobytes())
+        self.mark = _SECRET + content.hexdigest()[:32]
+        # A picture that is there twice is known through the first, which must then stay alive.
+        self._first = _alive.setdefault(self.mark, self)
+        if self._first is self:
+            del self._first
+
+    @classmethod
+    def open(cls, file: Path | io.BytesIO) -> Picture:
+        """The size is checked before any pixel is decoded."""
+        try:
+            from PIL import Image
+        except ImportError:
+            raise PromptError("for pictures, install the extra outlines-mlx[vision]") from None
+        name = file if isinstance(file, Path) else "the picture"
+        try:
+            with Image.open(file, formats=_FORMATS) as image:
+                if getattr(image, "n_frames", 1) > 1 and image.format == "TIFF":
+                    raise PromptError(f"{name} has several pages; pass each as a picture")
+                return cls(image)
+        except Image.UnidentifiedImageError:
+            raise PromptError(f"{name} is none of {', '.join(_FORMATS)}; convert it") from None
+        except Image.DecompressionBombError:
+            raise PromptError(f"{name} has over {MOST_PIXELS:,} pixels; scale it down") from None
+        except OSError as error:
+            raise PromptError(f"{name} cannot be read: {error.strerror or error}") from None
+
+    @classmethod
+    def from_url(cls, url: str) -> Picture:
+        head, _, data = url.partition(",")
+        if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
+            raise PromptError(
+                "a picture is never fetched from an address or a path; "
+                "send its bytes, as in data:image/png;base64,..."
+            )
+        try:
+            return cls.open(io.BytesIO(base64.b64decode(data)))
+        except PromptError:
+            raise
+        except ValueError as error:
+            raise PromptError(f"the picture's data is not base64: {error}") from None
+
+
+class Illustrated(str):
+    """Text with marks. It keeps their pictures alive."""
+
+    pictures: list[Picture]
+
+
+def without_marks(text: str, stand_in: str = "") -> str:
+    return MARK.sub(lambda _: stand_in, text)
+
+
+def picture_of(mark: str) -> Picture:
+    return _alive[mark]
+
+
+def is_picture(part: object) -> bool:
+    """Outlines' `Image`, one of Pillow's, or a part of a message that has the type of one."""
+    if isinstance(part, Mapping):
+        is_typed = part.get("type") in ("image", "image_url", "input_image")
+        return is_typed and not part.keys().isdisjoint(("image", "image_url"))
+    return isinstance(part, Picture) or hasattr(getattr(part, "image", part), "getexif")
+
+
+def has_picture(given: object) -> bool:
+    if isinstance(given, list | tuple):
+        return any(map(is_picture, given))
+    return not isinstance(given, Mapping) and is_picture(given)
+
+
+def joined(parts: Iterable[object], pictures: list[Picture]) -> str | None:
+    """As one text, or None if a part is no text and no picture. Adds to a prompt's `pictures`."""
+    texts = []
+    for part in parts:
+        if is_picture(part):
+            if len(pictures) == MOST_PICTURES:
+                raise PromptError(f"a prompt may have at most {MOST_PICTURES} pictures")
+            pictures.append(_picture(part))
+            texts.append(pictures[-1].mark)
+            if sum(math.prod(each.image.size) for each in pictures) > MOST_PIXELS:
+                raise PromptError(f"the pictures have over {MOST_PIXELS:,} pixels; scale them down")
+        elif isinstance(text := part.get("text") if isinstance(part, Mapping) else part, str):
+            texts.append(text)
+        else:
+            return None
+    if not pictures:
+        return "".join(texts)
+    whole = Illustrated("".join(texts))
+    whole.pictures = pictures
+    return whole
+
+
+def _picture(part: object) -> Picture:
+    while isinstance(part, Mapping):
+        part = part.get("image_url") or part.get("image") or part.get("url")
+    if isinstance(part, Path):  # No request over HTTP can hold one.
+        return Picture.open(part)
+    if isinstance(part, str):
+        return Picture.from_url(part)
+    if not is_picture(part):
+        raise PromptError(f"a part of the type image holds no picture, but {part!r:.60}")
+    image: Any = getattr(part, "image", part)
+    return part if isinstance(part, Picture) else Picture(image)

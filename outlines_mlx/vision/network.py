@@ -1,0 +1,84 @@
+"""An mlx-vlm model in the shape of one of mlx-lm's networks."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_vlm.models.cache import make_prompt_cache
+
+from ..engine.layout import Layout
+from .patches import Patch, Vision
+
+
+class VisionNetwork(nn.Module):
+    # The engine passes the layout of each pass, which has the tokens as they were fed.
+    takes_layout = True
+
+    def __init__(self, model: Any, vision: Vision) -> None:
+        super().__init__()
+        self.vision = vision
+        self.language_model = model.language_model
+        # Listed, so that its weights are counted. `Seen` runs it.
+        self.encoder = {name: part for name, part in model.items() if name != "language_model"}
+        self.args = model.config
+        # With M-RoPE it must be told every position, or it goes by those of the last picture.
+        self.takes_positions = hasattr(self.language_model, "get_rope_index")
+        self._embed = model.get_input_embeddings
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.language_model.layers)
+
+    def make_cache(self) -> list[Any]:
+        return list(make_prompt_cache(self.language_model))
+
+    def __call__(
+        self, inputs: mx.array, cache: list[Any] | None = None, layout: Layout | None = None
+    ) -> mx.array:
+        extras: dict[str, Any] = {}
+        patches = [
+            (lane, place, token)
+            for lane, feed in enumerate(layout.feeds if layout else ())
+            for place, token in enumerate(feed.tokens)
+            if isinstance(token, Patch)
+        ]
+        if patches:
+            extras = self._embedded(inputs, patches)
+        if self.takes_positions and layout:
+            lags = np.array([_lags(it.whole, it.filled, layout.width) for it in layout.feeds])
+            extras["position_ids"] = layout.positions - mx.array(lags.transpose(2, 0, 1))
+        return self.language_model(inputs, cache=cache, **extras).logits
+
+    def _embedded(self, inputs: mx.array, patches: list[tuple[int, int, Patch]]) -> dict[str, Any]:
+        features = self._embed(inputs, None)
+        lanes, places, tokens = zip(*patches, strict=True)
+        runs = [
+            (picture.encode(), mx.array([token.index for token in run]))
+            for picture, run in itertools.groupby(tokens, lambda token: token.picture)
+        ]
+        where, embeddings = (mx.array(lanes), mx.array(places)), features.inputs_embeds
+        own = mx.concatenate([encoding.embeddings[indices] for encoding, indices in runs])
+        embeddings[where] = own.astype(embeddings.dtype)
+        extras = {"inputs_embeds": embeddings}
+        if features.per_layer_inputs is not None:
+            extras["per_layer_inputs"] = features.per_layer_inputs
+        if stacks := [it.deepstack[:, indices] for it, indices in runs if it.deepstack is not None]:
+            is_patch = mx.zeros(inputs.shape, mx.bool_)
+            is_patch[where] = True
+            extras["visual_pos_masks"] = is_patch
+            extras["deepstack_visual_embeds"] = list(mx.concatenate(stacks, axis=1))
+        return extras
+
+
+def _lags(tokens: Sequence[int], start: int, width: int) -> np.ndarray:
+    """[width, 3]: by how much each slot from `start` on is past its time, row and column."""
+    last = next((it for it in reversed(tokens[:start]) if isinstance(it, Patch)), None)
+    lags = np.full((width, 3), last.lag_before + last.picture.lag_after if last else 0, np.int32)
+    for place, token in enumerate(tokens[start : start + width]):
+        if isinstance(token, Patch):
+            lags[place] = token.lag_before + token.picture.lags[token.index]
+            lags[place + 1 :] = token.lag_before + token.picture.lag_after
+    return lags

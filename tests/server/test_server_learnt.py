@@ -1,0 +1,91 @@
+"""Serving a decider or a calibration, and quotes."""
+
+import contextlib
+import random
+
+import httpx
+import pytest
+import tiny
+
+import outlines_mlx
+from outlines_mlx.questions import Choice
+from outlines_mlx.server import Server
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(nothing is accepted|one row or none)")
+
+COLOURS = ["red", "green", "blue"]
+TRUTHS = random.Random(0).choices(COLOURS, k=40)
+TEXTS = [f"{colour} {colour} fox {number}" for number, colour in enumerate(TRUTHS)]
+QUESTIONS = {"colour": Choice("Colour?", COLOURS)}
+COLOUR = {"type": "choice", "instructions": "Colour?"}
+ASKED = [
+    {"type": "predicate", "instructions": "A dog?"},
+    COLOUR | {"choices": [{"value": each} for each in COLOURS[::-1]]},
+]
+SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "x-quote": True}}}
+SCHEMA["required"] = ["word"]
+
+
+@contextlib.contextmanager
+def serving(model, **settings):
+    with Server(model, port=0, log_level="error", **settings).in_background() as url:
+        yield lambda route, **body: httpx.post(f"{url}/v1/{route}", json=body, timeout=60).json()
+
+
+def chat(post, text, **fields):
+    messages = [{"role": "user", "content": text}]
+    reply = post("chat/completions", messages=messages, temperature=0, **fields)
+    return reply["choices"][0] if "choices" in reply else reply
+
+
+@pytest.mark.parametrize("kind", ["decider", "calibration"])
+def test_its_own_questions_are_answered_as_in_the_library(model, kind):
+    if kind == "decider":
+        learnt = model.fit(TEXTS, QUESTIONS, TRUTHS, max_error=0.3)
+        want = learnt.decide("red red fox")["colour"]
+    else:
+        learnt = outlines_mlx.calibrate(model.decide_batch(TEXTS, QUESTIONS), TRUTHS, max_error=0.9)
+        want = learnt.apply(model.decide("red red fox", QUESTIONS))["colour"]
+    assert want.accepted
+
+    with serving(model, **{kind: learnt}) as post:
+        dog, colour = post("decisions", input="red red fox", questions=ASKED)["answers"]
+        assert "accepted" not in dog and colour["accepted"] and colour["choice"] == want.value
+        assert colour["confidence"] == pytest.approx(want.confidence, abs=1e-3)
+        assert sorted(colour["plausible"]) == sorted(want.plausible)
+        asked = {"it": COLOUR | {"criteria": dict.fromkeys(COLOURS)}}
+        assert post("systemone", state="red red fox", questions=asked)["answers"]["it"]["accepted"]
+        error = post("decisions", input="Hi", questions=[ASKED[0] | {"name": "colour"}])["error"]
+        assert "another question 'colour'" in error["message"]
+    with pytest.raises(ValueError, match="another model"):
+        Server(tiny.model(seed=1), port=0, **{kind: learnt})
+
+
+def test_calibrated_rankings(model):
+    calibration = outlines_mlx.calibrate(model.rank_batch(TEXTS, COLOURS), TRUTHS, max_error=0.9)
+    ranking = model.rank("Hi", COLOURS)
+    want = calibration.apply(ranking)
+    with serving(model, calibration=calibration) as post:
+        choice = chat(post, "Hi", guided_choice=COLOURS)
+        calibrated = choice["ranking"]["calibrated"]
+        assert (calibrated["value"], calibrated["accepted"]) == (want.value, want.accepted)
+        assert choice["accepted"] == (want.accepted and want.value == ranking.best.value)
+        assert "accepted" not in chat(post, "Hi", guided_choice=["yes", "no"])
+
+
+def test_quotes_their_spans_and_calibrated_fields(model):
+    truths = [{"word": each} for each in TRUTHS]
+    calibration = outlines_mlx.calibrate(model.complete_batch(TEXTS, SCHEMA), truths, max_error=0.9)
+    want = model.complete("Hi", SCHEMA, source="lazy dog")
+    with serving(model, calibration=calibration) as post:
+        choice = chat(post, "Hi", guided_json=SCHEMA, source="lazy dog")
+        field, answer = choice["fields"]["/word"], calibration.apply(want)["/word"]
+        assert field["source_spans"] == list(map(list, want.fields["/word"].source_spans))
+        assert choice["accepted"] == field["accepted"] == answer.accepted
+        assert field["confidence"] == pytest.approx(answer.confidence, abs=1e-3)
+        assert chat(post, "Hi", guided_json=SCHEMA)["fields"]["/word"]["value"] == "Hi"
+        assert "no words" in chat(post, "Hi", guided_json=SCHEMA, source=" ")["error"]["message"]
+        assert (
+            chat(post, "Hi", guided_json=SCHEMA, source="a" * 500_001)["error"]["param"] == "source"
+        )
+        assert "source applies" in chat(post, "Hi", source="dog")["error"]["message"]
