@@ -136,7 +136,7 @@ def _mistakes(report: Report) -> str:
     texts = report._texts
     rows = [
         [str(it.row), f"{it.confidence:.1%}", _shown(it.value), _shown(it.truth)]
-        + ([_shown(texts[it.row], 300)] if texts else [])
+        + ([_shown(texts.get(it.row, ""), 300)] if texts else [])
         for it in report.mistakes[:_MOST_LISTED]
     ]
     header = ["row", "confidence", "answer", "truth"] + ["text"] * bool(texts)

@@ -46,7 +46,7 @@ def _sections(name: str, report: Report) -> Iterator[str]:
         texts = report._texts
         rows = [
             [f"row {it.row}", f"{it.confidence:.1%}", _shown(it.value), _shown(it.truth)]
-            + ([_shown(texts[it.row], 50)] if texts else [])
+            + ([_shown(texts.get(it.row, ""), 50)] if texts else [])
             for it in mistakes
         ]
         header = ["mistakes", "confidence", "answer", "truth"] + ["text"] * bool(texts)
