@@ -6,8 +6,8 @@ os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-import outlines_mlx  # isort: skip  # Before MLX, so that OpenBLAS is used.
 
+import hub
 import hypothesis
 import pytest
 import tiny
@@ -46,7 +46,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm():
-    return outlines_mlx.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    return hub.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
 
 
 @pytest.fixture(autouse=True)

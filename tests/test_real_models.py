@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
+import hub
 import pytest
 from pytest import approx
-
-import outlines_mlx
 
 REFERENCE = json.loads(
     (Path(__file__).parent / "fixtures" / "reference_logprobs.json").read_text(encoding="utf-8")
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.real_model
 
 @pytest.mark.parametrize("name", REFERENCE)
 def test_logprobs_match_pytorch(name):
-    model = outlines_mlx.load(name, dtype="float32")
+    model = hub.load(name, dtype="float32")
     assert model.fast_paths.batching
     for case in REFERENCE[name]["score"]:
         tokens = model.score(case["text"]).tokens

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import hub
 import mlx.core as mx
 import mlx_vlm
 import openai
@@ -230,7 +231,7 @@ def test_the_server_takes_data_urls_and_nothing_else(seeing, tmp_path):
 @pytest.mark.real_model
 def test_smolvlm_reads_two_totals_as_mlx_vlm_does():
     name, settings = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
-    model, own = outlines_mlx.load(name, dtype="float32", vision=settings), mlx_vlm.load(name)
+    model, own = hub.load(name, dtype="float32", vision=settings), mlx_vlm.load(name)
     own[0].set_dtype(mx.float32)
     own[1].image_processor.do_image_splitting = False
 
