@@ -196,8 +196,9 @@ def test_serve_passes_its_flags_on(cli, checkpoint, monkeypatch):
     calls = []
     server = pytest.importorskip("outlines_mlx.server")
     monkeypatch.setattr(server, "serve", lambda model, **flags: calls.append((type(model), flags)))
-    assert cli("serve", "--port", 9000, "--api-key", "k").status == 0
+    assert cli("serve", "--port", 9000, "--api-key", "k", "--rank-fields").status == 0
     flags = {"host": "127.0.0.1", "port": 9000, "api_key": "k", "name": str(checkpoint)}
+    flags |= {"rank_fields": True, "decider": None, "calibration": None}
     assert calls == [(outlines_mlx.Model, flags)]
 
 

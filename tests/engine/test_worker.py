@@ -56,10 +56,11 @@ def test_each_call_equals_its_blocking_twin(model):
 
 
 def test_concurrent_calls_share_passes_and_cancelling_stops_them(toy, monkeypatch):
-    sizes, forward = [], tiny.Bigram.__call__
+    sizes, threads, forward = [], set(), tiny.Bigram.__call__
 
     def counted(network, inputs, cache=None):
         sizes.append(len(inputs))
+        threads.add(threading.current_thread())
         return forward(network, inputs, cache)
 
     async def scenario():
@@ -72,7 +73,7 @@ def test_concurrent_calls_share_passes_and_cancelling_stops_them(toy, monkeypatc
     run(scenario())
     toy._worker.settle()
     assert not len(toy._worker)
-    assert not [each for each in threading.enumerate() if "outlines-mlx model" in each.name]
+    assert [each.is_alive() for each in threads - {threading.current_thread()}] == [False]
     assert run(toy.acomplete("a", max_tokens=2)).text == "aa"
 
 

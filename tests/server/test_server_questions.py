@@ -106,7 +106,7 @@ MANY = choice_of(*map(str, range(255)))
     [
         ("decisions", {"input": " "}, "input", "empty"),
         ("decisions", {"input": "fox " * 3000}, "input", "context"),
-        ("decisions", {"input": PICTURE}, "input[0].content", "input_image"),
+        ("decisions", {"input": PICTURE}, "input", "picture"),
         ("decisions", {"input": [{"type": "function_call"}]}, "input[0]", "arguments"),
         ("decisions", {"questions": []}, "questions", "at least 1"),
         ("decisions", {"questions": [URGENT] * 401}, "questions", "400"),

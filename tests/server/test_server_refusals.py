@@ -56,7 +56,7 @@ def user(content):
         ({"messages": ["hello"]}, "messages[0]"),
         ({"messages": [{"role": "user"}]}, "needs content"),
         ({"messages": [{"role": "tool", "content": "1", "tool_call_id": "x"}]}, "the id 'x'"),
-        (user([{"type": "image_url", "image_url": {}}]), "not 'image_url'"),
+        (user([{"type": "image_url", "image_url": {}}]), "needs a data URL"),
         (user("a " * 3000), "the context holds 2,048"),
         ({"response_format": {"type": "json_schema"}}, "go together"),
         ({"response_format": schema_format({"type": "wrong"})}, "bad schema"),
