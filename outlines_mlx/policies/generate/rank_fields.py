@@ -124,11 +124,10 @@ class _FieldContest(Contest):
         state, reads = state.fork(), []
         for token in [*vocabulary.encode(lead), None]:
             # Tokens that reach into the value, but not with the n of null.
-            entering = {
-                t for t in vocabulary.starting_with(lead) if vocabulary.spellings[t] != lead
-            }
-            entering.difference_update(vocabulary.starting_with(lead + b"n"))
-            mask = _both(state.mask(), vocabulary.mask(list(entering)))
+            entering = []
+            for byte in set(range(256)) - {ord("n")}:
+                entering += vocabulary.starting_with(lead + bytes([byte]))
+            mask = _both(state.mask(), vocabulary.mask(entering))
             named = () if token is None else (token,)
             reads.append(Read(len(tokens) - 1 + len(branch), branch, named, _constant(mask)))
             if token is None or not state.advance(token):
