@@ -114,17 +114,22 @@ def _train_heads(reader: Reader, rows: Sequence[Example], show: ShowProgress) ->
         )
 
     states = _read(reader, [each.tokens for each in rows], everything, show)
-    learnt = {}
-    for name in show(reader.questions, "fitting", len(reader.questions)):
-        hints = list(_hints(reader, name))
-        known = _read(reader, [each.tokens for each in hints], taps[name], lambda steps, *_: steps)
-        own = {tap: np.concatenate([known[tap], states[tap]]) for tap in known}
-        right = targets([_unread(reader, name, each) for each in (*hints, *rows)])
-        question = reader.questions[name]
-        classes = 2 if question.kind == "tags" else len(question.options)
-        own = own or {tap: states[tap] for tap in taps[name]}
-        learnt[name] = _Learnt(*heads.train(own, right, classes, len(hints)))
-    return learnt
+    return {
+        name: _train_head(reader, name, rows, {tap: states[tap] for tap in taps[name]})
+        for name in show(reader.questions, "fitting", len(reader.questions))
+    }
+
+
+def _train_head(
+    reader: Reader, name: str, rows: Sequence[Example], states: Mapping[Tap, np.ndarray]
+) -> _Learnt:
+    if hints := list(_hints(reader, name)):
+        of_hints = _read(reader, [each.tokens for each in hints], states, lambda steps, *_: steps)
+        states = {tap: np.concatenate([of_hints[tap], states[tap]]) for tap in states}
+    right = targets([_unread(reader, name, each) for each in (*hints, *rows)])
+    question = reader.questions[name]
+    classes = 2 if question.kind == "tags" else len(question.options)
+    return _Learnt(*heads.train(states, right, classes, len(hints)))
 
 
 def _hints(reader: Reader, name: str) -> Iterator[Example]:
