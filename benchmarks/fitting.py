@@ -1,6 +1,6 @@
 """What `model.fit` learns from a few hundred labels, what it promises, and what it costs.
 
-python benchmarks/fitting.py FOLDER [--model NAME] [--pages FOLDER]
+python benchmarks/fitting.py FOLDER [--model NAME] [--vision] [--pages FOLDER]
 
 FOLDER holds sst2.csv, clinc.csv, banking77.csv and banking77_train.csv, with the columns `text`,
 `label` and `split` (train, certify or test; without the column, test). The sentence encoder that is
@@ -100,11 +100,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=harness.DEFAULT_MODEL)
+    parser.add_argument("--vision", action="store_true", help="load the model through mlx-vlm")
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--pages", type=Path, help="write each report and decider here")
     args = parser.parse_args()
     warnings.simplefilter("ignore")  # Banking77 has no rows to certify on.
-    model = outlines_mlx.load(args.model)
+    model = outlines_mlx.load(args.model, vision=args.vision)
     print(f"{args.model}, {harness.describe_machine()}\n")
     harness.print_header(
         *("set", "accuracy", "MiniLM", "calibration error", "accepted", "of them wrong"),

@@ -1,6 +1,6 @@
 """Quotes against free strings: how many fields are right, and how long a source takes to prepare.
 
-python benchmarks/quotes.py accuracy FILE [--rows N] [--calibration-rows N] [--model NAME]
+python benchmarks/quotes.py accuracy FILE [--rows N] [--model NAME] [--vision]
 python benchmarks/quotes.py scale FILE
 
 FILE is snips.jsonl, whose rows have a `split`, an `intent`, a `text` and a `record`.
@@ -44,11 +44,11 @@ def extract(model, examples, rows, is_quote):
 
 def accuracy(model, rows, count, to_calibrate):
     harness.print_header(
-        *("strings", "fields", "right", "not in the text", "passes a row"),
+        *("strings", "fields", "right", "not in the text", "passes a row", "seconds a row"),
         *("AUROC, raw", "AUROC, calibrated"),
     )
     for is_quote in False, True:
-        right, invented, passes, raw, calibrated = [], 0, [], [], []
+        right, invented, passes, seconds, raw, calibrated = [], 0, [], 0.0, [], []
         for intent in sorted({row["intent"] for row in rows}):
             train, test = (
                 [row for row in rows if (row["intent"], row["split"]) == (intent, split)]
@@ -57,9 +57,10 @@ def accuracy(model, rows, count, to_calibrate):
             examples, train = train[:EXAMPLES], train[EXAMPLES:][:to_calibrate]
             labelled = extract(model, examples, train, is_quote)
             calibration = outlines_mlx.calibrate(labelled, [row["record"] for row in train])
-            for row, result in zip(
-                test, extract(model, examples, test[:count], is_quote), strict=False
-            ):
+            started = time.perf_counter()
+            results = extract(model, examples, test[:count], is_quote)
+            seconds += time.perf_counter() - started
+            for row, result in zip(test, results, strict=False):
                 passes.append(result.usage.forward_passes)
                 for pointer, answer in calibration.apply(result).items():
                     right.append(answer.value == row["record"][pointer[1:]])
@@ -68,7 +69,7 @@ def accuracy(model, rows, count, to_calibrate):
                     calibrated.append(answer.confidence)
         harness.print_row(
             *("quotes" if is_quote else "free", len(right), f"{statistics.mean(right):.1%}"),
-            *(invented, f"{statistics.mean(passes):.1f}"),
+            *(invented, f"{statistics.mean(passes):.1f}", f"{seconds / len(passes):.2f}"),
             *(f"{roc_auc_score(right, each):.2f}" for each in (raw, calibrated)),
         )
 
@@ -99,12 +100,13 @@ def main():
     parser.add_argument("what", choices=["accuracy", "scale"])
     parser.add_argument("file", type=Path)
     parser.add_argument("--model", default=harness.DEFAULT_MODEL)
+    parser.add_argument("--vision", action="store_true", help="load the model through mlx-vlm")
     parser.add_argument("--rows", type=int, default=100, help="test rows of each intent")
     parser.add_argument("--calibration-rows", type=int, default=100, help="the same, to calibrate")
     args = parser.parse_args()
     warnings.simplefilter("ignore")  # The promise is not what is measured here.
     rows = [json.loads(line) for line in args.file.read_text(encoding="utf-8").splitlines()]
-    model = outlines_mlx.load(args.model)
+    model = outlines_mlx.load(args.model, vision=args.vision)
     print(f"{args.model}, {harness.describe_machine()}\n")
     if args.what == "scale":
         scale(model, rows)
