@@ -51,12 +51,11 @@ class Calibrator:
         wrong = np.array([not is_same(answer.value, truth) for answer, truth in drawn], bool)
         threshold = guarantees.threshold(before, confidences, wrong, promise)
         of_truths = np.array([_probability_of(truth, answer) for answer, truth in drawn])
-        return dataclasses.replace(
-            self,
-            threshold=threshold,
-            cutoff=guarantees.cutoff(of_truths, promise.max_error),
-            note="" if threshold is not None else guarantees.why_none(confidences, wrong, promise),
-        )
+        cutoff = guarantees.cutoff(of_truths, promise.max_error)
+        note = "" if threshold is not None else guarantees.why_none(confidences, wrong, promise)
+        if note and len(drawn) < len(rows):
+            note += f" (of {len(rows):,} list items, a sample with at most one a row counts)"
+        return dataclasses.replace(self, threshold=threshold, cutoff=cutoff, note=note)
 
     def check(self, item: Item) -> None:
         """Refuse the answer to another question."""

@@ -39,7 +39,7 @@ class Promise(NamedTuple):
     @property
     def rows_needed(self) -> int:
         """The fewest accepted answers that can prove it, if all of them are right."""
-        return math.ceil(math.log(1 - self.confidence) / math.log(1 - self.max_error))
+        return math.ceil(math.log(1 - self.confidence) / math.log1p(-self.max_error))
 
 
 DEFAULT = Promise(max_error=0.05, confidence=0.95)

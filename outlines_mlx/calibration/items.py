@@ -86,6 +86,8 @@ def items_of(result: Result | Calibrated) -> list[Item]:
 
 def item_of(name: str, answer: Answer) -> Item:
     shares = np.array([answer.probabilities[value] for value in ordered(answer)], float)
+    if not np.isfinite(shares).all():
+        raise ValueError("its probabilities hold NaN or infinity; leave the row out")
     grid = np.stack([1 - shares, shares], axis=1) if answer.kind == "tags" else shares[None]
     return Item(name, name, answer, {"scores": np.log(np.maximum(grid, _LEAST_PROBABILITY))})
 

@@ -16,7 +16,7 @@ from ..results.ranking import not_among
 from . import report_html, report_text
 from .extra import library
 from .items import Calibrated, Result, key_of
-from .truths import Labelled, is_same, label, paired
+from .truths import Labelled, is_missing, is_same, label, paired
 
 ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.2)
 _BINS = 10
@@ -91,13 +91,14 @@ class Report:
         """How many answers were judged."""
         return len(self._verdicts)
 
-    @property
+    @functools.cached_property
     def accuracy(self) -> Estimate:
-        return _share(self._right)
+        return _share_by_row(self._right, self._rows)
 
     @functools.cached_property
     def f1(self) -> dict[Any, Estimate]:
         """By label, or by tag. Empty for the fields of records."""
+        self._check_one_question()
         hits: dict[Any, list[bool]] = {}
         for each in self._verdicts:
             if each.kind != "field":
@@ -131,24 +132,25 @@ class Report:
             return None
         return float(library("sklearn.metrics").roc_auc_score(self._right, self._confidences))
 
-    @property
+    @functools.cached_property
     def accepted(self) -> Estimate | None:
         """The share of answers that were accepted. `None` unless they are calibrated."""
-        return _share_of_known(each.accepted for each in self._verdicts)
+        return self._share_of(lambda each: each.accepted)
 
-    @property
+    @functools.cached_property
     def accepted_error(self) -> Estimate | None:
         """The share of the accepted answers that are wrong."""
-        return _share_of_known(not each.is_right for each in self._verdicts if each.accepted)
+        return self._share_of(lambda each: not each.is_right if each.accepted else None)
 
-    @property
+    @functools.cached_property
     def covered(self) -> Estimate | None:
         """The share of answers whose `plausible` values hold the truth."""
-        return _share_of_known(each.covered for each in self._verdicts)
+        return self._share_of(lambda each: each.covered)
 
     @property
     def confusion(self) -> Counter[tuple[Any, Any]]:
         """Counts by truth and answer, where an answer is one of some options."""
+        self._check_one_question()
         own = (each for each in self._verdicts if each.kind not in ("tags", "field"))
         return Counter((each.truth, each.value) for each in own)
 
@@ -167,7 +169,8 @@ class Report:
             is_estimate = isinstance(figure, Estimate)
             return {"value": float(figure), **vars(figure)} if is_estimate else figure
 
-        figures = {name: data(getattr(self, name)) for name in _FIGURES if self.count}
+        names = [name for name in _FIGURES if name != "f1" or len(self._questions) < 2]
+        figures = {name: data(getattr(self, name)) for name in names if self.count}
         parts = {name: self[name].to_dict() for name in self.names if len(self.names) > 1}
         return {"count": self.count, **figures, **({"parts": parts} if parts else {})}
 
@@ -203,6 +206,26 @@ class Report:
     def _confidences(self) -> np.ndarray:
         return np.array([each.confidence for each in self._verdicts])
 
+    @functools.cached_property
+    def _rows(self) -> np.ndarray:
+        return np.array([each.row for each in self._verdicts])
+
+    @property
+    def _questions(self) -> list[str]:
+        return list(dict.fromkeys(each.name for each in self._verdicts if each.kind != "field"))
+
+    def _check_one_question(self) -> None:
+        if len(names := self._questions) > 1:
+            raise ValueError(f"each question has labels of its own; ask report[{names[0]!r}]")
+
+    def _share_of(self, flag_of: Callable[[Verdict], bool | None]) -> Estimate | None:
+        """Among the answers that have a flag."""
+        flags = list(map(flag_of, self._verdicts))
+        known = [place for place, flag in enumerate(flags) if flag is not None]
+        if not known:
+            return None
+        return _share_by_row(np.array([flags[place] for place in known]), self._rows[known])
+
     def _headlines(self) -> dict[str, Estimate]:
         figures = {
             "accuracy": self.accuracy,
@@ -224,23 +247,7 @@ class Report:
         return _curve(self._confidences, self._right)
 
     def _bootstrapped(self, figure: Callable[[np.ndarray, np.ndarray], float]) -> Estimate:
-        value = figure(self._confidences, self._right)
-        if self.count < 2:
-            return Estimate(value, 0, 1)
-        low, high = (
-            library("scipy.stats")
-            .bootstrap(
-                (self._confidences, self._right),
-                figure,
-                paired=True,
-                n_resamples=_RESAMPLES,
-                batch=10,
-                method="percentile",
-                rng=0,
-            )
-            .confidence_interval
-        )
-        return Estimate(value, min(low, value), max(high, value))
+        return _bootstrapped(lambda at: figure(self._confidences[at], self._right[at]), self._rows)
 
     # Making and storing
 
@@ -277,7 +284,9 @@ def evaluate(
     pairs = paired(results, truths, "results")
     inputs = {} if texts is None else paired(texts, list(pairs), "texts")
     shown = {
-        row: without_marks(input_text(given), "[picture]") for row, (given, _) in inputs.items()
+        row: without_marks(input_text(given), "[picture]")
+        for row, (given, _) in inputs.items()
+        if not is_missing(given)
     }
     return Report._of(label(pairs)[1], shown)
 
@@ -298,9 +307,30 @@ def _share(flags: Sequence[bool] | np.ndarray) -> Estimate:
     return Estimate(test.statistic, *test.proportion_ci(method="wilson"))
 
 
-def _share_of_known(flags: Iterable[bool | None]) -> Estimate | None:
-    known = [flag for flag in flags if flag is not None]
-    return _share(known) if known else None
+def _share_by_row(flags: np.ndarray, rows: np.ndarray) -> Estimate:
+    """Wilson's interval is too narrow where the answers of a row go wrong together."""
+    share = _share(flags)
+    if len(np.unique(rows)) == len(rows):
+        return share
+    by_row = _bootstrapped(lambda at: flags[at].mean(), rows)
+    return Estimate(share, min(share.low, by_row.low), max(share.high, by_row.high))
+
+
+def _bootstrapped(figure: Callable[[np.ndarray], float], rows: np.ndarray) -> Estimate:
+    """`figure` takes the places of some answers. Rows are drawn, each with all its answers."""
+    places, (distinct, owners) = np.arange(len(rows)), np.unique(rows, return_inverse=True)
+    value = figure(places)
+    if len(distinct) < 2:
+        return Estimate(value, 0, 1)
+
+    def of_rows(drawn: np.ndarray) -> float:
+        times = np.bincount(drawn.astype(int), minlength=len(distinct))
+        return figure(np.repeat(places, times[owners]))
+
+    bootstrap, sample = library("scipy.stats").bootstrap, (np.arange(len(distinct)),)
+    found = bootstrap(sample, of_rows, n_resamples=_RESAMPLES, batch=10, method="percentile", rng=0)
+    low, high = found.confidence_interval
+    return Estimate(value, min(low, value), max(high, value))
 
 
 def _bin_of(confidences: np.ndarray) -> np.ndarray:

@@ -2,12 +2,15 @@
 
 import contextlib
 import difflib
+import itertools
 import json
 import math
+import re
 import reprlib
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +24,9 @@ from .items import Item, items_of, key_of, ordered, type_of
 Pairs = Mapping[int, tuple[Any, Any]]
 
 _WORDS = {"yes": "true", "y": "true", "1": "true", "no": "false", "n": "false", "0": "false"}
+# pandas writes whole numbers so if their column has an empty cell.
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0+$")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 class Labelled(NamedTuple):
@@ -80,7 +86,7 @@ def label(pairs: Pairs) -> tuple[str, list[Labelled]]:
     """The type of the results, and all their items."""
     if not pairs:
         raise ValueError("there are no rows")
-    labelled, first = [], ""
+    labelled, first, known_keys = [], "", set[str]()
     for row, (result, truth) in pairs.items():
         with naming_row(row):
             if (kind := type_of(result)) != (first := first or kind):
@@ -88,13 +94,16 @@ def label(pairs: Pairs) -> tuple[str, list[Labelled]]:
             items = items_of(result)
             if kind == "record":
                 record = _as_record(truth)
-                labelled += [Labelled(row, item, _at(record, item.name)) for item in items]
+                known_keys.update(record if isinstance(record, dict) else ())
+                labelled += [Labelled(row, item, _truth_of_field(item, record)) for item in items]
                 continue
             truths = by_name(truth, [it.name for it in items]) if kind == "decision" else [truth]
             for item, own in zip(items, truths, strict=True):
                 answer = item.answer
                 known = own_value(own, answer.kind, answer.probabilities, is_complete(answer))
                 labelled.append(Labelled(row, item, known))
+    if known_keys:
+        _warn_of_unlabelled_keys(labelled, known_keys)
     return first, labelled
 
 
@@ -114,7 +123,7 @@ def by_name(truth: object, names: Sequence[str]) -> list[Any]:
 def own_value(truth: Any, kind: Kind, options: Collection[Any], are_all: bool = True) -> Any:
     """The option that `truth` names, letter case and spacing aside. For tags, a list of them."""
     truth = truth.tolist() if hasattr(truth, "tolist") else truth  # From NumPy.
-    if kind == "tags" and not _is_missing(truth):
+    if kind == "tags" and not is_missing(truth):
         if not isinstance(truth, list | tuple | set | frozenset):
             raise TypeError(f"the truth of tags is a list of them, not {truth!r:.60}")
         named = [own_value(each, "choice", options) for each in truth]
@@ -124,11 +133,12 @@ def own_value(truth: Any, kind: Kind, options: Collection[Any], are_all: bool = 
         raise ValueError(f"two of the options are spelled alike: {reprlib.repr(list(options))}")
     if key_of(truth) in keys and (truth is not None or None in options):
         return keys[key_of(truth)]
-    if _is_missing(truth):
+    if is_missing(truth):
         raise ValueError("the label is missing; label the row, or leave it out")
-    wanted = _folded(key_of(int(truth) if isinstance(truth, float) and truth % 1 == 0 else truth))
-    wanted = _WORDS.get(wanted, wanted) if kind == "predicate" else wanted
-    if len(near := [option for key, option in keys.items() if _folded(key) == wanted]) == 1:
+    wanted = _folded_label(key_of(truth))
+    if all(isinstance(option, bool) for option in options):
+        wanted = _WORDS.get(wanted, wanted)
+    if len(near := [option for key, option in keys.items() if _folded_label(key) == wanted]) == 1:
         return near[0]
     if not are_all:
         return truth
@@ -164,35 +174,91 @@ def targets(rows: Sequence[Labelled]) -> np.ndarray:
     return np.array([each.target for each in rows])
 
 
-def _is_missing(truth: object) -> bool:
+def is_missing(truth: object) -> bool:
     if isinstance(truth, str):
         return not truth.strip()
-    return truth is None or str(truth) in ("nan", "<NA>")  # As pandas has an empty cell.
+    return truth is None or str(truth) in ("nan", "<NA>", "NaT")  # pandas' empty cells.
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
+    """What texts that differ only in letter case and spacing have in common."""
     return unicodedata.normalize("NFC", " ".join(text.split())).casefold()
+
+
+def _folded_label(text: str) -> str:
+    return _WHOLE_NUMBER.sub(r"\1", folded(text))
 
 
 def _as_record(truth: object) -> Any:
     from pydantic_core import to_jsonable_python  # Slow to import.
 
-    if _is_missing(truth):
+    if is_missing(truth):
         raise ValueError("the right record is missing; give it, or leave the row out")
     if isinstance(truth, str) and truth.lstrip()[0] in "{[":
-        return json.loads(truth)
-    return to_jsonable_python(truth, by_alias=True)
+        try:
+            return _without_arrays(json.loads(truth))
+        except ValueError as error:
+            raise ValueError(f"the right record is not valid JSON: {error}") from None
+    return to_jsonable_python(_without_arrays(truth), by_alias=True)
+
+
+def _without_arrays(data: Any) -> Any:
+    """With Python's own values for those of NumPy and pandas, and None for an empty cell."""
+    if hasattr(data, "tolist"):
+        data = data.to_dict() if hasattr(data, "to_dict") else data.tolist()
+    if isinstance(data, Mapping):
+        return {key: _without_arrays(each) for key, each in data.items()}
+    if isinstance(data, list | tuple):
+        return [_without_arrays(each) for each in data]
+    return None if not isinstance(data, str) and is_missing(data) else data
+
+
+def _truth_of_field(item: Item, record: Any) -> Any:
+    """Spelled as the answer spells it: a table does not keep the types of JSON."""
+    truth, listed = _at(record, item.name), item.answer.probabilities
+    if truth is None or any(is_same(value, truth) for value in listed):
+        return truth
+    meant = _meaning(truth)
+    for value in listed:
+        # As texts, "1.10" and "1.1" differ. A moment has many spellings.
+        are_texts = isinstance(value, str) and isinstance(truth, str)
+        if (isinstance(meant, datetime) or not are_texts) and is_same(_meaning(value), meant):
+            return plain(value)
+    return truth
+
+
+def _meaning(value: Any) -> Any:
+    """The moment, number, boolean or null that a text stands for, if any."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            if _DATE.match(value):
+                return datetime.fromisoformat(value)
+            return json.loads(value.strip().lower() or "null")
+    return value
+
+
+def _warn_of_unlabelled_keys(rows: Sequence[Labelled], known: Collection[str]) -> None:
+    written = (_steps(each.item.name)[:1] for each in rows)
+    if absent := [key for key in dict.fromkeys(itertools.chain(*written)) if key not in known]:
+        warn(
+            f"no truth has {reprlib.repr(absent)[1:-1]}, so null counts as right there; "
+            "label every field, under the name that the schema gives it"
+        )
+
+
+def _steps(pointer: str) -> list[str]:
+    return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
 
 
 def _at(record: Any, pointer: str) -> Any:
     """What the record lacks counts as null. A bare value has no fields to lack."""
     if pointer and not isinstance(record, dict | list):
         raise TypeError(f"the truth of a JSON result is the right record, not {record!r:.60}")
-    for step in pointer.split("/")[1:]:
+    for step in _steps(pointer):
         if isinstance(record, list):
             record = record[int(step)] if step.isdecimal() and int(step) < len(record) else None
         elif isinstance(record, dict):
-            record = record.get(step.replace("~1", "/").replace("~0", "~"))
+            record = record.get(step)
         else:
             return None
     return record

@@ -33,17 +33,19 @@ def say(message: str) -> None:
         _discard(sys.stderr)
 
 
-def progress(rows: Iterable[T], what: str, total: int, done: int = 0) -> Iterator[T]:
+def progress(
+    rows: Iterable[T], what: str, total: int, done: int = 0, unit: str = "row"
+) -> Iterator[T]:
     """`rows`, with a bar on a terminal, and in a log a line now and then."""
     if sys.stderr.isatty() and done < total:
         # Rows finish a batch at a time, so only the overall mean is a steady rate.
-        yield from tqdm(rows, what, total, initial=done, unit="row", smoothing=0, miniters=1)
+        yield from tqdm(rows, what, total, initial=done, unit=unit, smoothing=0, miniters=1)
         return
     started = reported = time.monotonic()
     for count, row in enumerate(rows, done + 1):
         yield row
         if (now := time.monotonic()) - reported > _SECONDS_BETWEEN_LINES:
-            say(tqdm.format_meter(count, total, now - started, 0, what, unit="row", initial=done))
+            say(tqdm.format_meter(count, total, now - started, 0, what, unit=unit, initial=done))
             reported = now
 
 

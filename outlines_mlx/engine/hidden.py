@@ -57,7 +57,7 @@ class HiddenReader:
 
     def _has_start(self, text: list[int]) -> bool:
         """Not so if the text's first characters have joined a token of the beginning."""
-        return bool(self._start) and text[: len(self._start)] == self._start
+        return text[: len(self._start)] == self._start
 
     def _batches(self, texts: Sequence[list[int]]) -> Iterator[list[int]]:
         """Rows of like length. One that needs several passes is alone."""
@@ -77,7 +77,7 @@ class HiddenReader:
 
     def _read(self, texts: list[list[int]], progress: Progress) -> dict[Tap, np.ndarray]:
         empty, skipped = self._engine.profile.empty_cache, 0
-        if self._has_start(texts[0]):
+        if self._start and self._has_start(texts[0]):
             skipped = len(self._start)
             progress.cached_tokens = skipped if self._stem else 0
             if not self._stem:

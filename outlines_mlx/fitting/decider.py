@@ -8,8 +8,9 @@ from typing import Any
 
 from ..batches import collect, lazily, only, rows_of
 from ..calibration import Calibration, Report, stored
+from ..calibration.items import key_of
 from ..errors import OutlinesMLXError
-from ..questions import Choice, Input, Predicate, Question, Score, Tags, Wording
+from ..questions import Choice, Input, Predicate, Question, Score, Tags, Wording, label_of
 from ..results import Decision
 from ..results.decision import plain
 from .heads import Head
@@ -130,9 +131,20 @@ def load_decider(
         raise ValueError(f"{path} was fitted on other questions: {', '.join(map(repr, saved))}")
     if other := stored.difference(calibration._made_with, reader.whole.origin):
         raise ValueError(f"{path} was fitted with another {other}; use the same, or fit it again")
+    for name, question in reader.questions.items():
+        # The model sees only labels, but what was learnt goes by the values behind them.
+        if _labels(question) != _labels(saved[name]):
+            raise ValueError(
+                f"{path} was fitted with other values for the options of {name!r}; "
+                "use the same, or fit it again"
+            )
     heads = {name: head.ending_in(reader.whole.ending(asked[name])) for name, head in heads.items()}
     scored = [name for name, part in calibration._parts.items() if "scores" in part.scaling.weights]
     return Decider(Predictor(reader, heads, scored), calibration, asked, {})
+
+
+def _labels(question: Question) -> dict[str, str]:
+    return {key_of(value): label_of(value) for value in question.options}
 
 
 def _question_to_dict(question: Question) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..calibration.guarantees import Promise
-from ..calibration.truths import Pairs, by_name, naming_row, own_value
+from ..calibration.truths import Pairs, by_name, folded, naming_row, own_value
 from ..errors import warn
 from ..questions import input_text
 from .reading import Reader
@@ -27,19 +27,23 @@ def split(
     """The rows to fit on, shuffled, and the rows to certify on."""
     fitting = _examples(reader, rows, "texts")
     random.Random(0).shuffle(fitting)
+    # The model is shown the answers of these, so they never certify.
+    shown = {folded(text) for each in reader.questions.values() for text, _ in each.examples}
     if to_certify is None:
         # A third, or up to half if the promise would else have little room for mistakes.
         count = max(len(fitting) // 3, min(len(fitting) // 2, 5 * promise.rows_needed))
         kept = min(len(fitting) - count, MOST_TO_FIT)
-        return fitting[:kept], sorted(fitting[kept:])
+        return fitting[:kept], sorted(it for it in fitting[kept:] if _key(it) not in shown)
 
     if len(fitting) > MOST_TO_FIT:
         raise ValueError(f"at most {MOST_TO_FIT:,} rows can fit; certify on the others")
-    held_out, seen = _examples(reader, to_certify, "texts to certify"), set(map(_key, fitting))
+    held_out = _examples(reader, to_certify, "texts to certify")
+    seen = shown.union(map(_key, fitting))
     if both := [each for each in held_out if _key(each) in seen]:
         raise ValueError(
-            f"{len(both):,} of the texts to certify on are also among those to fit on, such as "
-            f"{both[0].text!r:.60}; that would void the promise, so remove them from one part"
+            f"{len(both):,} of the texts to certify on are also among those to fit on or the "
+            f"questions' examples, such as {both[0].text!r:.60}; that would void the promise, "
+            "so remove them from one part"
         )
     return fitting, held_out
 
@@ -64,4 +68,4 @@ def _examples(reader: Reader, pairs: Pairs, what: str) -> list[Example]:
 
 
 def _key(example: Example) -> str:
-    return " ".join(example.text.casefold().split())
+    return folded(example.text)

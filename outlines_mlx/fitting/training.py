@@ -29,8 +29,8 @@ from .predictor import Predictor
 from .reading import Reader, finite
 
 T = TypeVar("T")
-# Wraps the steps of a stage, given its title and their number.
-ShowProgress = Callable[[Iterable[T], str, int], Iterable[T]]
+# Wraps the steps of a stage, given its title, their number and what each step is.
+ShowProgress = Callable[[Iterable[T], str, int, str], Iterable[T]]
 
 _LAYERS_TRIED = 10
 # Label scores can cost many times what a head does, so they are read for this many rows in turn,
@@ -45,8 +45,8 @@ class _Learnt(NamedTuple):
     held_out: np.ndarray
 
 
-def show_bar(steps: Iterable[T], title: str, total: int) -> Iterable[T]:
-    return tqdm(steps, title, total, leave=False, disable=None, delay=2, smoothing=0)
+def show_bar(steps: Iterable[T], title: str, total: int, unit: str) -> Iterable[T]:
+    return tqdm(steps, title, total, unit=unit, leave=False, disable=None, delay=2, smoothing=0)
 
 
 def fit(
@@ -75,7 +75,7 @@ def fit(
     kept = {name: each.head for name, each in learnt.items() if "head" in uses[name]}
     predictor = Predictor(reader, kept, [name for name in uses if "scores" in uses[name]])
 
-    certifying = show(_predicted(predictor, held_out), "certifying", len(held_out))
+    certifying = show(_predicted(predictor, held_out), "certifying", len(held_out), "row")
     labelled = list(itertools.chain.from_iterable(certifying))
     calibration = certify("decision", fitted, labelled, promise, reader.whole.origin)
     asked = {name: reader.asked(name) for name in kept}
@@ -116,7 +116,7 @@ def _train_heads(reader: Reader, rows: Sequence[Example], show: ShowProgress) ->
     states = _read(reader, [each.tokens for each in rows], everything, show)
     return {
         name: _train_head(reader, name, rows, {tap: states[tap] for tap in taps[name]})
-        for name in show(reader.questions, "fitting", len(reader.questions))
+        for name in show(reader.questions, "fitting", len(reader.questions), "question")
     }
 
 
@@ -150,7 +150,7 @@ def _read(
     """[rows, D] for each tap, in float16 to save memory."""
     stacks: dict[Tap, np.ndarray] = {}
     readings = finite(reader.hidden(list(taps)).read(texts))
-    for index, states, _ in show(readings, "reading", len(texts)):
+    for index, states, _ in show(readings, "reading", len(texts), "row"):
         for tap, vector in only([states]).items():
             if tap not in stacks:
                 stacks[tap] = np.empty((len(texts), len(vector)), np.float16)
@@ -172,7 +172,7 @@ def _score_while_useful(
         if not names or not (texts := [each.tokens for each in rows[len(decisions) : count]]):
             break
         outcomes = reader.decisions(reader.survey(names), texts)
-        decisions += [only([it]) for it in show(outcomes, "scoring labels", len(texts))]
+        decisions += [only([it]) for it in show(outcomes, "scoring labels", len(texts), "row")]
         # Once the next round would go past the budget, any lead of the head will do.
         level = 0.5 if 2 * sum(it.usage.prompt_tokens for it in decisions) > budget else _CLEARLY
         names = [

@@ -1,3 +1,5 @@
+import datetime
+import decimal
 import json
 import subprocess
 import sys
@@ -177,12 +179,50 @@ def test_other_options_are_refused(calibration):
 @pytest.mark.parametrize(
     ("truth", "message"),
     [("z", "row 7: the label 'z' is none of the options"), (None, "row 7: the label is missing")]
-    + [(empty, "the label is missing") for empty in (float("nan"), " ", pandas.NA)],
+    + [(empty, "the label is missing") for empty in (float("nan"), " ", pandas.NA, pandas.NaT)],
 )
 def test_a_bad_label_is_refused_with_its_row(truth, message):
     results, truths = simulated.labelled(20)
     with pytest.raises(ValueError, match=message):
         calibrate(results, [*truths[:7], truth, *truths[8:]])
+
+
+@pytest.mark.parametrize(
+    ("options", "truths"),
+    [([1, 2], ["1.0", 2.0]), ([1.0, 1.5], [1, "1.5"]), ([True, False], ["1.0", "No"])],
+)
+def test_a_label_is_known_however_a_table_spells_it(options, truths):
+    assert evaluate(simulated.answers(np.eye(2), options), truths).accuracy == 1
+
+
+class Bill(BaseModel):
+    number: str
+    total: decimal.Decimal
+    day: datetime.date
+    paid: bool
+    note: str | None
+    items: list[int]
+
+
+def test_a_record_is_right_however_a_table_holds_it(model):
+    right = {"number": "1.10", "total": 12.5, "day": "2024-03-01", "paid": True, "note": None}
+    right["items"] = [1, 2]
+
+    def mistakes(truth, written=right):
+        result = model.score(json.dumps(written), prompt="Bill:", output_type=Bill)
+        return [each.name for each in evaluate([result], [truth]).mistakes]
+
+    for truth in [
+        Bill(**right),
+        pandas.Series(right | {"note": pandas.NA, "day": pandas.Timestamp("2024-03-01")}),
+        right | {"paid": np.True_, "items": np.array([1, 2]), "note": np.nan, "number": 1.1},
+        right | {"total": "12.50", "paid": "True", "note": ""},
+    ]:
+        assert mistakes(truth) == []
+    assert sorted(mistakes(right | {"number": "1.1", "paid": 1})) == ["/number", "/paid"]
+    assert mistakes(right, right | {"note": "null"}) == ["/note"]
+    with pytest.warns(UserWarning, match="no truth has 'total', so null counts as right"):
+        assert mistakes({key.replace("to", "To"): right[key] for key in right}) == ["/total"]
 
 
 def test_other_bad_input(model):
@@ -191,6 +231,7 @@ def test_other_bad_input(model):
         ((results[:5], truths[:5]), "too few rows"),
         ((results, truths[1:]), "differ in number: 20 and 19"),
         (([ValueError("empty"), *results[1:]], truths), "row 0: it failed"),
+        ((simulated.answers(np.full((20, 3), np.nan)), truths), "row 0: .* NaN"),
         (([it.to_dict() for it in results], truths), "from_dict"),
         (([model.rank("Hi", ["a", "b", "c"], k=2)] * 20, truths), "without k"),
         (([model.complete("Hi", max_tokens=1)] * 20, truths), "must be JSON"),

@@ -7,7 +7,7 @@ import pytest
 import simulated
 from sklearn import metrics
 
-from outlines_mlx import Answer, evaluate
+from outlines_mlx import Answer, Decision, Usage, evaluate
 
 
 def test_the_figures_are_those_of_scikit_learn():
@@ -40,6 +40,24 @@ def test_intervals_hold_the_true_figures():
     reports = [evaluate(*simulated.labelled(150, seed)) for seed in range(1, 61)]
     for figure in lambda it: it.accuracy, lambda it: it.f1["b"]:
         assert sum(figure(it).low <= figure(whole) <= figure(it).high for it in reports) >= 53
+
+
+def test_answers_that_go_wrong_together_do_not_narrow_an_interval():
+    results, truths = simulated.labelled(300)
+    decisions = [Decision(dict.fromkeys("vwxyz", each), Usage(1, 0, 1, 1, 1)) for each in results]
+    alone = evaluate(results, truths)
+    report = evaluate(decisions, [dict.fromkeys("vwxyz", each) for each in truths])
+    for name in "accuracy", "calibration_error":
+        assert vars(getattr(report, name)) == pytest.approx(vars(getattr(alone, name)), abs=0.01)
+    assert report["v"].f1 == alone.f1 and "f1" not in report.to_dict()
+    for name in "f1", "confusion":
+        with pytest.raises(ValueError, match=r"ask report\['v'\]"):
+            getattr(report, name)
+
+
+def test_a_row_may_lack_its_text():
+    report = evaluate(simulated.answers(np.eye(3)), list("cab"), texts=[np.nan, "", "Third"])
+    assert "Third" in str(report)
 
 
 @pytest.mark.parametrize("count", [2, 40])

@@ -10,6 +10,7 @@ import tiny
 from cli_support import CHOICES, COLOURS, SCHEMA, assert_same, files, read_output
 
 import outlines_mlx
+from outlines_mlx.cli.learning.labels import truth_in
 
 QUESTIONS = """
 colour: {question: "Colour?", options: [red, green, blue]}
@@ -107,6 +108,8 @@ def test_evaluate_and_calibrate_rankings(cli, rows, library, no_model):
     assert cli(*calibrated, rows[0]["text"], "--json").json["accepted"] == expected[0].accepted
     assert cli(*calibrated, "Hi", "--choice", "pink").refused("other options", "pink")
     assert cli(*calibrated, "Hi", "--system", "Be kind").refused("another --system")
+    assert cli(*calibrated, "Hi", "--no-chat").refused("another --no-chat")
+    assert cli(*calibrated, "Hi", "--chat").status == 0
     assert cli(*calibrated, *files("rows.csv", "new.csv"), "--prior", "batch").refused("--prior")
 
     no_model()
@@ -159,7 +162,11 @@ def test_decisions_and_records_are_calibrated(cli, rows):
 
     extract = ["generate", "--schema", "schema.json", "--rank-fields"]
     assert cli(*extract, "Hi", "--calibration", "it.json").refused("made with another")
+    Path("it.json").rename("decisions.json")
     cli(*extract, *files("rows.csv"), "--overwrite")
+    assert cli(*EVALUATE, "colour").refused("error: row 0: the truth of a JSON result")
+    mistaken = cli(*extract, *files("rows.csv"), "--calibration", "decisions.json")
+    assert mistaken.refused("decisions.json", "made for Decisions")
     cli(*EVALUATE, "record", "--max-error", 0.9, "--save", "it.json")
     cli(*extract, *files("rows.csv", "out.csv"), "--calibration", "it.json")
     cli(*extract, *files("rows.csv"), "--calibration", "it.json")
@@ -168,6 +175,20 @@ def test_decisions_and_records_are_calibrated(cli, rows):
         assert cells["customer.paid_accepted"] == json.dumps(paid["accepted"])
         assert float(cells["customer.paid_probability"]) == pytest.approx(paid["confidence"], 1e-2)
     assert set(cli(*EVALUATE, "record", "--json").json["parts"]) == {"/kind", "/customer/paid"}
+
+
+@pytest.mark.parametrize(
+    "cell", ['["it\'s", "a"]', "['a', \"it's\"]", "a; it's", "[a, it's]", " A | it's,"]
+)
+def test_tags_as_people_and_programs_write_them(cell):
+    assert truth_in({"tags": cell}, "tags", "tags", ["a", "b", "it's"]) == ["a", "it's"]
+
+
+def test_a_row_repeats_only_if_its_source_does_too(cli):
+    rows = [{"text": "Who?", "page": f"Dana {n}", "name": "Dana"} for n in range(12)]
+    write_rows([*rows, rows[0] | {"text": "WHO? "}])
+    cli("generate", "--quote", "--source-column", "page", *files("rows.csv"))
+    assert "leaving out 1 rows that repeat" in cli(*EVALUATE, "name", "--max-error", 0.5).err
 
 
 def test_what_evaluate_refuses(cli, reviews):

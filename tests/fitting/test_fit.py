@@ -106,6 +106,7 @@ def test_a_saved_decider_is_refused_under_anything_else(model, decider, tmp_path
         (tiny.model(tokenizer=tiny.byte_tokenizer(f"Hi {tiny.CHATML}")), None, "chat template"),
         (model, QUESTIONS | {"dog": Predicate("A cat?")}, "another question 'dog'"),
         (model, COLOUR, "other questions"),
+        (model, QUESTIONS | {"size": Score("How many?", ["few", "many"])}, "other values"),
     ]:
         with pytest.raises(ValueError, match=cause):
             other.load_decider(path, questions)
@@ -173,6 +174,13 @@ def test_every_row_that_is_named_to_certify_counts(model):
     assert model.fit(texts, COLOUR, truths, max_error=0.1, certify=held_out).notes == []
 
 
+def test_a_row_that_is_a_questions_example_does_not_certify(model):
+    texts, truths = rows(30)
+    question = Predicate("A dog?", examples=[(texts[n], truths[n]["dog"]) for n in range(10)])
+    certified = model.fit(texts, {"dog": question}, truths).report._verdicts
+    assert min(each.row for each in certified) >= 10
+
+
 def test_bad_rows(model):
     texts, truths = rows(20)
     labels = [each["colour"] for each in truths]
@@ -184,6 +192,7 @@ def test_bad_rows(model):
         ((texts, QUESTIONS, labels), None, "a truth is a dict by question name"),
         ((texts, QUESTIONS, [{"dog": True}] * 20), None, "no label for 'colour'"),
         ((texts, COLOUR, labels), ([texts[3].upper()], ["red"]), "also among those to fit on"),
+        ((texts, COLOUR, labels), (["A red fox"], ["red"]), "questions' examples"),
         ((texts, COLOUR, labels), (["new"], ["pink"]), "row 0 to certify"),
         ((texts, COLOUR, labels), texts, "certify must be a pair"),
     ]:

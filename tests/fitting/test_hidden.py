@@ -56,6 +56,14 @@ def test_long_rows_in_several_passes_and_a_row_with_another_beginning(architectu
     assert_pools_like_a_plain_pass(model, [*TEXTS, [5, 9, 77, 78, 79]], monkeypatch)
 
 
+def test_texts_without_a_shared_beginning_share_a_pass(model):
+    reader = HiddenReader(model._engine, [], [tap := Tap(1, "mean")])
+    assert list(reader._batches([[7, 8], [9, 10]])) == [[0, 1]]
+    for index, states, _ in reader.read(TEXTS):
+        ((_, alone, _),) = reader.read([TEXTS[index]])
+        assert states[tap] == pytest.approx(alone[tap], abs=2e-4)
+
+
 def test_quantised_weights(monkeypatch):
     network = tiny.network(hidden_size=64, head_dim=16)
     nn.quantize(network, group_size=32, bits=4)

@@ -95,7 +95,15 @@ class Command(abc.ABC):
     def try_calibration(self, calibration: Calibration) -> None:
         """Raise if it is for another kind of result, or for other options or questions."""
         if not isinstance(result := next(self.run([self.query(Query("N/A"))])), Exception):
-            calibration.apply(result)
+            self.calibrated(result)
+
+    def calibrated(self, result: Result) -> Any:
+        """A refusal blames the calibration, and does not pass for a damaged row of a job."""
+        assert self.calibration
+        try:
+            return self.calibration.apply(result)
+        except ValueError as error:
+            raise CommandError(f"{self.args.calibration}: {error}") from None
 
     def query(self, given: Query) -> Query:
         """What to ask about a row or the command's argument. Raises if it makes no sense."""

@@ -93,7 +93,7 @@ class ChoiceCommand(Command):
     def _best(self, ranking: Ranking) -> tuple[str, float, bool]:
         """The best choice, its probability, and whether to act on it."""
         if self.calibration:
-            answer = self.calibration.apply(ranking)
+            answer = self.calibrated(ranking)
             return answer.value, answer.confidence, bool(answer.accepted)
         probability = ranking.best.probability or 0
         return ranking.best.text, probability, self.is_sure(probability)
@@ -101,20 +101,20 @@ class ChoiceCommand(Command):
     def record(self, result: Ranking) -> dict[str, Any]:
         record = super().record(result)
         if self.calibration:
-            answer = self.calibration.apply(result)
+            answer = self.calibrated(result)
             record |= {"accepted": answer.accepted, "calibrated": answer.to_dict()}
         elif self.args.min_probability is not None:
             record["abstained"] = not self._best(result)[2]
         return record
 
     def to_html(self, result: Ranking) -> str:
-        return (self.calibration.apply(result) if self.calibration else result).to_html()
+        return (self.calibrated(result) if self.calibration else result).to_html()
 
     def show(self, result: Ranking, screen: Screen | None) -> None:
         best, probability, is_sure = self._best(result)
         shares = {each.text: each.probability or 0 for each in result}
         if self.calibration:
-            answer = self.calibration.apply(result)
+            answer = self.calibrated(result)
             shares = dict(sorted(answer.probabilities.items(), key=lambda pair: -pair[1]))
         if screen:
             screen.ranking(result, shares)
@@ -139,7 +139,7 @@ class ChoiceCommand(Command):
         if self.calibration:
             cells |= {
                 "accepted": is_sure,
-                "plausible": plain(self.calibration.apply(result).plausible),
+                "plausible": plain(self.calibrated(result).plausible),
             }
         return cells
 

@@ -92,7 +92,7 @@ class DecideCommand(Command):
         )
 
     def _final(self, result: Decision) -> Decision:
-        return self.calibration.apply(result) if self.calibration else result
+        return self.calibrated(result) if self.calibration else result
 
     def record(self, result: Decision) -> dict[str, Any]:
         record = super().record(final := self._final(result))

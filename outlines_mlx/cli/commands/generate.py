@@ -72,7 +72,7 @@ class GenerateCommand(Command):
             raise CommandError(f"{self.args.calibration} was not made from JSON records")
 
     def _answers(self, result: Completion) -> dict[str, Answer]:
-        return self.calibration.apply(result) if self.calibration else {}
+        return self.calibrated(result) if self.calibration else {}
 
     def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
         prompts = (query.text for query in queries)
@@ -92,7 +92,7 @@ class GenerateCommand(Command):
         if not result.truncated:
             try:
                 self._answers(result)
-            except ValueError as error:
+            except CommandError as error:
                 return error
             return result
         remedy = "raise --max-tokens or pass --on-limit close"

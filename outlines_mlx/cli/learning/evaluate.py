@@ -11,7 +11,7 @@ from ...calibration.calibration import calibrate_rows, origin_of
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
 from ...calibration.items import items_of, type_of
-from ...calibration.truths import is_complete, label
+from ...calibration.truths import folded, is_complete, label
 from ...results import Decision, from_dict
 from ..console import progress, say
 from ..errors import CommandError, Status
@@ -24,6 +24,8 @@ from . import labels, made_with, reporting
 
 class _Row(NamedTuple):
     text: str
+    # Alike for rows that put the same before the model. Empty if that is not known.
+    key: str
     result: Any
     truth: Any
 
@@ -42,7 +44,8 @@ def run(args: argparse.Namespace) -> Status:
         decided = {
             n: (saved.apply(r.result) if saved else r.result, r.truth) for n, r in rows.items()
         }
-        report = Report._of(label(decided)[1], texts)
+        with reporting.telling():
+            report = Report._of(label(decided)[1], texts)
         reporting.show(_above(report, args.min_probability), args)
         return Status.OK
 
@@ -57,11 +60,11 @@ def run(args: argparse.Namespace) -> Status:
 
 
 def _calibrate(rows: Mapping[int, _Row], settings: Cells, promise: Promise) -> Calibration:
-    first = {row.text or number: number for number, row in reversed(list(rows.items()))}
+    first = {row.key or number: number for number, row in reversed(list(rows.items()))}
     if repeats := len(rows) - len(first):
         say(f"leaving out {repeats:,} rows that repeat a text, as that would void the promise")
-    pairs = {number: rows[number][1:] for number in sorted(first.values())}
-    with reporting.saying_warnings():
+    pairs = {n: (rows[n].result, rows[n].truth) for n in sorted(first.values())}
+    with reporting.telling():
         calibration = calibrate_rows(pairs, promise)
     known = dict(calibration._made_with)
     if settings:
@@ -104,6 +107,7 @@ def _read(args: argparse.Namespace, settings: Cells, is_raw: bool) -> dict[int, 
     lines = list(_lines(path))
     known = list({name: None for line in lines for name in line["input"]})
     shown = settings.get("column") or [DEFAULT_COLUMN]
+    beside = [settings[it] for it in ("image_column", "source_column") if settings.get(it)]
     # Outputs that were joined number their rows from 0 again.
     are_distinct = len({line["row"] for line in lines}) == len(lines)
     for place, line in enumerate(progress(lines, "rows", len(lines))):
@@ -121,7 +125,9 @@ def _read(args: argparse.Namespace, settings: Cells, is_raw: bool) -> dict[int, 
         if truth is None:
             skipped[number] = "it has no label"
         else:
-            rows[number] = _Row(" ".join(text_in(cells, it) for it in shown).strip(), result, truth)
+            text = " ".join(text_in(cells, it) for it in shown).strip()
+            key = "\n".join([folded(text), *(text_in(cells, it) for it in beside)])
+            rows[number] = _Row(text, key.strip(), result, truth)
     if not rows:
         raise CommandError(f"{path} has no row with both a result and a label")
     labels.tell_of_skipped(skipped, len(lines))

@@ -1,5 +1,7 @@
 """`--label-column`: which column holds the truth of which question, and what its cells mean."""
 
+import ast
+import contextlib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -51,12 +53,18 @@ def truth_in(
     if isinstance(value, Unreadable):
         raise CommandError(f"the cell in {column!r} {value.reason}")
     if kind == "tags" and isinstance(value, str):
-        if value.lstrip().startswith('["') or value.strip() == "[]":
-            value = json.loads(value)
-        else:  # As people type them, or as pandas writes a list.
-            parts = [value] if value in options else re.split("[,;|]", value)
-            value = [it if it in options else it.strip(" []'") for it in parts if it.strip()]
+        value = [value] if value in options else _tags_in(value)
     return own_value(value, kind, options, are_all)
+
+
+def _tags_in(cell: str) -> list[Any]:
+    """A list as JSON or pandas writes it, or as people type it."""
+    if cell.lstrip().startswith("["):
+        for parse in json.loads, ast.literal_eval:
+            with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+                return list(parse(cell.strip()))
+        cell = cell.strip(" []")
+    return [each.strip() for each in re.split("[,;|]", cell) if each.strip()]
 
 
 def tell_of_skipped(skipped: Mapping[int, str], total: int) -> None:

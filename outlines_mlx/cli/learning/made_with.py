@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...calibration import Calibration, stored
+from ...options import PENALTIES
 from ...results.decision import digest
 from ..errors import CommandError, flag
 
@@ -11,7 +12,7 @@ from ..errors import CommandError, flag
 _DECISIVE = (
     *("template", "system", "template_kwargs", "thinking", "by", "end", "prior"),
     *("schema", "rank_fields", "extra_keys", "whitespace_pattern"),
-    *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias", *PENALTIES, "no_chat"),
 )
 # Digests of the model's files, for results that were stored without their origin.
 OF_FILES = ("model", "adapter_path")
@@ -20,6 +21,8 @@ OF_FILES = ("model", "adapter_path")
 def of_settings(
     settings: Mapping[str, object], names: tuple[str, ...] = _DECISIVE
 ) -> dict[str, str]:
+    # `--chat` only says what is the default.
+    settings = {**settings, "no_chat": settings.get("chat") is False}
     return {flag(name): digest(settings.get(name)) for name in names}
 
 

@@ -13,11 +13,16 @@ from ..errors import CommandError
 
 
 @contextlib.contextmanager
-def saying_warnings() -> Iterator[None]:
-    """The library's warnings as notices, without a line of source code."""
+def telling() -> Iterator[None]:
+    """The library's warnings as notices, without a line of code, and its errors with their row."""
     with warnings.catch_warnings(action="always", category=UserWarning):
         warnings.showwarning = lambda message, *_, **__: say(str(message))
-        yield
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            if getattr(error, "index", None) is None:
+                raise
+            raise CommandError(str(error)) from None
 
 
 def check_replaceable(path: Path | None, kind: str) -> None:
