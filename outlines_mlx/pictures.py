@@ -11,6 +11,7 @@ import io
 import math
 import re
 import secrets
+import struct
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 MOST_PIXELS = 64_000_000
 MOST_PICTURES = 16
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_KEYS_OF_A_PART = {"type", "image", "image_url", "detail"}
 # No user's text can spell a mark, as it cannot know this.
 _SECRET = f"picture{secrets.token_hex(8)}"
 MARK = re.compile(f"({_SECRET}[0-9a-f]{{32}})")
@@ -36,24 +38,21 @@ class Picture:
     """Upright and in RGB, with white behind what was transparent."""
 
     def __init__(self, image: Image) -> None:
-        from PIL import Image, ImageOps
-
         if not 0 < image.width * image.height <= MOST_PIXELS:
             raise PromptError(
                 f"the picture has {image.width:,} by {image.height:,} pixels, and the limit is "
                 f"{MOST_PIXELS:,} in all; scale it down"
             )
+        if image.mode == "F":
+            raise PromptError("the picture's levels are floats, which have no white; convert it")
         try:
-            image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I;16"):  # Scanners write these, and RGB would clip them.
-                image = image.convert("I").point(lambda level: level / 256)
-            if image.has_transparency_data:
-                white = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(white, image.convert("RGBA"))
-            self.image = image.convert("RGB")
-        except (OSError, ValueError, SyntaxError) as error:
-            raise PromptError(f"the picture is damaged: {error}") from error
-        content = hashlib.sha256(repr(image.size).encode())
+            image.load()
+            self.image = _in_rgb(_upright(image))
+        except Exception as error:  # Pillow's decoders raise errors of any kind.
+            is_closed = getattr(image, "fp", True) is None and not str(error)
+            fault = "was closed before it was read" if is_closed else f"is damaged: {error}"
+            raise PromptError(f"the picture {fault}") from error
+        content = hashlib.sha256(repr(self.image.size).encode())
         content.update(self.image.tobytes())
         self.mark = _SECRET + content.hexdigest()[:32]
         # A picture that is there twice is known through the first, which must then stay alive.
@@ -78,8 +77,11 @@ class Picture:
             raise PromptError(f"{name} is none of {', '.join(_FORMATS)}; convert it") from None
         except Image.DecompressionBombError:
             raise PromptError(f"{name} has over {MOST_PIXELS:,} pixels; scale it down") from None
-        except OSError as error:
-            raise PromptError(f"{name} cannot be read: {error.strerror or error}") from None
+        except PromptError:
+            raise
+        except Exception as error:  # As above, and those of the file system.
+            reason = getattr(error, "strerror", None) or error
+            raise PromptError(f"{name} cannot be read: {reason}") from None
 
     @classmethod
     def from_url(cls, url: str) -> Picture:
@@ -97,6 +99,30 @@ class Picture:
             raise PromptError(f"the picture's data is not base64: {error}") from None
 
 
+def _upright(image: Image) -> Image:
+    from PIL import ImageOps
+
+    try:
+        return ImageOps.exif_transpose(image)
+    except (SyntaxError, struct.error):  # Damaged EXIF data leaves the pixels whole.
+        return image
+
+
+def _in_rgb(image: Image) -> Image:
+    import numpy as np
+    from PIL import Image
+
+    if image.mode.startswith("I"):  # Scanners write 16 bits, which RGB would clip.
+        levels = np.asarray(image)
+        is_deep = image.mode != "I" or levels.max() > 255
+        grey = np.clip(levels >> 8 * is_deep, 0, 255).astype(np.uint8)
+        grey[levels == image.info.get("transparency", -1)] = 255
+        image = Image.fromarray(grey)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
 class Illustrated(str):
     """Text with marks. It keeps their pictures alive."""
 
@@ -105,6 +131,11 @@ class Illustrated(str):
 
 def without_marks(text: str, stand_in: str = "") -> str:
     return MARK.sub(lambda _: stand_in, text)
+
+
+def text_of(content: str) -> str:
+    """Without its pictures. A line break parts the texts on both sides of one."""
+    return "\n".join(filter(None, MARK.split(content)[::2]))
 
 
 def picture_of(mark: str) -> Picture:
@@ -122,7 +153,8 @@ def is_picture(part: object) -> bool:
 def has_picture(given: object) -> bool:
     if isinstance(given, list | tuple):
         return any(map(is_picture, given))
-    return not isinstance(given, Mapping) and is_picture(given)
+    is_data = isinstance(given, Mapping) and not given.keys() <= _KEYS_OF_A_PART
+    return not is_data and is_picture(given)
 
 
 def joined(parts: Iterable[object], pictures: list[Picture]) -> str | None:
@@ -149,7 +181,8 @@ def joined(parts: Iterable[object], pictures: list[Picture]) -> str | None:
 
 def _picture(part: object) -> Picture:
     while isinstance(part, Mapping):
-        part = part.get("image_url") or part.get("image") or part.get("url")
+        held = (part.get(key) for key in ("image_url", "image", "url"))
+        part = next((each for each in held if each is not None), None)
     if isinstance(part, Path):  # No request over HTTP can hold one.
         return Picture.open(part)
     if isinstance(part, str):

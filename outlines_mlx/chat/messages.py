@@ -30,8 +30,10 @@ def as_messages(prompt: Sequence[Any]) -> list[Message]:
             raise PromptError(f"each tool call of message {index} needs a function with a name")
         if content is None and calls:
             content = ""
-        elif isinstance(content, list):
+        elif isinstance(content, list | tuple):
             content = pictures.joined(content, shown)
+        elif pictures.has_picture(content):
+            content = pictures.joined([content], shown)
         if not isinstance(content, str):
             raise PromptError(f"the content of message {index} must be text, or texts and pictures")
         # Templates take any message that has the key for a call.

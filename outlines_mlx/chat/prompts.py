@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from .. import pictures
@@ -41,6 +42,8 @@ class Prompt:
     lead: str = ""
     # What the user last said, or the whole of a raw text.
     source: str | None = None
+    # That message has a picture too.
+    source_has_picture: bool = False
 
 
 class Vision(Protocol):
@@ -51,6 +54,8 @@ class Vision(Protocol):
     def expand(self, text: str, placeholder: str) -> tuple[str, list[Any]]: ...
 
     def patched(self, tokens: list[int], pictures: list[Any]) -> list[int]: ...
+
+    def has_blanks(self, tokens: list[int]) -> bool: ...
 
 
 class PromptEncoder:
@@ -102,10 +107,12 @@ class PromptEncoder:
             if chat or (chat is None and (self.template.exists or options.tools) and not rendered):
                 encoded = self._chat([{"role": "user", "content": prompt}], options)
             else:
-                encoded = self._raw(prompt, options, rendered, constrained)
+                encoded = self._without_blanks(self._raw(prompt, options, rendered, constrained))
             return dataclasses.replace(encoded, source=prompt)
         if is_integer(prompt[0]):
-            return self._ids(prompt, options)
+            return self._without_blanks(self._ids(prompt, options))
+        if any(isinstance(each, Path) for each in prompt):
+            raise PromptError('a path is no prompt; a picture is {"type": "image", "image": path}')
         if isinstance(prompt[0], str):
             raise PromptError("a list of texts is a batch of prompts; pass it to a batch call")
         if chat is False:
@@ -113,8 +120,19 @@ class PromptEncoder:
         messages = as_messages(prompt)
         self.check_size("the prompt", whole := "".join(each["content"] for each in messages))
         self._check_pictures(whole)
-        said = [pictures.without_marks(it["content"]) for it in messages if it["role"] == "user"]
-        return dataclasses.replace(self._chat(messages, options), source=said[-1] if said else None)
+        encoded = self._chat(messages, options)
+        if not (said := [each["content"] for each in messages if each["role"] == "user"]):
+            return encoded
+        source = pictures.text_of(said[-1])
+        return dataclasses.replace(encoded, source=source, source_has_picture=source != said[-1])
+
+    def _without_blanks(self, prompt: Prompt) -> Prompt:
+        if self._vision and self._vision.has_blanks(prompt.tokens):
+            raise PromptError(
+                "the prompt has the model's image token, but no picture; a rendered prompt loses "
+                "its pictures, so pass the texts and pictures themselves"
+            )
+        return prompt
 
     def with_pictures(self, text: str) -> str:
         """A user's text for the middle of a rendered chat: each picture gets its markup."""

@@ -132,6 +132,10 @@ class Vision:
             lag += picture.lag_after
         return tokens
 
+    def has_blanks(self, tokens: list[int]) -> bool:
+        """Whether there is an image token that stands for no picture."""
+        return self._token in tokens  # A patch does not equal it.
+
     def _see(self, mark: str, placeholder: str) -> Seen:
         with device.turn():
             if (seen := self._seen.get(mark)) is None:

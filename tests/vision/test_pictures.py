@@ -8,6 +8,7 @@ import sys
 import hub
 import mlx.core as mx
 import mlx_vlm
+import numpy as np
 import openai
 import outlines
 import pytest
@@ -16,7 +17,7 @@ from PIL import Image, ImageDraw, ImageFont
 from tiny_vision import picture, reference_logprobs
 
 import outlines_mlx
-from outlines_mlx import PromptError, pictures
+from outlines_mlx import PromptError, Quote, pictures
 from outlines_mlx.cli import main
 from outlines_mlx.questions import Choice, Predicate
 from outlines_mlx.server import Server
@@ -150,12 +151,48 @@ def test_every_way_to_pass_a_picture_gives_the_same_prompt(seeing):
     assert answer == seeing(["Hi", wrapped], outlines.types.Choice(COLOURS)) in COLOURS
 
 
-def test_what_is_refused(seeing, model, checkpoint, monkeypatch):
+def test_a_picture_may_stand_alone(seeing):
+    part, asked = {"type": "image", "image": as_url(picture(3))}, {"dog": Predicate("A dog?")}
+    want = seeing.render([picture(3)], tokenize=True)
+    for prompt in part, *([{"role": "user", "content": it}] for it in (picture(3), (part,))):
+        assert seeing.render(prompt, tokenize=True) == want
+    assert seeing.render_questions(part, asked) == seeing.render_questions(picture(3), asked)
+    assert "cat.png" in str(seeing.render_questions(part | {"image": "cat.png", "id": 1}, asked))
+
+
+def test_the_levels_of_deep_and_damaged_files():
+    grey = Image.fromarray(np.array([[0x8080, 0x0080, 0xFFFF]], np.uint16))
+
+    def levels(image):
+        return np.asarray(image.image)[0, :, 0].tolist()
+
+    assert levels(pictures.Picture(grey.convert("I"))) == [128, 0, 255]
+    assert levels(pictures.Picture.from_url(as_url(grey, transparency=0x0080))) == [128, 255, 255]
+    assert levels(pictures.Picture.from_url(as_url(grey, exif=b"II*\0\x08"))) == [128, 0, 255]
+
+
+def test_quotes_beside_a_picture_are_of_the_text(seeing):
+    with pytest.warns(UserWarning, match="not to what its picture shows"):
+        ranking = seeing.search(["red", picture(0), "fox"], Quote, k=5)
+    assert {each.value for each in ranking} == {"red", "fox", "red\nfox"}
+
+
+def test_what_is_refused(seeing, model, checkpoint, monkeypatch, tmp_path):
+    picture(0).save(path := tmp_path / "it.png")
+    with Image.open(path) as closed:
+        pass
+    for tokenize in False, True:
+        with pytest.raises(PromptError, match="a rendered prompt loses its pictures"):
+            seeing.complete(seeing.render([picture(0), "Hi"], tokenize=tokenize))
     with pytest.raises(PromptError, match="load one that does with vision=True"):
         model.complete(["Hi", picture(0)])
     with pytest.raises(outlines_mlx.LoadError, match="it is a text model"):
         outlines_mlx.load(checkpoint, vision=True)
     for part, message in [
+        (closed, "closed before it was read"),
+        (path, "a path is no prompt"),
+        (Image.new("F", (8, 8)), "floats"),
+        ({"type": "image", "image": np.zeros((8, 8))}, "holds no picture"),
         (Image.new("1", (9000, 9000)), "scale it down"),
         ({"type": "image_url", "image_url": {"url": "picture.png"}}, "never fetched"),
         ({"type": "image", "image": "data:image/png;base64,aGk="}, "none of JPEG"),
@@ -184,7 +221,7 @@ def test_without_the_extra_the_error_says_what_to_install(checkpoint):
 def test_the_command_line(seeing, folders, tmp_path, capsys):
     for seed in range(2):
         picture(seed).save(tmp_path / f"{seed}.png")
-    (tmp_path / "rows.csv").write_text("photo\n0.png\nlost.png\n1.png\n")
+    (tmp_path / "rows.csv").write_text("photo\n0.png\n~lost.png\n1.png\n")
     choice = ["choice", "--model", str(folders["qwen2_vl"]), "--choice", "red", "--choice", "green"]
     want = [seeing.rank([picture(n), "Which?"], ["red", "green"]).best.logprob for n in range(2)]
 

@@ -1,6 +1,7 @@
 """A job's input: its rows, and the prompt that each one makes."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -168,7 +169,7 @@ class InputFile:
         if not named or not all(isinstance(each, str) and each.strip() for each in named):
             raise CommandError(f"the row has no path of a picture in {column!r}")
         return [
-            each if _URL.match(each) else self.path.parent / Path(each.strip()).expanduser()
+            each if _URL.match(each) else self.path.parent / os.path.expanduser(each.strip())
             for each in named
         ]
 
