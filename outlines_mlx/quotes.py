@@ -12,7 +12,8 @@ class _Quoted:
     def __get_pydantic_json_schema__(
         self, core_schema: object, handler: Callable[[object], dict[str, Any]]
     ) -> dict[str, Any]:
-        return {**handler(core_schema), KEYWORD: True}
+        written = handler(core_schema)
+        return {**written, KEYWORD: written.get(KEYWORD, True)}
 
     def __repr__(self) -> str:
         return "quoted"

@@ -127,7 +127,8 @@ def _extend(path: _Prefix, move: bytes, is_hint: bool = False) -> _Prefix | None
     state = path.state.fork()
     if not all(map(state.advance, move)):
         return None
-    forced = state.forced_bytes()
+    if len(forced := state.forced_bytes()) > LONGEST_ENDING:
+        return None
     state = after(state, forced) if forced else state
     detours = path.detours + (move[0] == ord("\\") or move[0] >= 0xC0)
     data = path.data + (b"" if is_hint else move) + forced

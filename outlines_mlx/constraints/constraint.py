@@ -99,6 +99,8 @@ class Language:
     for_source: Callable[[str], Language] | None = None
     # Whether the whole text is one quote, and no JSON.
     is_quote: bool = False
+    # For JSON that something else wrote, if `parse` knows only the spellings that the source has.
+    parse_foreign: Callable[[str], Any] | None = None
 
     def held_to(self, source: str | None) -> Language:
         if not self.for_source:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import UnionType
-from typing import Any, Protocol, TypeAlias
+from typing import Annotated, Any, Protocol, TypeAlias
 
 import interegular.fsm
 from llguidance import LLMatcher
@@ -94,9 +94,13 @@ def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Lan
     afterwards = compiled.checked_afterwards
     for_source = _for_source(style, [compiled], lambda held: _json_language(kind, held, backend))
     if not (style.syntax or for_source) and (choices := compiled.choices()):
-        return ranked_language(choices, is_json=True)
+        return dataclasses.replace(
+            ranked_language(choices, is_json=True), parse_foreign=compiled.parse
+        )
     source: Source
     if backend == "outlines_core":
+        if for_source:
+            raise ConstraintError("the outlines_core backend cannot hold a quote to its source")
         whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
         source = outlines_core.automaton_from_schema(load_schema(kind.schema), whitespace)
         afterwards = (*afterwards, "all that outlines_core ignores")
@@ -147,7 +151,10 @@ def _term_language(
             style, members, lambda it: _term_language(output_type, term, it, backend)
         )
         checked = tuple(sorted(afterwards | unmasked))
-        return Language(mixed, parse, checked, is_json(output_type), for_source=held)
+        foreign = _foreign_parser(output_type, mixed, parse)
+        return Language(
+            mixed, parse, checked, is_json(output_type), for_source=held, parse_foreign=foreign
+        )
 
     pattern = to_rust(term)
     source: Source
@@ -156,6 +163,20 @@ def _term_language(
     else:
         source = Grammar(LLMatcher.grammar_from_regex(pattern), "regex", lambda: samples(term))
     return Language(source, parse, tuple(afterwards))
+
+
+def _foreign_parser(
+    output_type: Any, source: Source, parse: Callable[[str], Any]
+) -> Callable[[str], Any]:
+    """Outlines spells lists and unions of JSON types in one way. Pydantic reads all the others."""
+
+    @functools.cache
+    def whole() -> CompiledSchema:
+        kind = json_type(Annotated[output_type, "as one schema"])
+        assert kind is not None
+        return CompiledSchema(kind, JsonStyle())
+
+    return lambda text: parse(text) if matches(source, text.encode()) else whole().parse(text)
 
 
 class _Members:

@@ -47,10 +47,10 @@ def score_record(task: Task, text: TextLike, language: Language) -> Policy[Compl
     """
     scored = yield from score(task, text)
     try:
-        value = language.parse(scored.text.strip())
+        value = (language.parse_foreign or language.parse)(scored.text.strip())
     except Violation as violation:
         raise ConstraintError(f"the record is not valid under output_type: {violation}") from None
-    is_json, is_quote = language.has_fields(scored.text), language.is_quote
+    is_json, is_quote = language.has_fields(scored.text.strip()), language.is_quote
     return dataclasses.replace(
         scored, _value=value, _source=task.source, _is_json=is_json, _is_quote=is_quote
     )

@@ -146,6 +146,7 @@ def decision_view(answers: Mapping[str, Answer]) -> str:
 
 
 def view(content: str) -> str:
+    content = content.encode(errors="replace").decode()  # JSON can spell a lone surrogate.
     return f'{_STYLE}<div class="omx">{content}</div>'
 
 

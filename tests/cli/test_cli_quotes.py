@@ -36,3 +36,14 @@ def test_records_that_something_else_wrote_are_audited(cli):
     found, invented, invalid = read_output("out.csv")
     assert (found["name_spans"], invented["name_spans"]) == ("[[5, 9]]", "[]")
     assert 0 < float(found["name_probability"]) < 1 and "/name" in invalid["error"]
+
+
+def test_a_record_that_is_a_list_has_one_column_of_spans(cli):
+    Path("schema.json").write_text(json.dumps({"type": "array", "items": QUOTE, "minItems": 1}))
+    Path("in.jsonl").write_text(json.dumps({"text": "fox", "record": ["Ann", "fox"]}))
+    job = ["--schema", "schema.json", *files("in.jsonl", "out.csv"), "--overwrite"]
+    assert cli("generate", *job, "--max-tokens", 1, "--on-limit", "close").status == 0
+    assert read_output("out.csv")[0]["spans"] == "[[[0, 3]]]"
+    for source, spans in (["--source-column", "text"], "[[], [[0, 3]]]"), ([], ""):
+        assert cli("score", *job, "--column", "record", *source).status == 0
+        assert read_output("out.csv")[0]["spans"] == spans

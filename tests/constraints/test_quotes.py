@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import outlines_mlx
 from outlines_mlx import ConstraintError, Quote
+from outlines_mlx.constraints import closing
 from outlines_mlx.results.sources import spans_of
 
 EMAIL = 'Dana Reyes wrote: "order 48213\\7" costs $1,250.50.\nRefund the artist, café 東京都 👍🏽'
@@ -98,6 +99,12 @@ def test_beside_other_keywords(model, schema, allowed, refused):
     assert [it for it in texts if constraint.accepts(it, source=EMAIL)] == texts[: len(allowed)]
 
 
+def test_a_quote_can_be_widened_to_characters(model):
+    widened = Annotated[Quote, pydantic.Field(json_schema_extra={"x-quote": "characters"})]
+    assert model.compile(widened).accepts('"art"', source="artist")
+    assert not model.compile(Quote).accepts("co", source="co\xadoperate")
+
+
 def test_the_mask_overrules_what_the_model_prefers():
     model = tiny.toy({"*": {"Bob": 0.8, "Ann": 0.1}, "Ann": {"<end>": 0.9}})
     result = model.complete("Ask Ann or Eve.", Quote)
@@ -132,6 +139,8 @@ def test_what_is_refused(model):
         (lambda: model.complete_batch(["a", "b"], Quote, source=["a"]), "differ in number"),
         (lambda: model.complete("Hi", source="a"), "source applies to"),
         (lambda: model.compile(quote(**{"x-quote": "yes"})), "x-quote cannot be"),
+        (lambda: model.compile(quote(type="array")), "put it on the items"),
+        (lambda: model("Hi", quote(), backend="outlines_core"), "cannot hold a quote"),
         (lambda: model.compile(Invoice).accepts("{}"), "pass source"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -161,6 +170,63 @@ def test_a_long_source(model):
 def test_where_other_values_stand(value, texts):
     source = "party art: $1,250.50 or 1.250,5 or 1250.5; 1,250 and 1250.00, -3, A007, true"
     assert [source[start:end] for start, end in spans_of(value, source)] == texts
+
+
+@pytest.mark.parametrize(
+    ("value", "source", "texts"),
+    [
+        (-12.5, "-$12.50 or $-12.50 or \u201312,5 or 12.50", ["-$12.50", "-12.50", "\u201312,5"]),
+        (-12.5, "(€ 12.50), 12.50- (12.50 each)", ["(€ 12.50)", "12.50-"]),
+        (-3, "2024-03, 3-5, A-3, total - 3", []),
+        (0.5, ".5 Rs.5 ...5", [".5"]),
+        (5, ".5 Rs.5 ...5", ["5", "5"]),
+        (19.99, "Widget,2,19.99", ["19.99"]),
+        (2024, "3.4.2024", ["2024"]),
+        (1250.5, "1 250,50 1\xa0250.5; 21 250,50", ["1 250,50", "1\xa0250.5"]),
+        (250, "2 250", ["250"]),
+    ],
+)
+def test_numbers_as_invoices_write_them(value, source, texts):
+    assert [source[start:end] for start, end in spans_of(value, source)] == texts
+
+
+def test_a_word_too_long_to_close_is_not_walked(model, monkeypatch):
+    monkeypatch.setattr(closing, "after", None)
+    assert model.complete("Hi", Quote, source="z" * 2000, max_tokens=2, on_limit="close").truncated
+
+
+class Person(pydantic.BaseModel):
+    name: Quote
+
+
+class Buyer(pydantic.BaseModel):
+    name: Quote
+    order: int
+
+
+@pytest.mark.parametrize("spacing", [{}, {"indent": 2}, {"separators": (",", ":")}])
+@pytest.mark.parametrize(
+    ("kind", "data", "value", "pointer"),
+    [
+        (list[Person], [{"name": "Dana"}] * 2, [Person(name="Dana")] * 2, "/1/name"),
+        (Person | Buyer, {"order": 7, "name": "Dana"}, Buyer(name="Dana", order=7), "/name"),
+        (Person | None, None, None, None),
+        ({"enum": ["Dana", "Zoë"]}, "Zoë", "Zoë", None),
+    ],
+)
+def test_scoring_lists_and_unions_in_any_spacing(model, kind, data, value, pointer, spacing):
+    text = json.dumps(data, **spacing)
+    scored = model.score(text, prompt=EMAIL, output_type=kind)
+    assert scored.value == value
+    assert not pointer or scored.fields[pointer].source_spans == ((0, 4),)
+    for invalid in '"Bob"', text + " and more":
+        with pytest.raises(ConstraintError, match="not valid"):
+            model.score(invalid, prompt=EMAIL, output_type=kind)
+
+
+def test_the_page_of_a_record_with_a_lone_surrogate_can_be_saved(model):
+    scored = model.score('{"name": "\\ud83d"}', prompt="<b>", output_type=dict)
+    assert b"&lt;b&gt;" in scored.to_html().encode()
 
 
 def test_scoring_a_record_that_something_else_wrote(model):

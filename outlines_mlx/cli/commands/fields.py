@@ -20,8 +20,12 @@ class FieldColumns:
         figures = ["value", "probability", *(each for each in extras if each != "spans")]
         sources = [(pointer, figure) for pointer in fields for figure in figures]
         count = len(sources)
-        sources += [(pointer, "spans") for pointer in fields if "spans" in extras]
-        wanted = (fields[at] + f"_{figure}" * (figure != "value") for at, figure in sources)
+        wanted = [fields[at] + f"_{figure}" * (figure != "value") for at, figure in sources]
+        if "spans" in extras and schema is not None:
+            # A record without properties, such as a list, has one column for all of it.
+            spans = {at: f"{name}_spans" for at, name in fields.items()} or {"": "spans"}
+            sources += [(pointer, "spans") for pointer in spans]
+            wanted += spans.values()
         self._sources = dict(zip(distinct(wanted, ["row", "error", *taken]), sources, strict=True))
         self.names, self.of_spans = list(self._sources)[:count], tuple(self._sources)[count:]
 
@@ -35,7 +39,8 @@ class FieldColumns:
             if figure == "probability":
                 cells[column] = math.prod([it.confidence for it in inner] or [field.confidence])
             elif figure == "spans":
-                cells[column] = _spans(result, pointer)
+                # Without a source, an empty list would call the value invented.
+                cells[column] = None if result._source is None else _spans(result, pointer)
             else:
                 cells[column] = field.value if figure == "value" else are_accepted(inner)
         return cells

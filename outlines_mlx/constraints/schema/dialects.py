@@ -152,6 +152,11 @@ class Document:
         if key == "pattern":
             patterns.check(value)
         if key == KEYWORD and value:
+            if "string" not in schema.get("type", "string"):
+                raise ConstraintError(
+                    f"{KEYWORD} is for strings, not {json.dumps(schema['type'])}; "
+                    "put it on the items or properties that are to be quoted"
+                )
             self.has_quotes = True
             return {key: self._quotings.get(UNITS[value])}
         if key == "format":
