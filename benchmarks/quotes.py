@@ -21,7 +21,7 @@ from sklearn.metrics import roc_auc_score
 import outlines_mlx
 
 EXAMPLES = 3
-OPTIONS = {"max_tokens": 60, "on_limit": "close", "rank_fields": True}
+OPTIONS = {"max_tokens": 60, "on_limit": "close"}
 
 
 def schema_of(record, is_quote):
@@ -29,7 +29,7 @@ def schema_of(record, is_quote):
     return {"type": "object", "properties": dict.fromkeys(record, value), "required": [*record]}
 
 
-def extract(model, examples, rows, is_quote):
+def extract(model, examples, rows, is_quote, rank_fields):
     def asking(row):
         return {"role": "user", "content": row["text"]}
 
@@ -39,15 +39,16 @@ def extract(model, examples, rows, is_quote):
         answer = json.dumps(row["record"], ensure_ascii=False)
         chat += [asking(row), {"role": "assistant", "content": answer}]
     schema = schema_of(examples[0]["record"], is_quote)
-    return model.complete_batch([[*chat, asking(row)] for row in rows], schema, **OPTIONS)
+    prompts = [[*chat, asking(row)] for row in rows]
+    return model.complete_batch(prompts, schema, rank_fields=rank_fields, **OPTIONS)
 
 
 def accuracy(model, rows, count, to_calibrate):
     harness.print_header(
-        *("strings", "fields", "right", "not in the text", "passes a row", "seconds a row"),
-        *("AUROC, raw", "AUROC, calibrated"),
+        *("strings", "rank_fields", "fields", "right", "not in the text", "passes a row"),
+        *("seconds a row", "AUROC, raw", "AUROC, calibrated"),
     )
-    for is_quote in False, True:
+    for rank_fields, is_quote in itertools.product([False, True], repeat=2):
         right, invented, passes, seconds, raw, calibrated = [], 0, [], 0.0, [], []
         for intent in sorted({row["intent"] for row in rows}):
             train, test = (
@@ -55,10 +56,10 @@ def accuracy(model, rows, count, to_calibrate):
                 for split in ("train", "test")
             )
             examples, train = train[:EXAMPLES], train[EXAMPLES:][:to_calibrate]
-            labelled = extract(model, examples, train, is_quote)
+            labelled = extract(model, examples, train, is_quote, rank_fields)
             calibration = outlines_mlx.calibrate(labelled, [row["record"] for row in train])
             started = time.perf_counter()
-            results = extract(model, examples, test[:count], is_quote)
+            results = extract(model, examples, test[:count], is_quote, rank_fields)
             seconds += time.perf_counter() - started
             for row, result in zip(test, results, strict=False):
                 passes.append(result.usage.forward_passes)
@@ -68,8 +69,9 @@ def accuracy(model, rows, count, to_calibrate):
                     raw.append(result.fields[pointer].confidence)
                     calibrated.append(answer.confidence)
         harness.print_row(
-            *("quotes" if is_quote else "free", len(right), f"{statistics.mean(right):.1%}"),
-            *(invented, f"{statistics.mean(passes):.1f}", f"{seconds / len(passes):.2f}"),
+            *("quotes" if is_quote else "free", "on" if rank_fields else "off", len(right)),
+            *(f"{statistics.mean(right):.1%}", invented, f"{statistics.mean(passes):.1f}"),
+            f"{seconds / len(passes):.2f}",
             *(f"{roc_auc_score(right, each):.2f}" for each in (raw, calibrated)),
         )
 
