@@ -129,11 +129,11 @@ class Illustrated(str):
     pictures: list[Picture]
 
 
-def without_marks(text: str, stand_in: str = "") -> str:
+def without_marks(text: str, stand_in: str) -> str:
     return MARK.sub(lambda _: stand_in, text)
 
 
-def text_of(content: str) -> str:
+def text_only(content: str) -> str:
     """Without its pictures. A line break parts the texts on both sides of one."""
     return "\n".join(filter(None, MARK.split(content)[::2]))
 

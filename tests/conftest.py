@@ -6,6 +6,7 @@ os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import outlines_mlx  # isort: skip  # noqa: F401  # Before MLX, so that OpenBLAS is used.
 
 import hub
 import hypothesis

@@ -123,7 +123,7 @@ class PromptEncoder:
         encoded = self._chat(messages, options)
         if not (said := [each["content"] for each in messages if each["role"] == "user"]):
             return encoded
-        source = pictures.text_of(said[-1])
+        source = pictures.text_only(said[-1])
         return dataclasses.replace(encoded, source=source, source_has_picture=source != said[-1])
 
     def _without_blanks(self, prompt: Prompt) -> Prompt:

@@ -34,7 +34,7 @@ def say(message: str) -> None:
 
 
 def progress(
-    rows: Iterable[T], what: str, total: int, done: int = 0, unit: str = "row"
+    rows: Iterable[T], what: str, total: int, unit: str = "row", done: int = 0
 ) -> Iterator[T]:
     """`rows`, with a bar on a terminal, and in a log a line now and then."""
     if sys.stderr.isatty() and done < total:

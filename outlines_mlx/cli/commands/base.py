@@ -98,11 +98,12 @@ class Command(abc.ABC):
             self.calibrated(result)
 
     def calibrated(self, result: Result) -> Any:
-        """A refusal blames the calibration, and does not pass for a damaged row of a job."""
-        assert self.calibration
+        """What the calibration makes of `result`; without one, `result` itself."""
+        if not self.calibration:
+            return result
         try:
             return self.calibration.apply(result)
-        except ValueError as error:
+        except ValueError as error:  # It must not pass for a damaged row of a job.
             raise CommandError(f"{self.args.calibration}: {error}") from None
 
     def query(self, given: Query) -> Query:

@@ -108,7 +108,7 @@ class ChoiceCommand(Command):
         return record
 
     def to_html(self, result: Ranking) -> str:
-        return (self.calibrated(result) if self.calibration else result).to_html()
+        return self.calibrated(result).to_html()
 
     def show(self, result: Ranking, screen: Screen | None) -> None:
         best, probability, is_sure = self._best(result)

@@ -91,32 +91,29 @@ class DecideCommand(Command):
             inputs, self.questions, wording=self.wording, return_errors=True, **self.options
         )
 
-    def _final(self, result: Decision) -> Decision:
-        return self.calibrated(result) if self.calibration else result
-
     def record(self, result: Decision) -> dict[str, Any]:
-        record = super().record(final := self._final(result))
+        record = super().record(final := self.calibrated(result))
         if self._accepts:
             record["accepted"] = all(answer.accepted for answer in final.values())
         return record | ({"uncalibrated": result.to_dict()} if self.calibration else {})
 
     def to_html(self, result: Decision) -> str:
-        return self._final(result).to_html()
+        return self.calibrated(result).to_html()
 
     def show(self, result: Decision, screen: Screen | None) -> None:
         if screen:
-            screen.decision(self._final(result))
+            screen.decision(self.calibrated(result))
         else:
             print_rows(
                 [name, as_text(plain(it.value)), f"{it.confidence:.6g}"]
                 + ["accepted" if it.accepted else "not accepted"] * self._accepts
-                for name, it in self._final(result).items()
+                for name, it in self.calibrated(result).items()
             )
         if warning := self._warning(result):
             say(f"{warning}; the model expected none of the options, so see --show-prompt")
 
     def cells(self, result: Decision, row: Cells) -> Cells:
-        final = self._final(result)
+        final = self.calibrated(result)
         cells = {c: plain(getattr(final[name], it)) for c, (name, it) in self._sources.items()}
         return cells | {"warning": self._warning(result)}
 

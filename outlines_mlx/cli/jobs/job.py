@@ -210,7 +210,7 @@ class FileJob:
 
         ordered = numbers if isinstance(numbers, range) else sorted(numbers)
         rows = self.group.in_order(ordered, own_reports())
-        return progress(rows, title, done + len(numbers), done) if self.group.leads else rows
+        return progress(rows, title, done + len(numbers), done=done) if self.group.leads else rows
 
     def _sampled_ranking(self, number: int) -> Ranking | None:
         if number not in self._sampled:

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +32,13 @@ def run(args: argparse.Namespace) -> Status:
     reader = command.model._reader(command.questions, command.wording, command.options)
     promise = Promise.of(args.max_error, args.confidence)
     with reporting.telling():
-        decider = fitting.fit(reader, rows, to_certify, promise, _show_stage)
+        decider = fitting.fit(reader, rows, to_certify, promise, progress)
     known = {**decider._calibration._made_with, **made_with.of_settings(vars(args), ("template",))}
     decider._calibration = dataclasses.replace(decider._calibration, _made_with=known)
     decider.save(args.output)
     reporting.show(decider.report, args, notes=decider.notes, output=str(args.output))
     say(f"saved {decider!r}; use it with decide --decider {args.output}")
     return Status.OK
-
-
-def _show_stage(steps: Iterable[Any], title: str, total: int, unit: str) -> Iterable[Any]:
-    return progress(steps, title, total, unit=unit)
 
 
 def _read(
