@@ -7,20 +7,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..files import write_text
+
 VERSION = 1
 PathLike = str | os.PathLike[str]
 
 
 def save(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
-    """Through a draft, so that a full disk leaves the old file whole."""
-    path = Path(path).expanduser()
-    draft = path.with_name(path.name + ".tmp")
     text = json.dumps({"version": VERSION, "type": kind, **content}, allow_nan=False)
-    try:
-        draft.write_text(text + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_text(Path(path).expanduser(), text + "\n")
 
 
 @contextlib.contextmanager

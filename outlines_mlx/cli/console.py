@@ -13,6 +13,8 @@ from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
+from ..files import naming
+
 T = TypeVar("T")
 
 # Control characters and direction overrides: with them, a text could redraw the terminal.
@@ -62,7 +64,8 @@ def guarded_streams() -> Iterator[None]:
         yield
     finally:
         try:
-            sys.stdout.flush()
+            with naming("standard output"):
+                sys.stdout.flush()
         except OSError:
             _discard(sys.stdout)
             raise

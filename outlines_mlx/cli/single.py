@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+from ..files import write_text
 from ..pictures import Picture
 from ..results import Completion
 from . import display, models
@@ -38,7 +39,7 @@ def run(command: Command, args: argparse.Namespace) -> Status:
         if result.finish_reason == "length":
             say(f"the output reached its limit after {len(result.tokens):,} tokens")
     if args.html:
-        args.html.write_text(command.to_html(result), encoding="utf-8")
+        write_text(args.html, command.to_html(result))
     return Status.OK
 
 

@@ -10,12 +10,12 @@ import fcntl
 import itertools
 import json
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+from ...files import naming, replacing, write_text
 from ..console import say
 from ..errors import CommandError, flag
 from ..readers.small_files import PRIOR_VERSION, read_json
@@ -167,7 +167,7 @@ class OutputFile:
         _write_json(self._job_path, self._job)
 
     def append(self, encoded: bytes) -> None:
-        with _naming(self.path):
+        with naming(self.path):
             while encoded:
                 written = self._file.write(encoded)
                 self._kept_bytes += written
@@ -189,8 +189,7 @@ class OutputFile:
 
     def replace(self, revised: Callable[[int, bytes], bytes]) -> None:
         """Put in the place of each row what `revised` makes of its number and its bytes."""
-        with _replacing(self.path.resolve()) as draft, self.path.open("rb") as old:
-            shutil.copymode(self.path, draft.name)
+        with replacing(self.path) as draft, self.path.open("rb") as old:
             draft.write(old.read(len(self._format.header)))
             draft.writelines(itertools.starmap(revised, enumerate(self._format.split(old))))
             self.sync()
@@ -199,7 +198,8 @@ class OutputFile:
             self._open()
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        with naming(self.path):
+            os.fsync(self._file.fileno())
         # An editor saves a new file under the old name, and later rows would go to the lost one.
         if not self.path.exists() or self.path.stat().st_size != self._kept_bytes:
             raise OutputChanged(
@@ -210,29 +210,4 @@ class OutputFile:
 
 
 def _write_json(path: Path, value: object) -> None:
-    with _replacing(path) as draft:
-        text = json.dumps(value, ensure_ascii=False, indent=2) + "\n"
-        draft.write(text.encode(errors="backslashreplace"))
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A draft that replaces `path` in one step: a kill or a full disk leaves the old or the new."""
-    draft = path.with_name(path.name + ".tmp")
-    try:
-        with _naming(path), draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """The error of a failed write does not say which file it was."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
+    write_text(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...calibration import Report, stored
+from ...files import write_text
 from ..console import say
 from ..errors import CommandError
 
@@ -38,4 +39,4 @@ def check_replaceable(path: Path | None, kind: str) -> None:
 def show(report: Report, args: argparse.Namespace, **more: object) -> None:
     print(json.dumps(report.to_dict() | more) if args.json else report)
     if args.html:
-        args.html.write_text(report.to_html(), encoding="utf-8")
+        write_text(args.html, report.to_html())
