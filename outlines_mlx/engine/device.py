@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +16,14 @@ import mlx.nn as nn
 from mlx_lm.utils import get_total_parameters, maybe_set_recommended_wired_limit
 
 from ..compat import host
+from ..errors import OutlinesMLXError
 
 # Guards the stream, and all that the calls on a model share.
 LOCK = threading.RLock()
+# Metal raises the error of a failed pass once, to whoever waits next, and from then on takes the
+# pass's arrays for valid. So whatever keeps arrays drops them when this count has changed.
+failures = 0
+_this_thread = threading.local()
 _FEWEST_POSITIONS = 16
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|insufficient memory|bad_alloc|unable to allocate|\[metal::malloc\]", re.I
@@ -126,8 +132,36 @@ def turn() -> Iterator[None]:
 
     A thread's own stream would tie its arrays to it, and leave an OS thread behind when it ends.
     """
+    if not hasattr(_this_thread, "cleanup"):
+        _this_thread.cleanup = _ThreadCleanup()
     with LOCK, mx.stream(_stream(mx.default_device().type)):
-        yield
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, OutlinesMLXError):
+                count_failure()
+            raise
+
+
+def count_failure() -> None:
+    global failures
+    failures += 1
+
+
+class _ThreadCleanup:
+    """Frees what MLX keeps for a thread, as Python drops the thread's locals.
+
+    MLX's own destructors run after `join` has returned, and abort a program that is exiting.
+    """
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __del__(self) -> None:
+        # At exit, and after a fork, one thread drops the locals of all the others.
+        if not sys.is_finalizing() and threading.get_ident() == self._thread:
+            with LOCK:
+                mx.clear_streams()
 
 
 @functools.cache
@@ -152,5 +186,6 @@ class WiredMemory:
             WiredMemory._holders -= 1
             if not WiredMemory._holders and WiredMemory._limit_before is not None:
                 # The limit must not change while a pass is under way.
-                mx.synchronize(_stream(mx.default_device().type))
+                with turn():
+                    mx.synchronize(_stream(mx.default_device().type))
                 mx.set_wired_limit(WiredMemory._limit_before)

@@ -136,6 +136,7 @@ class Sample:
         logits: mx.array,
     ) -> list[mx.array]:
         """`call` on each row of `logits`. Where it fails or gives None, the default stands."""
+        mx.eval(logits)  # Or the user's function would get the blame for a failed pass.
         for index, i in enumerate(drawing):
             try:
                 if i not in self._failures and (draw := self._reads[i].draw):

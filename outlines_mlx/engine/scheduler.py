@@ -70,6 +70,7 @@ class Scheduler:
         """Launch the next pass, and while it runs, hand the last one's readings to the policies."""
         with device.turn():
             try:
+                self._restart_after_failure()
                 self._admit()
                 previous, self._in_flight = self._in_flight, self._launch()
                 if previous:
@@ -225,6 +226,7 @@ class Scheduler:
         self._plan([job for job in dict.fromkeys(owners.values()) if job.resume()])
 
     def _retire(self) -> None:
+        self._restart_after_failure()
         finished: list[Row] = []
         for job in self._running:
             if job.done:
@@ -248,14 +250,11 @@ class Scheduler:
 
     def _recover(self, error: Exception) -> None:
         """A pass has failed. Go on with fewer jobs, until the one at fault fails by itself."""
-        jobs = [job for job in self._running if not job.done]
-        self._running = []
-        self._forget_caches()
-        for job in jobs:
-            job.drop_rows()
+        device.count_failure()
+        jobs = self._drop_running()
+        self._engine.prefix_cache.clear()
         smaller = None
         if device.is_out_of_memory(error):
-            self._engine.prefix_cache.clear()
             mx.clear_cache()
             smaller = self._limits.halved()
             self._limits = smaller or self._limits
@@ -270,7 +269,22 @@ class Scheduler:
             self._waiting.extendleft(reversed(jobs))
         self._retire()
 
+    def _restart_after_failure(self) -> None:
+        """The error that another caller got may have come from a pass of ours."""
+        if self._failures != device.failures:
+            self._waiting.extendleft(reversed(self._drop_running()))
+
+    def _drop_running(self) -> list[Job]:
+        """The unfinished jobs, without their rows. Nothing of those is saved."""
+        jobs = [job for job in self._running if not job.done]
+        self._running = []
+        self._forget_caches()
+        for job in jobs:
+            job.drop_rows()
+        return jobs
+
     def _forget_caches(self) -> None:
+        self._failures = device.failures
         self._in_flight = None
         self._lanes = Lanes(self._engine.profile.empty_cache)
         self._prefixes = Prefixes(self._engine, self._lanes)

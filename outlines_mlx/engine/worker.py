@@ -11,10 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import mlx.core as mx
-
 from ..compat import host
-from . import device
 from .engine import Engine
 from .jobs import Job
 from .protocol import Move, Policy, Progress, Reading, Request
@@ -150,9 +147,6 @@ class Worker:
                     for run in self._runs:
                         run.feed.put(run.index, _failure(error))
                     self._runs, self._scheduler = {}, Scheduler(self._engine)
-        # Left to the thread's destructors, this aborts a program that is exiting by then.
-        with device.LOCK:
-            mx.clear_streams()
         host.release_free_memory()
 
     def _has_work(self) -> bool:

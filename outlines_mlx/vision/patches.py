@@ -110,7 +110,7 @@ class Vision:
         self.placeholders = [str(getattr(name, "content", name)) for name in names if name]
         self.placeholders.append(self._tokenizer.convert_ids_to_tokens(token))
         # A picture is known for as long as a prompt or the prefix cache has its patches.
-        self._seen = weakref.WeakValueDictionary[str, Seen]()
+        self._seen = weakref.WeakValueDictionary[tuple[str, int], Seen]()
         self._recent: deque[Seen] = deque()
 
     def expand(self, text: str, placeholder: str) -> tuple[str, list[Seen]]:
@@ -138,8 +138,9 @@ class Vision:
 
     def _see(self, mark: str, placeholder: str) -> Seen:
         with device.turn():
-            if (seen := self._seen.get(mark)) is None:
-                seen = self._seen[mark] = self._process(picture_of(mark), placeholder)
+            key = mark, device.failures
+            if (seen := self._seen.get(key)) is None:
+                seen = self._seen[key] = self._process(picture_of(mark), placeholder)
                 self._recent.append(seen)
             # Pixels take many times the memory of their embeddings, so few pictures may wait.
             if len(self._recent) > _KEPT_PICTURES and (

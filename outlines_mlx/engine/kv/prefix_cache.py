@@ -8,6 +8,7 @@ from cachetools import LRUCache
 
 from ...options import is_integer
 from ...tokens.vocabulary import shared_length
+from .. import device
 from ..device import LOCK
 from .caches import Cache, size_in_bytes
 
@@ -33,6 +34,7 @@ class PrefixCache:
         self._entries = _lru(max_bytes)
         # What else was computed with the old weights is known by this to be out of date.
         self._times_cleared = 0
+        self._failures = device.failures
 
     @property
     def max_bytes(self) -> int:
@@ -63,6 +65,7 @@ class PrefixCache:
 
     def _find(self, tokens: list[int]) -> tuple[Prefix | None, int, int]:
         """The best entry, the tokens that it can supply, and the most that any entry shares."""
+        self._clear_after_failure()
         best, usable, longest = None, MIN_SHARED - 1, 0
         for entry in self._entries:
             if entry.tokens[:MIN_SHARED] == tokens[:MIN_SHARED]:
@@ -76,7 +79,13 @@ class PrefixCache:
 
     def _store(self, tokens: list[int], cache: Cache, floor: int) -> None:
         """`cache` has one lane, and nothing may write to it any more."""
+        self._clear_after_failure()
         self._add(Prefix(tokens, cache, floor, size_in_bytes(cache)))
+
+    def _clear_after_failure(self) -> None:
+        if self._failures != device.failures:
+            self._failures = device.failures
+            self.clear()
 
     def _add(self, new: Prefix) -> None:
         if max(1, new.nbytes) <= self.max_bytes:
