@@ -1,5 +1,6 @@
 """Making a `Model` from a name, a folder, or what mlx-lm has loaded."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,13 +16,15 @@ from .chat.control import ControlTokens
 from .chat.format import Format
 from .chat.prompts import PromptEncoder
 from .chat.template import ChatTemplate
+from .checkpoints import files, peft
+from .checkpoints.checks import check_network, ignored_window, is_built_from
+from .checkpoints.config import normalise
 from .compat import host
 from .engine.engine import Engine
 from .errors import LoadError
 from .model import Model
 from .options import is_integer
 from .results.decision import digest
-from .tokens import checkpoint
 from .tokens.vocabulary import Vocabulary
 
 mlx_lm = host.import_mlx_lm()
@@ -59,8 +62,10 @@ def load(
         raise ValueError("revision applies to models on the Hub, not to a folder")
     if not isinstance(vision, bool | Mapping):
         raise ValueError(f"vision must be True, False or a mapping of settings, not {vision!r}")
+    adapter = os.path.expanduser(adapter_path) if adapter_path else None
+    peft_folder = Path(adapter) if adapter and peft.is_peft(Path(adapter)) else None
     where: dict[str, Any] = {
-        "adapter_path": adapter_path and os.path.expanduser(adapter_path),
+        "adapter_path": None if peft_folder else adapter,
         "revision": revision,
         "trust_remote_code": trust_remote_code,
     }
@@ -68,14 +73,14 @@ def load(
     for_tokenizer = {"trust_remote_code": trust_remote_code, "mistral_format": False}
     try:
         if vision is False:
-            network, tokenizer, config = mlx_lm.load(
-                name, tokenizer_config=for_tokenizer, return_config=True, **where
-            )
+            network, tokenizer, config = _load_text(name, for_tokenizer, **where)
         else:
             from .vision.loading import load_vision
 
             settings = {} if vision is True else vision
             network, tokenizer, config = load_vision(name, settings, for_tokenizer, **where)
+        if peft_folder:
+            peft.apply_adapter(network, peft_folder)
     except Exception as error:  # From the Hub, the disk, transformers or mlx-lm.
         raise LoadError(
             f"cannot load the model {name!r}: {_cause(error, name, revision)}"
@@ -96,6 +101,19 @@ def load(
     )
 
 
+def _load_text(
+    name: str, for_tokenizer: Mapping[str, object], revision: str | None, **where: Any
+) -> tuple[nn.Module, Any, dict[str, Any]]:
+    utils, folder = mlx_lm.utils, name
+    if not Path(name).exists():
+        patterns = utils.DEFAULT_ALLOW_PATTERNS
+        folder = utils.snapshot_download(name, revision=revision, allow_patterns=patterns)
+    config = normalise(utils.load_config(Path(folder)))
+    return mlx_lm.load(
+        folder, tokenizer_config=for_tokenizer, model_config=config, return_config=True, **where
+    )
+
+
 def _cause(error: Exception, name: str, revision: str | None) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in ("mlx_vlm", "PIL"):
         return "for pictures, install the extra outlines-mlx[vision]"
@@ -106,17 +124,18 @@ def _cause(error: Exception, name: str, revision: str | None) -> str:
             "there is no such folder, and no such repository on the Hub; check the spelling, "
             "or if it is private, log in with `hf auth login`"
         )
-    if isinstance(error, FileNotFoundError) and any(
-        f.endswith(".gguf") for f in _files(name, revision)
-    ):
+    listed = _files(name, revision) if isinstance(error, FileNotFoundError) else []
+    if "adapter_config.json" in listed and "config.json" not in listed:
+        return "it is an adapter; load its base model, with the adapter's folder as adapter_path"
+    if any(file.endswith(".gguf") for file in listed):
         return (
             "it holds GGUF files, which mlx-lm does not read; name the original model, "
             "or a conversion for MLX such as those of mlx-community"
         )
-    hint = "; if it is for pictures, load it with vision=True (--vision)" * (
-        "Model type" in str(error) and "mlx_vlm" not in str(error)
-    )
-    return " ".join(str(error).split())[:400] + hint
+    message = " ".join(str(error).split())[:400]
+    if "Model type" in message and "mlx_vlm" not in str(error):
+        return message + "; if it is for pictures, load it with vision=True (--vision)"
+    return message
 
 
 def _files(name: str, revision: str | None) -> list[str]:
@@ -172,19 +191,27 @@ def from_mlxlm(
     if mx.default_device() == mx.cpu:
         host.advise_on_blas()
 
-    configs = checkpoint.read_configs(network, tokenizer)
+    configs = files.read_configs(network, tokenizer)
+    if chat_template is None and not tokenizer.has_chat_template:
+        chat_template = files.processor_template(tokenizer)
     template = ChatTemplate(tokenizer, chat_template)
     known = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
     given = reasoning_markers and (reasoning_markers[0], reasoning_markers[1])
     format = Format.read(template, known, given)
-    context_length = context_length or checkpoint.listed_context_length(configs, tokenizer)
+    saved = files.read_beside(tokenizer, "config.json")
+    window = None
+    if is_built_from(network, saved):
+        check_network(network, saved)
+        window = ignored_window(network, saved)
+    if context_length is None:
+        context_length = _within(window, files.listed_context_length(configs, tokenizer))
     engine = Engine(network, backend.get_vocab_size(), context_length)
     width = engine.profile.logit_width
 
     control = ControlTokens(tokenizer, template.source, format)
-    listed = {*checkpoint.listed_end_tokens(configs, tokenizer), control.turn_end}
+    listed = {*files.listed_end_tokens(configs, tokenizer), control.turn_end}
     ends = {token for token in listed if token is not None and 0 <= token < width}
-    ends |= checkpoint.named_end_tokens(() if end_tokens is None else end_tokens, tokenizer, width)
+    ends |= files.named_end_tokens(() if end_tokens is None else end_tokens, tokenizer, width)
     if not ends:
         raise LoadError("the checkpoint names no end token; pass end_tokens")
 
@@ -195,6 +222,17 @@ def from_mlxlm(
         tokenizer, template, format, control, vocabulary, context_length, origin, vision
     )
     return Model(engine, encoder, tokenizer)
+
+
+def _within(window: int | None, context_length: int | None) -> int | None:
+    if not window or (context_length and context_length <= window):
+        return context_length
+    logging.getLogger("outlines_mlx").warning(
+        "outlines_mlx: the context ends at %d tokens, as mlx-lm does not apply this model's "
+        "sliding window, and would give wrong numbers past it.",
+        window,
+    )
+    return window
 
 
 def _is_pair_of_texts(value: object) -> bool:

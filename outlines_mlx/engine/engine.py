@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten
 
 from ..compat import host
@@ -51,8 +52,15 @@ def _fingerprint(module: nn.Module) -> dict[str, str]:
     """
     samples: dict[str, list[mx.array]] = {"model": [], "adapter": []}
     for path, array in dict(tree_flatten(module.parameters())).items():
-        sample = array.reshape(-1)[:: 1 + array.size // _SAMPLED_WEIGHTS]
         is_adapter = path.rpartition(".")[2] in _ADAPTER_WEIGHTS
-        samples["adapter" if is_adapter else "model"].append(sample.astype(mx.bfloat16))
+        samples["adapter" if is_adapter else "model"].append(_sample(array).astype(mx.bfloat16))
     mx.eval(samples)
     return {name: digest([each.tolist() for each in own]) for name, own in samples.items()}
+
+
+def _sample(array: mx.array) -> mx.array:
+    """Evenly spaced elements. They are picked by their coordinates: no axis can hold 2**31."""
+    if array.size <= 1:
+        return array.reshape(-1)
+    places = np.arange(0, array.size, 1 + array.size // _SAMPLED_WEIGHTS)
+    return array[tuple(map(mx.array, np.unravel_index(places, array.shape)))]

@@ -1,11 +1,13 @@
-"""What a checkpoint's files say about where text ends and how long it may be."""
+"""What the files beside a tokenizer say: where text ends, how long it may be, its chat format."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..errors import LoadError
 from ..options import is_integer
+from .config import TEXT_SECTIONS
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -17,29 +19,38 @@ _CONTEXT_KEYS = (
     "model_max_length",
     "context_length",
 )
-_TEXT_SECTIONS = ("text_config", "language_config", "llm_config", "decoder")
 # transformers reports "no limit" as a huge number.
 _LONGEST_REAL_CONTEXT = 10**9
 
 
 def read_configs(network: Any, tokenizer: Any) -> list[Mapping[str, Any]]:
     """The files beside the tokenizer, then the network's own arguments: most trusted first."""
-    configs = []
-    for name in ("config.json", "generation_config.json"):
-        path = Path(tokenizer.name_or_path or "", name)
-        if tokenizer.name_or_path and path.is_file():
-            try:
-                configs.append(json.loads(path.read_text(encoding="utf-8-sig")))
-            except ValueError:
-                continue  # mlx-lm passes over a damaged file too.
-    configs.append(getattr(network, "args", None))
+    files = [read_beside(tokenizer, name) for name in ("config.json", "generation_config.json")]
+    configs = [*files, getattr(network, "args", None)]
     return [section for config in configs for section in _sections(config)]
+
+
+def read_beside(tokenizer: Any, name: str) -> dict[str, Any]:
+    """A JSON file in the tokenizer's folder. It is empty if there is none."""
+    path = Path(tokenizer.name_or_path or "", name)
+    if not (tokenizer.name_or_path and path.is_file()):
+        return {}
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except ValueError as error:
+        raise LoadError(f"{path} is not valid JSON: {error}") from error
+
+
+def processor_template(tokenizer: Any) -> str | None:
+    """The chat template that was saved with a processor, where a tokenizer does not look."""
+    files = ("chat_template.json", "processor_config.json")
+    return next(filter(None, (read_beside(tokenizer, f).get("chat_template") for f in files)), None)
 
 
 def _sections(config: Any) -> Iterator[Mapping[str, Any]]:
     section = config if isinstance(config, Mapping) else getattr(config, "__dict__", None)
     if section:
-        for key in _TEXT_SECTIONS:
+        for key in TEXT_SECTIONS:
             yield from _sections(section.get(key))
         yield section
 
