@@ -133,6 +133,8 @@ def _cause(error: Exception, name: str, revision: str | None) -> str:
             "or a conversion for MLX such as those of mlx-community"
         )
     message = " ".join(str(error).split())[:400]
+    if "backend tokenizer" in message:
+        return f"it has no tokenizer.json, and no other vocabulary could be read: {message}"
     if "Model type" in message and "mlx_vlm" not in str(error):
         return message + "; if it is for pictures, load it with vision=True (--vision)"
     return message
@@ -186,6 +188,9 @@ def from_mlxlm(
             f"{type(tokenizer).__name__} is not supported: "
             "exact token bytes need a transformers tokenizer with a tokenizer.json"
         )
+    # Without its files, transformers makes a tokenizer of the special tokens alone.
+    if not any(piece.isalnum() for piece in backend.get_vocab(with_added_tokens=False)):
+        raise LoadError("the tokenizer has no vocabulary; copy tokenizer.json into its folder")
     if not isinstance(tokenizer, mlx_lm.tokenizer_utils.TokenizerWrapper):
         tokenizer = mlx_lm.tokenizer_utils.TokenizerWrapper(tokenizer)
     if mx.default_device() == mx.cpu:

@@ -4,7 +4,16 @@ import re
 from dataclasses import dataclass
 
 from ..tokens.vocabulary import shared_length
-from .reasoning import TAG, Markers, Reasoning, Switch, between, read_reasoning, read_switch
+from .reasoning import (
+    TAG,
+    Markers,
+    Reasoning,
+    Switch,
+    answer_header,
+    between,
+    read_reasoning,
+    read_switch,
+)
 from .template import ANSWER, ANSWERED, ASKED, QUESTION, ChatTemplate, Variables
 from .tools import PLAIN, ToolFormat, read_tools
 
@@ -37,7 +46,7 @@ class Format:
             read_tools(template, switch.off),
             sample,
             (_ending(template, switch.off), _ending(template, switch.on)),
-            header=answered.removeprefix(turn) if answered.startswith(turn) else "",
+            header=answer_header(turn, answered),
             footers=(between(sample, ANSWER), between(longer, ANSWER, QUESTION)),
         )
 
@@ -48,11 +57,11 @@ class Format:
 
     def before_answer(self, text: str) -> str:
         """`text` ends in a generation prompt. Go on to where the answer starts."""
-        if text.endswith(self.endings[0]):
-            text += self.header
-        if self.reasoning and text.rstrip().endswith(self.reasoning.start):
-            return self.reasoning.closed(text)
-        return text
+        header = self.header if text.endswith(self.endings[0]) else ""
+        reasoning = self.reasoning
+        if reasoning and text.rstrip().endswith(reasoning.start) and reasoning.stop not in header:
+            return reasoning.closed(text)  # That ends in the header, if there is one.
+        return text + header
 
 
 def _ending(template: ChatTemplate, variables: Variables) -> str:

@@ -55,6 +55,7 @@ class Reasoning:
         return text + (self.closing if self.is_exact else f"\n{self.closing}\n\n")
 
     def without_empty_block(self, text: str) -> str:
+        text = re.sub(rf"{re.escape(self.start)}\s*{re.escape(self.stop)}\s*\Z", "", text)
         for marker in (self.closing.strip(), self.start):
             if text.rstrip().endswith(marker):
                 text = text.rstrip().removesuffix(marker)
@@ -117,22 +118,46 @@ def read_reasoning(
     if not markers:
         return None
     start, stop = (marker.strip() for marker in markers)
+    plain = between(template.sample([ASKED, ANSWERED], switch.off, closed=True), QUESTION, ANSWER)
+    header = answer_header(off, plain)
+    header = header if header.strip() and stop not in header else ""
     inline = _shown(template, switch, {"content": f"{start}{_THOUGHT}{stop}{ANSWER}"})
-    if inline and (inline.opening, inline.closing) != (start, stop):  # Not merely copied.
-        return inline
+    if inline and (inline.opening.removeprefix(header), inline.closing) != (start, stop):
+        return inline  # The template did more than copy the block.
 
     opening = on[on.rindex(start) :] if on.rstrip().endswith(start) else markers[0]
-    plain = between(template.sample([ASKED, ANSWERED], switch.off, closed=True), QUESTION, ANSWER)
     for text in (off, plain):
         # An empty block shows the whitespace. Its first line break belongs to the opening.
         if block := re.search(
             rf"(?:{re.escape(start)}(\s?)(\s*))?({re.escape(stop)}.*)", text, re.S
         ):
             opening = opening if block[1] is None else start + block[1]
-            return Reasoning(opening, (block[2] or "") + block[3], is_exact=True)
+            closing = (block[2] or "") + block[3].removesuffix(header)
+            return Reasoning(opening, closing + header, is_exact=True)
     if opening == start and not given and not on.endswith(start):
         opening += "\n"
-    return Reasoning(opening, markers[1], is_exact=markers[1] != stop)
+    return Reasoning(opening, markers[1] + header, is_exact=markers[1] + header != stop)
+
+
+def answer_header(turn: str, answered: str) -> str:
+    """What precedes a finished answer, beyond the generation prompt `turn`.
+
+    That prompt may end in a think block, open or empty, which the finished answer leaves out.
+    """
+    if answered.startswith(turn):
+        return answered.removeprefix(turn)
+    block, header = _departures(turn, answered)
+    markers = re.findall(TAG, block)
+    is_block = re.fullmatch(rf"\s*(?:{TAG})\w*\s*(?:{TAG})?\s*", block)
+    is_header = re.search(TAG, header) and not any(marker in header for marker in markers)
+    return header if is_block and is_header else ""
+
+
+def _departures(first: str, second: str) -> tuple[str, str]:
+    """Each text from the tag or word at which the two differ."""
+    pieces = [re.findall(rf"{TAG}|\w+|.", text, re.S) for text in (first, second)]
+    shared = "".join(pieces[0][: shared_length(*pieces)])
+    return first.removeprefix(shared), second.removeprefix(shared)
 
 
 def _shown(template: ChatTemplate, switch: Switch, keys: dict[str, str]) -> Reasoning | None:
@@ -150,9 +175,8 @@ def _shown(template: ChatTemplate, switch: Switch, keys: dict[str, str]) -> Reas
 
 def _switched(off: str, on: str) -> Markers | None:
     """From how the switch changes the end of the generation prompt."""
-    pieces = [re.findall(rf"{TAG}|\w+|.", text, re.S) for text in (off, on)]
-    shared = "".join(pieces[0][: shared_length(*pieces)])
-    off, on = off.removeprefix(shared).strip(), on.removeprefix(shared).strip()
+    own = _departures(off, on)
+    shared, off, on = off.removesuffix(own[0]), own[0].strip(), own[1].strip()
     if on and off:
         return (on, off) if first_marker(on) == on and first_marker(off) == off else None
     if re.fullmatch(TAG, stop := _last_marker(off)):
@@ -168,8 +192,10 @@ def _named(prompt: str) -> Markers | None:
 
 def between(text: str, first: str, second: str | None = None) -> str:
     """What follows `first`, up to `second` if that is given. "" if either is missing."""
-    _, found, rest = text.partition(first)
-    return rest if second is None else rest.partition(second)[0] * (bool(found) and second in rest)
+    rest = text.partition(first)[2]
+    if second is None:
+        return rest
+    return rest.partition(second)[0] if second in rest else ""
 
 
 def first_marker(text: str) -> str:

@@ -11,9 +11,6 @@ from transformers import AutoConfig
 from ..errors import LoadError
 from .config import FULL, SLIDING, Config, has_rope_by_layer, normalise, rope_type, text_section
 
-# Types of rotary embedding that are the plain one, for text within the checkpoint's context.
-_UNSCALED = ("default", "mrope", "dynamic")
-
 
 def is_built_from(network: nn.Module, saved: Config) -> bool:
     """Whether mlx-lm built `network` from a config like `saved`, which may be another model's."""
@@ -115,7 +112,8 @@ def _ignored_layer_types(network: nn.Module, config: Config) -> str | None:
 
 
 def _is_scaled(rope: Config) -> bool:
-    return rope_type(rope) not in _UNSCALED and rope.get("factor") != 1
+    """Dynamic scaling does nothing within the checkpoint's context."""
+    return rope_type(rope) not in ("default", "dynamic") and rope.get("factor") != 1
 
 
 def _is_plain(rope: nn.Module) -> bool:

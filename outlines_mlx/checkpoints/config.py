@@ -23,6 +23,9 @@ def normalise(config: Config) -> dict[str, Any]:
     # An output layer of its own would be dropped if the text's section did not ask for it.
     if config.get("tie_word_embeddings") is False and result.get("text_config"):
         result["text_config"].setdefault("tie_word_embeddings", False)
+    if config.get("model_type") == "granitemoehybrid" and config.get("layer_types"):
+        older = {"linear_attention": "mamba", FULL: "attention"}
+        result["layer_types"] = [older.get(each, each) for each in config["layer_types"]]
     return _aliases(config) | _layer_settings(config) | result | _rope_settings(config)
 
 
@@ -41,7 +44,9 @@ def has_rope_by_layer(config: Config) -> bool:
 
 
 def rope_type(rope: Config) -> str:
-    return str(rope.get("rope_type") or rope.get("type") or "default")
+    """transformers may save its default under the new key, beside a type under the old one."""
+    named = (rope.get(key) for key in ("rope_type", "type"))
+    return next((each for each in named if each not in (None, "default", "mrope")), "default")
 
 
 def _is_section(key: str, value: object) -> bool:
@@ -64,14 +69,15 @@ def _layer_settings(config: Config) -> dict[str, Any]:
         settings["sliding_window_pattern"] = types.index(FULL) + 1
     if FULL in types and "linear_attention" in types:
         settings["full_attention_interval"] = types.index(FULL) + 1
-    for overrides in (config.get("per_layer_config") or {}).values():
+    if config.get("per_layer_config") is not None:
+        overrides: Config = next(iter(config["per_layer_config"].values()), {})
         settings["global_head_dim"] = overrides.get("head_dim", config.get("head_dim"))
         settings["num_global_key_value_heads"] = overrides.get("num_key_value_heads")
     return settings
 
 
 def _rope_settings(config: Config) -> dict[str, Any]:
-    scaling = dict(rope_parameters(config, FULL))
+    scaling = dict(rope_parameters(config, FULL) or config.get("rope_scaling") or {})
     if "rope_theta" not in scaling:
         return {}
     theta = scaling.pop("rope_theta")

@@ -46,6 +46,17 @@ EFFORT = chatml(
     "{% if level not in ['none', 'high'] %}{{ raise_exception('no such effort') }}{% endif %}"
     "Effort: {{ level }}",
 )
+# A finished answer has a header, and none of the block with which the generation prompt ends.
+_HEADED = "<|message|>{{ m.content }}"
+HEADED = {
+    "switched": chatml(_HEADED, "{% if not enable_thinking %}<think></think>{% endif %}"),
+    "open or empty": chatml(_HEADED, "<think>{% if not enable_thinking %}</think>{% endif %}"),
+    "always empty": chatml(_HEADED, "<think></think>"),
+    "shown": chatml(
+        "{% if m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}" + _HEADED,
+        "<think></think>",
+    ),
+}
 # A space before the answer.
 SPACED = (
     "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"

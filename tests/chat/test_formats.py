@@ -83,6 +83,29 @@ def test_the_answer_is_the_final_channel():
     assert model.render(rendered) == model.render("?") == rendered + "<|channel|>final<|message|>"
 
 
+@pytest.mark.parametrize("shape", templates.HEADED)
+def test_the_header_of_an_answer_follows_an_empty_block(shape):
+    table = {"<|message|>": ODDS, "<think>": {"hm": 0.9}, "hm": {"</think>": 0.9}, "*": ELSEWHERE}
+    table |= {"\n": {"hm": 0.9}} | {word: {"<|im_end|>": 0.9} for word in ODDS}
+    model = templates.toy(templates.HEADED[shape], table)
+    assert model.render(CHAT).endswith("assistant\n<think></think><|message|>")
+    assert model.render("?", thinking=True).count("think>") == 1
+    for thinking in (False, True):
+        best = model.rank("?", ["yes", "no"], thinking=thinking).best
+        assert best.probability == pytest.approx(0.9 / 0.95, rel=1e-4)
+        assert model.complete("?", thinking=thinking).text == "yes"
+
+
+def test_the_header_of_an_answer_follows_a_block_that_is_always_opened():
+    model = templates.toy(templates.chatml("<|message|>{{ m.content }}{#</think>#}", "<think>"), {})
+    assert model.render("?").endswith("assistant\n<think></think><|message|>")
+
+
+def test_the_header_follows_an_empty_block_whose_markers_are_unknown():
+    template = templates.chatml("<|message|>{{ m.content }}", "<|start|><|end|>")
+    assert templates.toy(template, {}).render("?").endswith("<|start|><|end|><|message|>")
+
+
 def test_the_answer_follows_the_line_breaks_after_a_block():
     table = {"\n": {"hm.": 0.9}, "hm.": {"</think>": 0.9}, "\n\n": ODDS, "*": ELSEWHERE}
     model = templates.toy(BLOCK, table | {word: {"<|im_end|>": 0.9} for word in ODDS})
