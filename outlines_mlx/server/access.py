@@ -36,27 +36,31 @@ def _key_guard(api_key: str) -> Guard:
 
 
 async def _refuse_rebound_pages(request: Request) -> None:
-    """A page that points its own name at loopback can post here as if to its own site.
+    """A page that points its own name at loopback can ask here as if of its own site.
 
     Proxies and containers send foreign names as `Host` too. What marks the page is the `Origin`
     that a browser adds to every POST: its name over plain HTTP, or "null" if it hides that.
+    A GET has no such mark, so under a foreign name any GET may be a page's.
     """
     host, origin = request.headers.get("host", ""), request.headers.get("origin", "")
     is_page = origin == "null" or (origin.startswith("http://") and _can_be_rebound(origin))
-    if is_page and _can_be_rebound(f"//{host}"):
+    if (is_page or request.method != "POST") and _can_be_rebound(f"//{host}"):
         raise ApiError(
-            f"a web page may not use this server under the name {host!r}; "
-            "use localhost, or start the server with an API key",
+            f"a request under the name {host!r} may come from a web page; "
+            "use localhost, have the proxy rewrite Host, or start the server with an API key",
             status=403,
             code="host_not_allowed",
         )
 
 
 def _can_be_rebound(url: str) -> bool:
-    """Whether DNS decides where `url` leads, as it does not for localhost or an address."""
+    """Whether a stranger's DNS may decide where `url` leads.
+
+    Nobody can register a name under .localhost or .internal, as in host.docker.internal.
+    """
     try:
         name = urlsplit(url).hostname or ""
-        if name.removesuffix(".").rpartition(".")[2] != "localhost":
+        if name.removesuffix(".").rpartition(".")[2] not in ("localhost", "internal"):
             ipaddress.ip_address(name)
     except ValueError:
         return True

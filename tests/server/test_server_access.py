@@ -47,6 +47,15 @@ def test_a_page_that_rebinds_its_name_cannot_post(client, host):
             assert error_in(response, 403)["code"] == "host_not_allowed"
 
 
+@pytest.mark.parametrize("path", ["/tokenizer_info", "/v1/models", "/v1/models/tiny"])
+def test_a_page_that_rebinds_its_name_cannot_read(client, path):
+    for host in ("page.example:8080", "internal.example", "[x"):
+        response = client.http.get(path, headers={"host": host})
+        assert error_in(response, 403)["code"] == "host_not_allowed"
+    for host in ("localhost:8080", "127.0.0.1", "host.docker.internal:8080"):
+        assert client.http.get(path, headers={"host": host}).status_code != 403
+
+
 @pytest.mark.parametrize(
     "host", ["localhost:8080", "LocalHost.", "app.localhost", "127.0.0.1:8080", "[::1]:8080"]
 )
