@@ -35,8 +35,12 @@ def _run(args: argparse.Namespace) -> Status:
     if args.command == "serve":
         from ..calibration import load_calibration
         from ..server import serve  # First: a missing extra should not wait for the weights.
+        from .learning.made_with import has_unranked_fields
 
         calibration = args.calibration and load_calibration(args.calibration)
+        rank_fields = args.rank_fields
+        if rank_fields is None:
+            rank_fields = not has_unranked_fields(calibration)
         model = models.load(args)
         serve(
             model,
@@ -44,7 +48,7 @@ def _run(args: argparse.Namespace) -> Status:
             port=args.port,
             api_key=args.api_key,
             name=args.model,
-            rank_fields=bool(args.rank_fields),
+            rank_fields=rank_fields,
             decider=args.decider and model.load_decider(args.decider),
             calibration=calibration,
         )

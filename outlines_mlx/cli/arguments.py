@@ -131,6 +131,7 @@ def _promise_and_report(parser: argparse.ArgumentParser) -> None:
     add("--confidence", **fraction, help="how sure that promise is (default: 0.95)")
     add("--json", **_SWITCH, help="print the report as JSON")
     add("--html", **_FILE, help="also write the report as a page")
+    add("--overwrite", **_SWITCH, help="replace a file that is no earlier one of its kind")
 
 
 def _generate(parser: argparse.ArgumentParser) -> None:
@@ -166,7 +167,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", **_PORT, default=8080, help="the port to listen on (default: %(default)s)")
     add("--api-key", metavar="KEY", help="require this bearer token")
-    add("--rank-fields", **_SWITCH, help=f"by default, {OPTIONS['rank_fields'].help}")
+    add("--rank-fields", action=argparse.BooleanOptionalAction, help=OPTIONS["rank_fields"].help)
     add("--decider", **_FILE, help="answer its questions with what fit has saved")
     add("--calibration", **_FILE, help="say which answers it accepts")
 
@@ -210,7 +211,7 @@ def _files(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--input", **_INPUT)
     add("--output", **_FILE, help="a .jsonl or .csv file")
     _columns(add)
-    add("--overwrite", **_SWITCH, help="discard the existing output and start again")
+    add("--overwrite", **_SWITCH, help="replace an existing --output or --html file")
     add("--retry-failed", **_SWITCH, help="run the rows that failed again, and keep the others")
     return add
 
@@ -220,7 +221,7 @@ def _columns(add: Callable[..., Any]) -> None:
     add("--template", **_TEXT, help="build the text from columns: 'Title: {title}'")
     add("--image-column", **_NAME, help="the column with the path of each row's picture")
     add("--input-format", choices=INPUT_FORMATS, help="(default: by the file's name)")
-    add("--encoding", metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, detected)")
+    add("--encoding", **_ENCODING, help="of text without a byte-order mark (default: UTF-8)")
     add("--sheet", **_NAME, help="the sheet of a workbook (default: the one that fits)")
 
 
@@ -263,6 +264,14 @@ def _text(text: str) -> str:
     return text
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"there is no encoding {name!r}") from None
+    return name
+
+
 def _path(text: str) -> Path:
     return Path(_filled(text)).expanduser()
 
@@ -284,6 +293,7 @@ def _json_object(text: str) -> dict[str, object]:
 
 _FILE: dict[str, Any] = {"type": _path, "metavar": "FILE"}
 _NAME: dict[str, Any] = {"type": _filled, "metavar": "NAME"}
+_ENCODING: dict[str, Any] = {"type": _encoding, "metavar": "NAME"}
 _TEXT: dict[str, Any] = {"type": _text, "metavar": "TEXT"}
 _MARKERS: dict[str, Any] = {"type": _filled, "nargs": 2, "metavar": ("OPEN", "CLOSE")}
 _LABELS: dict[str, Any] = {"type": _filled, "action": "append", "metavar": "[QUESTION=]COLUMN"}

@@ -2,16 +2,18 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 from ..options import PENALTIES
 from .errors import UsageError, flag
 
+_OUR_PAGE = re.compile(rb"<!doctype html>.*<title>outlines_mlx</title>", re.DOTALL)
 _THINKING = ("thinking", "thinking_budget")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _CONSTRAINTS = ("regex", "schema", "grammar", "quote")
 _FOR_FILES = (
-    *("output", "column", "template", "input_format", "encoding", "sheet", "overwrite"),
+    *("output", "column", "template", "input_format", "sheet"),
     *("retry_failed", "label_column", "prompt_column", "image_column", "source_column", "spans"),
 )
 _READ_FROM = (
@@ -59,7 +61,7 @@ def check(args: argparse.Namespace) -> None:
 
 
 def _check_running(args: argparse.Namespace, given: set[str]) -> None:
-    needs = [(_FOR_FILES, ("input",)), *_NEEDS[args.command]]
+    needs = [(_FOR_FILES, ("input",)), (("overwrite",), ("input", "html")), *_NEEDS[args.command]]
     needs += [] if args.show_prompt else [(("input",), ("output",))]
     for names, needed in needs:
         if (idle := given.intersection(names)) and given.isdisjoint(needed):
@@ -69,6 +71,8 @@ def _check_running(args: argparse.Namespace, given: set[str]) -> None:
             raise UsageError(f"{flag(first)} cannot be used with {flag(second)}")
     if {"text", "input"} <= given:
         raise UsageError("give a text or --input, not both; --template puts words around each row")
+    if args.encoding and args.text not in (None, "-"):
+        raise UsageError("--encoding is for --input and standard input")
     if {"image", "input"} <= given:
         raise UsageError("--image is for one prompt; for a file, name the --image-column")
     if args.chat is False and (
@@ -89,7 +93,7 @@ def _check_learning(args: argparse.Namespace, given: set[str]) -> None:
         if len(ways) > 1:
             raise UsageError(f"{flag(ways[0])} cannot be used with {flag(ways[1])}")
     saved = args.output if args.command == "fit" else args.save
-    if saved and saved == args.html:
+    if saved and args.html and saved.resolve() == args.html.resolve():
         raise UsageError(f"cannot write both the page and the rest to {saved}")
     for target in filter(None, [saved, args.html]):
         _check_writable(target, args)
@@ -121,3 +125,13 @@ def _check_writable(target: Path, args: argparse.Namespace) -> None:
         if source and os.path.exists(source) and target.exists() and target.samefile(source):
             what = "the results" if name == "results" else f"the file given to {flag(name)}"
             raise UsageError(f"cannot write {target}: it is {what}")
+    if target == args.html and not args.overwrite and _is_foreign_to_html(target):
+        raise UsageError(f"{target} exists and is no page of ours; to replace it, pass --overwrite")
+
+
+def _is_foreign_to_html(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(1024)
+    return bool(head) and not _OUR_PAGE.match(head)

@@ -6,7 +6,9 @@ import io
 import json
 import os
 import re
+import shutil
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import TextIO, TypeVar
@@ -19,6 +21,7 @@ T = TypeVar("T")
 
 # Control characters and direction overrides: with them, a text could redraw the terminal.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_BARS = 0.5
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -38,17 +41,45 @@ def say(message: str) -> None:
 def progress(
     rows: Iterable[T], what: str, total: int, unit: str = "row", done: int = 0
 ) -> Iterator[T]:
-    """`rows`, with a bar on a terminal, and in a log a line now and then."""
-    if sys.stderr.isatty() and done < total:
-        # Rows finish a batch at a time, so only the overall mean is a steady rate.
-        yield from tqdm(rows, what, total, initial=done, unit=unit, smoothing=0, miniters=1)
-        return
-    started = reported = time.monotonic()
-    for count, row in enumerate(rows, done + 1):
-        yield row
-        if (now := time.monotonic()) - reported > _SECONDS_BETWEEN_LINES:
-            say(tqdm.format_meter(count, total, now - started, 0, what, unit=unit, initial=done))
-            reported = now
+    """`rows`, with a bar on a terminal, and in a log a line now and then.
+
+    Rows come a batch at a time. So a clock says when to draw, not a row, which would show the first
+    of each batch with the time of them all.
+    """
+    is_bar = sys.stderr.isatty() and done < total
+    count, started, stopped = done, time.monotonic(), threading.Event()
+    latest = started
+
+    def draw() -> None:
+        rate = (count - done) / (latest - started) if latest > started else None
+        width = shutil.get_terminal_size().columns - 1 if is_bar else 0
+        elapsed, is_ascii = time.monotonic() - started, sys.stderr.encoding != "utf-8"
+        meter = tqdm.format_meter(
+            count, total, elapsed, width, what, is_ascii, unit, rate=rate, initial=done
+        )
+        if is_bar:
+            print(f"\r{meter}", end="", file=sys.stderr, flush=True)
+        else:
+            say(meter)
+
+    def keep_drawing() -> None:
+        while not stopped.wait(_SECONDS_BETWEEN_BARS if is_bar else _SECONDS_BETWEEN_LINES):
+            draw()
+
+    clock = threading.Thread(target=keep_drawing, daemon=True)
+    clock.start()
+    try:
+        for row in rows:
+            count, latest = count + 1, time.monotonic()
+            yield row
+    finally:
+        stopped.set()
+        clock.join()
+        if is_bar:
+            draw()
+            print(file=sys.stderr)
+        elif time.monotonic() - started > _SECONDS_BETWEEN_LINES:
+            draw()
 
 
 @contextlib.contextmanager

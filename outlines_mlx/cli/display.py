@@ -16,7 +16,7 @@ from .console import printable
 _COLOURS = ((0.8, "dodger_blue1"), (0.5, "dark_cyan"), (0.2, "dark_orange3"), (0.0, "red1"))
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _BAR_WIDTH = 24
-_FIGURES = ("probability", "log-prob")
+_FIGURES = ("probability", "confidence", "log-prob")
 
 
 class Screen:
@@ -63,7 +63,7 @@ class Screen:
         ]
         if rows:
             self._console.out()
-            self.table(["field", "value", "", "probability"], rows)
+            self.table(["field", "value", "", "confidence"], rows)
         key = Text(f"\n{len(completion.tokens):,} tokens, log-prob {completion.logprob:.2f}")
         key.append("\ncolour by probability:")
         for least, colour in _COLOURS:

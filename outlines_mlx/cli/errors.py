@@ -31,6 +31,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def with_flags(advice: str) -> str:
+    """The library's advice in the words of the command line: `a_b="c"` becomes `--a-b c`."""
+    advice = re.sub(r'="(\w+)"', r" \1", advice)
+    return re.sub(r"\b[a-z]+(_[a-z]+)+\b", lambda name: flag(name[0]), advice)
+
+
 @contextlib.contextmanager
 def blaming_flags(names: Container[str]) -> Iterator[None]:
     """The library refuses an option with a plain `ValueError` that begins with its name."""
@@ -51,6 +57,7 @@ def describe(error: BaseException) -> str:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     else:
         message = str(error).removeprefix(f"row {getattr(error, 'index', None)}: ")
+        message = message.replace("chat=True", "--chat").replace("chat=False", "--no-chat")
         if not message or not isinstance(error, OutlinesMLXError | ValueError | ImportError):
             message = f"{type(error).__name__}: {message}"
     return re.sub(r"\s*\n\s*", " ", "; ".join([message, *getattr(error, "__notes__", ())]))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..model import Model
 
 _CHECKPOINT_FILES = ("model*.safetensors", "*config.json", "tokenizer*", "chat_template*")
-_ADAPTER_FILES = ("adapters.safetensors", "adapter_config.json")
+_ADAPTER_FILES = ("adapters.safetensors", "adapter_model.safetensors", "adapter_config.json")
 
 
 def load(args: argparse.Namespace) -> Model:

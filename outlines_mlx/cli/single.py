@@ -75,9 +75,13 @@ def _text(args: argparse.Namespace) -> str:
         raise UsageError(f"give a {what} as an argument or on standard input, or use --input")
     if text in (None, "-"):
         # `echo` and editors end the last line; that is no part of the text.
-        text = decode(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
-    elif os.path.isfile(text):
-        say(f"the {what} is the name {text!r} itself; to read that file, use < or --input")
+        pieces = decode([sys.stdin.buffer.read()], args.encoding, "standard input")
+        text = "".join(pieces).removesuffix("\n")
+    elif "." in text and os.path.isfile(text):
+        raise UsageError(
+            f"the {what} {text!r} is the name of a file; to read that file, use < or --input, "
+            "and to use the name itself, send it to standard input"
+        )
     if not text:
         raise CommandError(f"the {what} is empty")
     return text

@@ -1,6 +1,8 @@
 """Jobs give what the library gives, row by row and in their summary."""
 
+import io
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -103,6 +105,8 @@ def test_batch_prior_is_the_librarys_and_serves_later_files(cli, library, review
 
     later = ["choice", *files(output="later.jsonl"), *CHOICES, "--prior", "out.jsonl.prior.json"]
     assert cli(*later, "--by", "token_mean").refused("prior was estimated with another --by")
+    assert cli(*later, "--template", "On {text}").refused("estimated with another --template")
+    assert cli(*later, "--system", "Hm.").refused("estimated with another --system")
     assert cli(*later).status == 0
     assert_same(read_output("later.jsonl"), read_output())
 
@@ -121,11 +125,11 @@ def test_a_sampled_prior_is_seeded_and_applies_to_every_row(cli, library, review
 def test_generate_spreadsheet_has_a_column_for_each_field(cli, library, reviews):
     Path("schema.json").write_text(json.dumps(SCHEMA))
     assert cli("generate", *files(output="out.csv"), "--schema", "schema.json").status == 0
-    results = library.complete_batch(texts_of(reviews), SCHEMA)
+    results = library.complete_batch(texts_of(reviews), SCHEMA, rank_fields=True)
     for row, result in zip(read_output("out.csv"), results, strict=True):
         assert row["kind"] == {"billing": "billing", "=1+1": "'=1+1"}[result.value["kind"]]
         assert json.loads(row["customer.paid"]) == result.value["customer"]["paid"]
-        confidence = result.fields["/customer/paid"].probability
+        confidence = result.fields["/customer/paid"].confidence
         assert float(row["customer.paid_probability"]) == pytest.approx(confidence, abs=1e-4)
 
 
@@ -187,9 +191,23 @@ def test_bad_rows_are_recorded_and_the_job_goes_on(cli, output):
 
 
 def test_output_that_was_cut_short_is_a_failed_row(cli, reviews):
-    done = cli("generate", *files(), "--regex", "[a-z]{200}", "--max-tokens", 2)
-    assert done.status == 3
-    assert all("cut short" in line["error"] for line in read_output())
+    done = cli("generate", *files(), "--regex", "[a-z]{200}", "--max-tokens", 2, "--json")
+    assert (done.status, done.json["reached_limit"]) == (3, 12)
+    advice = "; raise --max-tokens or pass --on-limit close"
+    assert all(line["error"].endswith(advice) for line in read_output())
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
+def test_output_that_loops_gets_advice_that_a_retry_can_follow(cli, library, reviews, output):
+    (token,) = library.score("7", prompt="a").tokens
+    job = ["generate", *files(output=output), "--regex", "[78]+", "--logit-bias", f"{token.id}=50"]
+    job += ["--max-tokens", 12, "--json"]
+    assert [cli(*job).json[name] for name in ("failed", "reached_limit")] == [12, 12]
+    for row in read_output(output):
+        assert "repeating '7'" in row["error"] and "--frequency-penalty" in row["error"]
+        assert "raise" not in row["error"]
+    again = cli(*job, "--retry-failed", "--frequency-penalty", 2, "--on-limit", "close")
+    assert again.json["failed"] == 0
 
 
 def test_a_job_that_cannot_start_leaves_nothing(cli, reviews, folder):
@@ -205,7 +223,29 @@ def test_an_option_that_would_fail_every_row_stops_the_job(cli, reviews):
 
 
 def test_progress_in_a_log_gives_rate_and_time_left(cli, reviews, monkeypatch):
-    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 1e-3)
     last = cli("score", *files()).err.splitlines()[-1]
     assert "12/12" in last
     assert "<00:00" in last
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_shows_a_whole_batch_while_the_next_is_at_work(monkeypatch, is_terminal):
+    is_shown = threading.Event()
+
+    class Screen(io.StringIO):
+        def isatty(self):
+            return is_terminal
+
+        def write(self, text):
+            if "128/600" in text:
+                is_shown.set()
+
+    def batches():
+        yield from range(128)
+        assert is_shown.wait(30)
+        yield from range(128, 600)
+
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0.1)
+    monkeypatch.setattr("sys.stderr", Screen())
+    assert list(console.progress(batches(), "rows", 600)) == list(range(600))

@@ -11,6 +11,7 @@ from cli_support import CHOICES, COLOURS, SCHEMA, assert_same, files, read_outpu
 
 import outlines_mlx
 from outlines_mlx.cli.learning.labels import truth_in
+from outlines_mlx.results.decision import digest
 
 QUESTIONS = """
 colour: {question: "Colour?", options: [red, green, blue]}
@@ -182,6 +183,31 @@ def test_decisions_and_records_are_calibrated(cli, rows):
 )
 def test_tags_as_people_and_programs_write_them(cell):
     assert truth_in({"tags": cell}, "tags", "tags", ["a", "b", "it's"]) == ["a", "it's"]
+
+
+@pytest.mark.parametrize("recorded", [None, False])
+def test_a_calibration_without_ranked_fields_keeps_its_command_line(
+    cli, rows, recorded, monkeypatch
+):
+    record = json.dumps({"kind": "billing", "customer": {"paid": True}})
+    write_rows([row | {"record": record} for row in rows[:12]])
+    Path("schema.json").write_text(json.dumps(SCHEMA))
+    extract = ["generate", "--schema", "schema.json"]
+    cli(*extract, *files("rows.csv"), "--no-rank-fields")
+    cli(*EVALUATE, "record", "--max-error", 0.9, "--save", "it.json")
+    saved = json.loads(Path("it.json").read_text())
+    saved["made_with"]["--rank-fields"] = digest(recorded)  # Earlier releases wrote either.
+    Path("it.json").write_text(json.dumps(saved))
+
+    calibrated = [*extract, "Hi", "--calibration", "it.json", "--json"]
+    unranked = cli(*extract, "Hi", "--no-rank-fields", "--json").json
+    assert_same(cli(*calibrated).json["tokens"], unranked["tokens"])
+    assert cli(*calibrated, "--no-rank-fields").status == 0
+    assert cli(*calibrated, "--rank-fields").refused("another --rank-fields")
+    served = {}
+    monkeypatch.setattr("outlines_mlx.server.serve", lambda _, **flags: served.update(flags))
+    cli("serve", "--calibration", "it.json")
+    assert served["rank_fields"] is False
 
 
 def test_a_row_repeats_only_if_its_source_does_too(cli):

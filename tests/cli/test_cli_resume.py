@@ -10,7 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 import tiny
-from cli_support import CHOICES, assert_same, files, read_output
+from cli_support import CHOICES, SCHEMA, assert_same, files, read_output
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -117,6 +117,38 @@ def test_another_input_is_refused_until_overwrite_is_given(cli, reviews):
     assert snapshot() == before
     assert cli(*JOB, "--overwrite").status == 0
     assert [line["input"] for line in read_output()] == [{"text": "something else"}]
+
+
+def test_a_replaced_picture_is_noticed_and_a_broken_one_may_be_mended(cli, library, monkeypatch):
+    def by_size(self, prompts, choices, **options):
+        for (message,) in prompts:
+            size = len(message["content"][0]["image"].read_bytes())
+            yield library.rank("a" * size, choices) if size else ValueError("it is damaged")
+
+    monkeypatch.setattr("outlines_mlx.cli.models.load", lambda _: library)
+    monkeypatch.setattr("outlines_mlx.Model.iter_rank", by_size)
+    Path("in.csv").write_text("photo\na.png\nb.png\n")
+    Path("a.png").write_text("one")
+    Path("b.png").write_text("")
+    job = ["choice", *files("in.csv"), *CHOICES, "--image-column", "photo", "--template", "What?"]
+    assert cli(*job).status == cli(*job).status == 3
+    Path("a.png").write_text("two")
+    before = snapshot()
+    assert cli(*job).refused("the picture a.png has changed", "--overwrite")
+    assert cli(*job, "--retry-failed").refused("row 0 has a result, but its input has changed")
+    assert snapshot() == before
+    Path("a.png").write_text("one")
+    Path("b.png").write_text("mended")
+    assert cli(*job).refused("the picture b.png has changed", "--retry-failed")
+    assert cli(*job, "--retry-failed").status == cli(*job).status == 0
+
+
+def test_a_new_job_records_that_it_ranks_fields(cli, reviews):
+    Path("schema.json").write_text(json.dumps(SCHEMA))
+    job = ["generate", *files(), "--schema", "schema.json"]
+    cli(*job)
+    assert json.loads(Path("out.jsonl.job.json").read_text())["settings"]["rank_fields"] is True
+    assert cli(*job, "--no-rank-fields").refused("another --rank-fields")
 
 
 def test_weights_and_adapters_are_known_by_content(cli, reviews):

@@ -50,6 +50,16 @@ def test_a_full_disk_names_the_file_and_leaves_the_old_one(cli, saved, folder, m
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
+def test_a_file_that_we_did_not_write_needs_overwrite(cli, saved):
+    Path("out.jsonl" if saved.name.endswith("job.json") else saved).unlink()
+    saved.write_text("<!doctype html><title>My notes</title>")
+    done = cli(*WRITERS[saved.name])
+    assert done.status in (1, 2) and "--overwrite" in done.err
+    assert "My notes" in saved.read_text()
+    assert cli(*WRITERS[saved.name], "--overwrite").status == 0
+    assert "My notes" not in saved.read_text()
+
+
 def test_a_new_file_has_the_usual_mode_and_spares_its_neighbours():
     Path("it.json.tmp").write_text("mine")
     stored.save("it.json", "decider", {})

@@ -93,7 +93,8 @@ def test_abstaining_prints_no_label(cli):
             Regex("[a-z]{5}"),
             {"temperature": 0.8, "top_k": 9, "seed": 3},
         ),
-        (["--schema", "schema.json", "--rank-fields"], SCHEMA, {"rank_fields": True}),
+        (["--schema", "schema.json"], SCHEMA, {"rank_fields": True}),
+        (["--schema", "schema.json", "--no-rank-fields"], SCHEMA, {"rank_fields": False}),
         (["--grammar", "sum.lark"], CFG('start: /[0-9]/ "+" /[0-9]/'), {}),
         (
             ["--max-tokens", 3, "--logit-bias", "70=99"],
@@ -150,18 +151,25 @@ def test_terminal_shows_bars_and_obeys_no_text(terminal):
 def test_terminal_streams_colours_and_lists_fields(terminal, library):
     Path("schema.json").write_text(json.dumps(SCHEMA))
     shown = terminal("generate", "Write.", "--schema", "schema.json", "--top-logprobs", 2).out
-    expected = library.complete("Write.", SCHEMA)
+    expected = library.complete("Write.", SCHEMA, rank_fields=True)
     assert shown.startswith("\x1b[")
     plain = without_colours(shown)
     assert plain.startswith(expected.text + "\n")
-    assert re.search(
-        rf"customer/paid .* {expected.fields['/customer/paid'].probability:.1%}", plain
-    )
+    assert re.search(rf"customer/paid .* {expected.fields['/customer/paid'].confidence:.1%}", plain)
     assert "alternatives" in plain
 
 
-def test_a_file_name_in_place_of_the_text_is_pointed_out(cli, reviews):
-    assert "use < or --input" in cli("score", "reviews.csv").err
+def test_standard_input_in_another_encoding_needs_its_name(cli):
+    piped = "a\nprzesyłka".encode("cp1250")
+    assert cli("score", stdin=piped).refused("standard input, line 2", "--encoding")
+    assert (
+        cli("score", "--json", "--encoding", "cp1250", stdin=piped).json["text"] == "a\nprzesyłka"
+    )
+
+
+def test_a_file_name_in_place_of_the_text_is_refused(cli, reviews):
+    assert cli("score", "reviews.csv").refused("use < or --input", status=2)
+    assert cli("score", stdin=b"reviews.csv").status == 0
     assert cli("score", "word " * 99).err == ""
 
 
@@ -196,10 +204,12 @@ def test_serve_passes_its_flags_on(cli, checkpoint, monkeypatch):
     calls = []
     server = pytest.importorskip("outlines_mlx.server")
     monkeypatch.setattr(server, "serve", lambda model, **flags: calls.append((type(model), flags)))
-    assert cli("serve", "--port", 9000, "--api-key", "k", "--rank-fields").status == 0
+    assert cli("serve", "--port", 9000, "--api-key", "k").status == 0
     flags = {"host": "127.0.0.1", "port": 9000, "api_key": "k", "name": str(checkpoint)}
     flags |= {"rank_fields": True, "decider": None, "calibration": None}
     assert calls == [(outlines_mlx.Model, flags)]
+    cli("serve", "--no-rank-fields")
+    assert calls[1][1]["rank_fields"] is False
 
 
 @pytest.mark.parametrize(
@@ -224,6 +234,8 @@ def test_serve_passes_its_flags_on(cli, checkpoint, monkeypatch):
         (["generate", *files(), "--template", "{a}", "--column", "b"], "does not use --column"),
         (["score", "--input", "x.csv"], "--input needs --output"),
         (["score", "hi", "--chat"], "needs --prompt"),
+        (["score", *files(), "--encoding", "hex"], "there is no encoding 'hex'"),
+        (["score", "hi", "--encoding", "cp1250"], "is for --input and standard input"),
         (["serve", "--api-key", ""], "empty"),
         (["score", "two", "words"], "needs quotes (see outlines-mlx score --help)"),
         (["score", "caf\udce9"], "it is not UTF-8 text"),
@@ -244,7 +256,7 @@ def test_wrong_usage_is_one_line(cli, words, cause):
         (["choice", "hi", "--choice", "a", "--choice", "a"], "duplicate choice 'a'"),
         (["choice", "hi", "--choices-file", "absent.txt"], "absent.txt: No such file"),
         (["generate", "hi", "--regex", "(a"], "regex"),
-        (["generate", "hi", "--regex", "a{900}", "--max-tokens", 2], "raise --max-tokens"),
+        (["generate", "hi", "--regex", "[a-z]{900}", "--max-tokens", 2], "raise --max-tokens"),
         (["generate", "the fox " * 40, "--context-length", 16], "error: the prompt"),
         (["generate", "hi", "--model", "."], "cannot load the model"),
     ],

@@ -1,11 +1,14 @@
-"""Half-finished jobs of version 0.1.0 (commit bc31175) resume. Never write `stored` again."""
+"""Half-finished jobs of earlier releases resume. Never write the files in `stored` again.
+
+Those of bc31175 lie in `stored` itself, and those of 05f3e33 in a folder of that name.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from cli_support import CHOICES, files, read_output
+from cli_support import CHOICES, SCHEMA, assert_same, files, read_output
 
 import outlines_mlx
 
@@ -16,6 +19,12 @@ COMMANDS = {
     "texts": "generate --max-tokens 3 --temperature 0.5 --top-k 9 --top-p 0.9 --min-p 0.01 "
     "--seed 1 --stop-at zzz --logit-bias 70=1 --no-chat --template Say:{text}",
     "scores": "score --prompt Say. --end",
+}
+LATER_COMMANDS = {
+    "labels": f"choice {' '.join(CHOICES)} --prior batch --min-probability 0.6",
+    "records": "generate --schema schema.json",
+    "answers": "decide --questions 05f3e33/questions.yaml",
+    "scores": "score",
 }
 
 
@@ -29,18 +38,21 @@ def stored(folder, monkeypatch):
 
 
 def resume(cli, output, *flags):
-    return cli(*COMMANDS[Path(output).stem].split(), *files("input.jsonl", output), *flags)
+    commands = LATER_COMMANDS if output.startswith("05f3e33/") else COMMANDS
+    return cli(*commands[Path(output).stem].split(), *files("input.jsonl", output), *flags)
 
 
 @pytest.mark.parametrize("flags", [[], ["--retry-failed"]])
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", [*COMMANDS, *(f"05f3e33/{it}" for it in LATER_COMMANDS)])
 def test_a_stored_job_resumes_in_its_own_columns(cli, name, suffix, flags):
     output, job_file = name + suffix, Path(f"{name}{suffix}.job.json")
     before, job_before = Path(output).read_bytes(), json.loads(job_file.read_text())
     summary = resume(cli, output, "--json", *flags).json
     assert (summary["rows"], summary["failed"], summary.pop("output")) == (4, 1, output)
     assert Path(output).read_bytes().startswith(before)
+    if name == "05f3e33/records":
+        job_before["settings"]["rank_fields"] = False
     assert json.loads(job_file.read_text()) == job_before | {
         "finished": True,
         "summary": summary,
@@ -50,7 +62,8 @@ def test_a_stored_job_resumes_in_its_own_columns(cli, name, suffix, flags):
     old, *_, new = read_output(output)
     assert list(new) == list(old)
     if suffix == ".csv":
-        assert [bool(cell) for cell in new.values()] == [bool(cell) for cell in old.values()]
+        always = old.keys() - {"label", "guess"} if "guess" in old else old.keys()
+        assert {it for it in always if new[it]} == {it for it in always if old[it]}
         assert (new["row"], new.get("input_text", new["text"])) == ("3", "the dog")
     else:
         assert (new["row"], new["input"]) == (3, {"text": "the dog", "label": "green"})
@@ -59,13 +72,13 @@ def test_a_stored_job_resumes_in_its_own_columns(cli, name, suffix, flags):
         )
 
 
-@pytest.mark.parametrize("output", ["labels.csv", "labels.jsonl"])
+@pytest.mark.parametrize("output", ["labels.csv", "labels.jsonl", "05f3e33/labels.jsonl"])
 def test_the_stored_prior_ranks_the_remaining_rows_and_other_prompts(cli, library, output):
     prior = json.loads(Path(output + ".prior.json").read_text())["scores"]
     expected = pytest.approx(
         library.rank("the dog", list(prior), prior=prior).best.probability, 1e-3
     )
-    assert resume(cli, output, "--json").json["labelled"] == 3
+    assert resume(cli, output, "--json").json["failed"] == 1
     row = read_output(output)[3]
     assert (
         float((row["result"]["candidates"][0] if "result" in row else row)["probability"])
@@ -73,6 +86,22 @@ def test_the_stored_prior_ranks_the_remaining_rows_and_other_prompts(cli, librar
     )
     alone = cli("choice", "the dog", *CHOICES, "--prior", output + ".prior.json", "--json").json
     assert alone["candidates"][0]["probability"] == expected
+
+
+def test_a_job_that_was_begun_without_ranked_fields_goes_on_without(cli, library):
+    output = "05f3e33/records.jsonl"
+    assert resume(cli, output, "--rank-fields").refused("another --rank-fields")
+    assert resume(cli, output).status == resume(cli, output, "--no-rank-fields").status == 3
+    unranked = library.complete("the dog", SCHEMA, rank_fields=False)
+    assert_same(read_output(output)[3]["result"], unranked.to_dict())
+
+
+def test_a_job_whose_encoding_was_guessed_resumes_once_it_is_named(cli):
+    job = ["score", *files("05f3e33/cp1252.csv", "05f3e33/guessed.csv")]
+    assert cli(*job).refused("line 2", "--encoding")
+    assert cli(*job, "--encoding", "macintosh").refused("row 0 has a result, but its input")
+    assert cli(*job, "--encoding", "windows-1252").status == 0
+    assert [row["text"] for row in read_output("05f3e33/guessed.csv")] == ["a café", "5 €"]
 
 
 def test_a_job_whose_input_was_read_as_other_rows_is_refused(cli):

@@ -14,7 +14,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from outlines_mlx.cli.errors import CommandError
@@ -22,7 +22,8 @@ from outlines_mlx.cli.readers import json_records, open_table
 from outlines_mlx.cli.readers.records import text_in
 from outlines_mlx.cli.readers.small_files import read_choices, read_prior, read_schema
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
+UNMARKED = ["utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 CELL = st.lists(
     st.sampled_from(["007", "café ", "€ ", "a", " ", ",", ";", "\t", '"', "\n", "=", "{", "\\"]),
     max_size=6,
@@ -43,7 +44,7 @@ def read(path, wanted=("text",), **how):
 
 @given(
     rows=ROWS,
-    encoding=st.sampled_from(ENCODINGS),
+    encoding=st.sampled_from(ENCODINGS + UNMARKED),
     separator=st.sampled_from(",;\t|"),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
     title=st.sampled_from([[], [["Text"]], [["Report, 2024; final", ""], []], [["sep=;"]]]),
@@ -54,13 +55,16 @@ def read(path, wanted=("text",), **how):
 def test_a_table_reads_the_same_however_it_was_saved(
     rows, encoding, separator, newline, title, header, blank, quoting
 ):
+    # These can look like several rows of a TSV without quoting, and are then refused.
+    assume(separator != "\t" or not any({"\n", "\t"} <= set("".join(row)) for row in rows))
     text = io.StringIO()
     body = [line for row in rows for line in (row, *blank)]
     writer = csv.writer(text, delimiter=separator, lineterminator="\n", quoting=quoting)
     writer.writerows([*title, header, *body])
     path = saved("in.csv", text.getvalue().replace("\n", newline).encode(encoding))
-    assert read(path, ["id", "text"]) == rows
-    assert read(path, ["text"]) == [row[1:] for row in rows]
+    named = encoding if encoding in UNMARKED else None
+    assert read(path, ["id", "text"], encoding=named) == rows
+    assert read(path, ["text"], encoding=named) == [row[1:] for row in rows]
 
 
 @given(
@@ -77,6 +81,7 @@ def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_l
     text = "\n\n".join(json.dumps(part, indent=indent, ensure_ascii=False) for part in parts)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "_BLOCK", block)
+        patch.setattr("outlines_mlx.cli.readers.text._BLOCK_BYTES", block)
         assert read(saved(name, text.encode(encoding)), ["id", "text"]) == rows
 
 
@@ -104,8 +109,10 @@ def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_l
         ("a.txt", "50°C\n", ["50°C"]),
         ("a.txt", "\x1b[31mred\x1b[0m\n", ["\x1b[31mred\x1b[0m"]),
         ("a.txt", "é" * 40_000 + "a" + "é" * 40_000, ["é" * 40_000 + "a" + "é" * 40_000]),
-        ("a.txt", b"hi there\n" * 20_000 + b"caf\xe9\n", ["hi there"] * 20_000 + ["café"]),
-        ("a.csv", "Made by,Ann\nid,text\n1,a\n", ["a"]),
+        ("a.txt", "padded\0\0\n", ["padded\0\0"]),
+        ("a.csv", "Made by,Ann\n\nid,text\n1,a\n", ["a"]),
+        ("a.csv", "# Made by,Ann\nid,text\n1,a\n", ["a"]),
+        ("a.csv", "id,text,label,note\n1,a,red\n2,b,red\n3,c,red,x\n4,d\n", [*"abcd"]),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",
 )
@@ -137,12 +144,23 @@ def test_a_bad_line_spoils_only_its_own_row():
         ),
         ("a.csv", "text\nпривет".encode("cp1251"), "--encoding"),
         ("a.csv", "text\nこんにちは".encode("shift_jis"), "--encoding"),
+        (
+            "a.csv",
+            "id;text\r\n1;a\r\n2;przesyłka\r\n".encode("cp1250"),
+            "line 3: this is not UTF-8 text; name its encoding with --encoding",
+        ),
+        ("a.csv", "id,text\r1,a\r2,b\r3,été\r".encode("mac_roman"), "line 4: this is not UTF-8"),
+        ("a.jsonl", '"a"\n"café"'.encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.txt", "hi\nthere".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a.txt", "hi\nthere".encode("utf-32"), "--encoding"),
+        ("a.csv", "body,kind\na,text\nb,image\n", "line 2 names the columns but may be a row"),
+        ("a.csv", "body\na\ntext\nb\n", "line 3 names the columns but may be a row"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', "line 2: quotes make one row"),
         ("a.json", '[\n"a",\n"b" "c"]', "line 3: not valid JSON"),
         ("a.json", '["a", "b', "unterminated string"),
         ("a.json", '{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("a.json", '{"id": [1, 2], "text": ["a", "b"]}', "not a list of rows"),
-        ("a.csv", "id,body,kind\n1,a,image\n2,b,text\n", "no column 'text', only 'id', 'body'"),
-        ("a.csv", "body,kind\na,text\nb,text\n", "no column 'text', only 'body', 'kind'"),
+        ("a.csv", "id,body,kind\n1,a,image\n2,b,text\n", "line 3 names the columns but may"),
         ("a.xlsx", b"\xd0\xcf\x11\xe0", "save it as plain .xlsx"),
         ("a.xlsx", "text", "cannot be read as a workbook"),
         ("a.parquet", "text", "cannot be read as Parquet"),
@@ -172,12 +190,8 @@ def test_a_repeated_column_does_not_take_the_name_of_another():
 @pytest.mark.parametrize(
     ("name", "content", "expected", "notice"),
     [
-        ("a.csv", "body,kind\na,text\nb,image\n", ["image"], "line 2: taking this for the header"),
-        ("a.csv", "id,text,n\n1,a\nb,5\n", ["a", "5"], "line 2: only 2 of 3 cells"),
+        ("a.csv", "Title\nid,text\n1,a\n", ["a"], "line 2: taking this for the header"),
         ("a.tsv", 'id\ttext\n1\t"a"\n2\t"b" c\n', ['"a"', '"b" c'], "line 3: a quote does not"),
-        ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', ["a\n2\t5"], "line 2: quotes make one row"),
-        ("a.csv", b"text\ncaf\xe9\n", ["café"], "reading it as cp1252, as in 'café'"),
-        ("a.csv", "text\né\n".encode() + b"caf\xe9\n", ["Ã©", "café"], "as in 'Ã©'"),
         ("a.tsv", '\nid\ttext\t\n1\t"a\nb"\n', ["a\nb"], ""),
     ],
 )
@@ -188,6 +202,23 @@ def test_a_doubtful_reading_is_pointed_out_once(capsys, name, content, expected,
     said = capsys.readouterr().err
     assert notice in said
     assert said.count("\n") == bool(notice)
+
+
+@pytest.mark.parametrize(
+    "broken", ["2,first\nsecond,red", "2,b,first\nsecond", "2,first\n\nsecond,red"]
+)
+def test_the_halves_of_a_row_with_an_unquoted_line_break_both_fail(broken):
+    first, *halves, last = read(saved("a.csv", f"id,text,label\n1,a,red\n{broken}\n3,c,red\n"))
+    assert ["may be one row" in half for half in halves] == [True, True]
+    assert first == ("a",)
+    assert last == ("c",) or broken.endswith("\nsecond")  # That line may start the last row too.
+
+
+@pytest.mark.parametrize("encoding", ["windows-1250", "cp852", "mac_latin2", "utf-16-be"])
+def test_a_named_encoding_holds_unless_a_mark_says_otherwise(encoding):
+    for written in (encoding, "utf-8-sig", "utf-16"):
+        path = saved("a.csv", "text\nprzesyłka".encode(written))
+        assert read(path, encoding=encoding) == [("przesyłka",)]
 
 
 def test_encoding_and_format_can_be_stated():
@@ -257,7 +288,7 @@ def test_a_file_is_never_held_whole(name, start, row, end):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_small_files_read_the_same_in_any_encoding(encoding):
+def test_small_files_read_the_same_in_any_unicode_encoding(encoding):
     def file(name, text):
         return saved(name, text.replace("\n", "\r\n").encode(encoding))
 
@@ -275,6 +306,7 @@ def test_small_files_read_the_same_in_any_encoding(encoding):
     ("reader", "name", "content", "cause"),
     [
         (read_choices, "a.txt", "a\nb\na ", "'a' is listed twice"),
+        (read_choices, "a.txt", b"a\ncaf\xe9", "line 2: this is not UTF-8 text; save it as UTF-8"),
         (read_choices, "a.txt", "My labels\n\na\nb\nc", "like a title"),
         (read_choices, "a.csv", "1,a\n2,b", "line 1: a choices file has one column"),
         (read_choices, "a.json", '{"a": 1}', "expected a list"),

@@ -64,6 +64,9 @@ class Command(abc.ABC):
             self.calibration = load_calibration(path)
             self.settings["calibration"] = models.digest(path)
 
+    def resume(self, earlier: Mapping[str, Any]) -> None:  # noqa: B027
+        """Go on as a job with the `earlier` settings was begun, where the flags leave that open."""
+
     def check_calibration(self, model: Mapping[str, object]) -> None:
         """Refuse one that was made with other flags, or under another `model`."""
         if self.calibration:
@@ -154,6 +157,10 @@ class Command(abc.ABC):
     @abc.abstractmethod
     def cells(self, result: Any, row: Cells) -> Cells:
         """The values of `columns` for the result of an input row."""
+
+    def figure_of(self, error: str) -> str | None:
+        """The figure of `summarise` that a row with this error counts towards, if any."""
+        return None
 
     @abc.abstractmethod
     def summarise(self, rows: Iterable[Cells]) -> Mapping[str, float | None]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...options import RankOptions
 from ...results import Ranking
 from ...results.coverage import coverage_warning, full_coverage
-from ...results.decision import plain
+from ...results.decision import digest, plain
 from .. import models
 from ..console import say
 from ..display import Screen, print_rows
@@ -70,9 +70,13 @@ class ChoiceCommand(Command):
 
     @property
     def scale(self) -> dict[str, object]:
-        """The options that decide what a score measures."""
+        """The options that decide what a score measures. One prompt comes filled in."""
         is_chat = self.options.get("chat", self.model.has_chat_template)
-        return {"by": self.options.get("by", "sum"), "end": self.options.get("end", is_chat)}
+        scale = {"by": self.options.get("by", "sum"), "end": self.options.get("end", is_chat)}
+        scale |= {"chat": is_chat, "system": digest(self.args.system)}
+        if self.args.input:
+            scale["template"] = digest(self.args.template)
+        return scale
 
     def run(self, queries: Sequence[Query]) -> Iterator[Ranking | Exception]:
         prompts = (query.text for query in queries)

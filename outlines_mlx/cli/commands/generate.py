@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...calibration import Calibration
 from ...options import CompleteOptions
 from ...quotes import Quote
 from ...results import Answer, Completion, html
+from ...results.truncation import why_cut_short
 from ..console import say
 from ..display import Screen
-from ..errors import CommandError
+from ..errors import CommandError, with_flags
+from ..learning import made_with
 from ..readers.records import Cells, as_text
 from ..readers.small_files import read_schema
 from ..readers.text import read_text
@@ -39,6 +41,7 @@ class GenerateCommand(Command):
         self._constraint: Constraint | None = None
         self.settings |= {"regex": args.regex, "schema": self._schema, "grammar": self._grammar}
         self.settings |= self._style
+        self.resume({"rank_fields": not made_with.has_unranked_fields(self.calibration)})
 
         if args.quote:
             self.settings["quote"] = True
@@ -53,6 +56,11 @@ class GenerateCommand(Command):
         self._fields = FieldColumns(self._schema, extras + ["spans"] * bool(wants_spans), taken)
         self.columns = [*self._fields.names, *taken]
         self.newer_columns = ("spans",) if args.quote else self._fields.of_spans
+
+    def resume(self, earlier: Mapping[str, Any]) -> None:
+        if self._schema is not None and self.args.rank_fields is None:
+            self.options["rank_fields"] = bool(earlier.get("rank_fields"))
+            self.settings["rank_fields"] = self.options["rank_fields"]
 
     def prepare(self, model: Model) -> None:
         from outlines.types import CFG, Regex
@@ -95,13 +103,13 @@ class GenerateCommand(Command):
             except CommandError as error:
                 return error
             return result
-        remedy = "raise --max-tokens or pass --on-limit close"
         if result.stop_string is not None:
-            remedy = f"--stop-at {result.stop_string!r} ended it"
-        return CommandError(
-            f"the output was cut short after {len(result.tokens)} tokens, "
-            f"at {result.text[-200:]!r}; {remedy}"
-        )
+            return CommandError(
+                f"the output was cut short after {len(result.tokens)} tokens, "
+                f"at {result.text[-200:]!r}; --stop-at {result.stop_string!r} ended it"
+            )
+        cause, _, advice = why_cut_short(result.tokens).rpartition("; ")
+        return CommandError(f"{cause}; {with_flags(advice)}")
 
     def record(self, result: Completion) -> dict[str, Any]:
         record, answers = super().record(result), self._answers(result)
@@ -129,6 +137,10 @@ class GenerateCommand(Command):
         if self.args.quote:
             cells["spans"] = list(map(list, result.fields[""].source_spans))
         return cells | ({"accepted": are_accepted(answers.values())} if self.calibration else {})
+
+    def figure_of(self, error: str) -> str | None:
+        is_cut_short = error.startswith("the output was cut short")
+        return "reached_limit" if is_cut_short and not error.endswith(" ended it") else None
 
     def summarise(self, rows: Iterable[Cells]) -> dict[str, int]:
         totals = {"reached_limit": 0} | ({"accepted": 0} if self.calibration else {})

@@ -1,6 +1,7 @@
 """A job's input: its rows, and the prompt that each one makes."""
 
 import argparse
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -107,6 +108,9 @@ class InputFile:
             n: it for n in ("source_column", "image_column") if (it := vars(args).get(n))
         }
         self.settings["input"] = digest(self.path)
+        self._pictures: dict[str, str | None] = {}  # Their digests, by the path as it was typed.
+        if self._image_column:
+            self.settings["pictures"] = self._pictures
         self.total, self.columns = self._survey()
 
     def _survey(self) -> tuple[int, list[str]]:
@@ -117,6 +121,9 @@ class InputFile:
             columns.update(dict.fromkeys(record.values))
             if len(columns) > _MOST_COLUMNS:
                 raise CommandError(f"{self.path} has more than {_MOST_COLUMNS:,} column names")
+            for name in self.pictures_in(record.values):
+                if name not in self._pictures:
+                    self._pictures[name] = _picture_digest(self._picture_path(name))
             for name in filter(None, [self._text_column, self._prompt_column]):
                 if _is_chat(value := value_in(record.values, name)):
                     self.settings["chats"] = True  # A job file without it read them as text.
@@ -168,10 +175,21 @@ class InputFile:
         named = value if isinstance(value := value_in(values, column), list) else [value]
         if not named or not all(isinstance(each, str) and each.strip() for each in named):
             raise CommandError(f"the row has no path of a picture in {column!r}")
-        return [
-            each if _URL.match(each) else self.path.parent / os.path.expanduser(each.strip())
-            for each in named
-        ]
+        return [each if _URL.match(each) else self._picture_path(each) for each in named]
+
+    def _picture_path(self, name: str) -> Path:
+        return self.path.parent / os.path.expanduser(name.strip())
+
+    def pictures_in(self, values: Cells) -> list[str]:
+        """The files that a row names, as it spells them."""
+        value = self._image_column and value_in(values, self._image_column)
+        named = value if isinstance(value, list) else [value]
+        return [each for each in named if isinstance(each, str) and not _URL.match(each)]
+
+    def replaced_pictures(self, earlier: Cells) -> set[str]:
+        """Those whose content is not what the `earlier` settings recorded."""
+        then = earlier.get("pictures", {})
+        return {name for name, now in self._pictures.items() if then.get(name, now) != now}
 
     def check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
@@ -185,6 +203,14 @@ class InputFile:
     def _current_stamp(self) -> tuple[int, int]:
         status = self.path.stat()
         return status.st_size, status.st_mtime_ns
+
+
+def _picture_digest(path: Path) -> str | None:
+    """None if it cannot be read, which fails its row later."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            return digest(path)[:16]
+    return None
 
 
 def _is_chat(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import random
@@ -9,9 +10,11 @@ import signal
 import statistics
 import threading
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn, TypeVar
 
+from ...options import PENALTIES
 from ...policies.priors import with_prior
 from ...results import Ranking
 from .. import display, models
@@ -78,7 +81,12 @@ class FileJob:
 
     def prepare(self, resources: contextlib.ExitStack) -> None:
         """Check all that can be checked, quickest first, and only then touch the output."""
-        command, args = self.command, self.args
+        command, args, begun = self.command, self.args, None
+        if self.group.leads:
+            self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))
+            begun = self.output.earlier_settings()
+        if begun := self.group.from_leader(begun):
+            command.resume(begun)
         settings = {"command": args.command, **self.input.settings, **command.settings}
         settings |= {name: getattr(args, name) for name in _LOADER_FLAGS}
         if args.reasoning_markers:
@@ -86,8 +94,7 @@ class FileJob:
         if vision := models.vision(args):
             settings["vision"] = vision
         settings["chat_template"] = models.chat_template(args)
-        if self.group.leads:
-            self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))
+        if self.output:
             self.output.check(settings, partly=True)
             if earlier := self._settings_if_only_thresholds_change(self.output):
                 settings |= {name: earlier[name] for name in made_with.OF_FILES}
@@ -124,16 +131,32 @@ class FileJob:
     def _take_over(self, output: OutputFile, settings: Settings) -> None:
         """Go on from the rows that an earlier run left."""
         output.check(settings)
-        inputs = iter(self.input)
-        for row in output.rows():
+        earlier = output.earlier_settings() or settings
+        replaced = self.input.replaced_pictures(earlier)
+        if replaced and not self.args.retry_failed:
+            raise output.refusal(
+                f"the picture {min(replaced)} has changed since {output.path} was begun "
+                "(if its row has no result yet, --retry-failed goes on)"
+            )
+        may_differ = self.args.retry_failed or earlier["encoding"] != settings["encoding"]
+        for stored, row in zip(
+            output.rows(), self.input if may_differ else itertools.repeat(None), strict=False
+        ):
             self._done += 1
-            if not self.args.retry_failed:
+            if row is None:
                 continue
-            start = self.format.start(next(inputs))
-            if row.error is not None:
+            if stored.error is None:  # Only the failed rows may have been mended.
+                is_same = stored.encoded.startswith(self.format.start(row))
+                if not is_same or replaced.intersection(self.input.pictures_in(row.values)):
+                    raise output.refusal(
+                        f"row {row.number} has a result, but its input has changed"
+                    )
+            elif self.args.retry_failed:
                 self._to_retry.append(row.number)
-            elif not row.encoded.startswith(start):  # Only the failed rows may have been mended.
-                raise output.refusal(f"row {row.number} has a result, but its input has changed")
+        if self._done > len(self._to_retry):
+            # A calibration is bound to these, and they are what made the rows that are kept.
+            settings = {name: it for name, it in settings.items() if name not in PENALTIES}
+            settings |= {name: earlier[name] for name in PENALTIES if name in earlier}
         self.input.check_unchanged()
         if self._done and output.changed_thresholds:
             self._decide_anew(output)
@@ -222,6 +245,7 @@ class FileJob:
     def sum_up(self, output: OutputFile) -> dict[str, float | None]:
         """The summary is counted from the rows as stored, so resuming cannot change it."""
         counts = {"rows": self.input.total, "failed": 0}
+        failures: Counter[str | None] = Counter()
 
         def results() -> Iterator[Cells]:
             for row in output.rows():
@@ -229,12 +253,13 @@ class FileJob:
                     yield row.cells
                 else:
                     counts["failed"] += 1
+                    failures[self.command.figure_of(row.error)] += 1
                     self._first_failure = self._first_failure or f"row {row.number}: {row.error}"
 
         output.sync()
         figures = self.command.summarise(results())
         summary = {
-            name: value if value is not None and math.isfinite(value) else None
+            name: value + failures[name] if value is not None and math.isfinite(value) else None
             for name, value in {**counts, **figures}.items()
         }
         output.note(finished=True, summary=summary)

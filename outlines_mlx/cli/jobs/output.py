@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from ...files import naming, replacing, write_text
+from ...options import PENALTIES
 from ..console import say
 from ..errors import CommandError, flag
 from ..readers.small_files import PRIOR_VERSION, read_json
@@ -29,7 +30,7 @@ _SECONDS_BETWEEN_SYNCS = 5
 # Settings that no single flag stands for.
 _SPOKEN = {"choice": "list of choices", "command": "command", "chats": "reading of chats"}
 # What may differ under --retry-failed: the settings that mend a failed row.
-_REMEDIES = {"input", "max_tokens", "on_limit", "retries", "context_length"}
+_REMEDIES = {"input", "max_tokens", "on_limit", "retries", "context_length", *PENALTIES}
 # What only decides which results to act on. If it changes, the stored results are decided anew.
 _THRESHOLDS = ("min_probability", "calibration")
 
@@ -77,18 +78,36 @@ class OutputFile:
             f"{problem}; name another --output, or pass --overwrite to start again"
         )
 
+    def _earlier_work(self) -> Path | None:
+        """The file that the job would go on from, if there is one."""
+        with self.path.open("rb") as file:
+            has_rows = file.read(len(self._format.header) + 1) not in (b"", self._format.header)
+        if self._args.overwrite:
+            return None
+        if has_rows:
+            return self.path
+        return self._prior_path if self._makes_prior and self._prior_path.exists() else None
+
+    def earlier_settings(self) -> Settings | None:
+        """Those that the rows so far were made with."""
+        if earlier := self._earlier_work():
+            if not self._job_path.exists():
+                raise self.refusal(f"{earlier} exists, and no record says what made it")
+            return self._read_job()["settings"]
+        if self._job_path.exists() and not self._args.overwrite:
+            self._read_job()  # A file of that name that is no job's is not written over.
+        return None
+
     def check(self, settings: Settings, *, partly: bool = False) -> None:
         """Refuse to touch what was not made with `settings`, or `partly` those known so far."""
-        self._job, header = {}, self._format.header
-        with self.path.open("rb") as file:
-            has_rows = file.read(len(header) + 1) not in (b"", header)
-        earlier = self.path if has_rows else self._prior_path
-        if self._args.overwrite or not (has_rows or (self._makes_prior and earlier.exists())):
+        self._job, earlier = {}, self._earlier_work()
+        if earlier is None:
             return
-        if not self._job_path.exists():
-            raise self.refusal(f"{earlier} exists, and no record says what made it")
         job = self._read_job()
-        old, free = job["settings"], _REMEDIES if self._args.retry_failed else set()
+        # These two are checked row by row.
+        old, free = job["settings"], {"encoding", "pictures"}
+        if self._args.retry_failed:
+            free |= _REMEDIES
         self.changed_thresholds = [it for it in _THRESHOLDS if old.get(it) != settings.get(it)]
         if self._format.can_decide_anew(self.changed_thresholds):
             free = free | {*_THRESHOLDS}
@@ -105,6 +124,11 @@ class OutputFile:
         try:
             job = read_json(self._job_path)
             if (version := job["version"]) == VERSION and isinstance(job["settings"], dict):
+                if (
+                    job["settings"].get("command") == "generate"
+                    and job["settings"].get("schema") is not None
+                ):
+                    job["settings"].setdefault("rank_fields", False)  # As it once was by default.
                 return job
             problem = f"has version {version!r}, and this release resumes version {VERSION}"
         except (CommandError, KeyError, TypeError):

@@ -32,7 +32,7 @@ class _Row(NamedTuple):
 
 def run(args: argparse.Namespace) -> Status:
     library("sklearn.metrics")
-    reporting.check_replaceable(args.save, "calibration")
+    reporting.check_replaceable(args.save, "calibration", args.overwrite)
     settings = _settings_of_job(args.results)
     saved = args.calibration and load_calibration(args.calibration)
     if saved and settings:

@@ -18,7 +18,7 @@ from . import labels, made_with, reporting
 
 def run(args: argparse.Namespace) -> Status:
     library("sklearn.linear_model")  # A missing extra should not wait for the weights.
-    reporting.check_replaceable(args.output, "decider")
+    reporting.check_replaceable(args.output, "decider", args.overwrite)
     command = DecideCommand(args)
     names = list(command.questions)
     columns = labels.label_columns(args.label_column or names, names)

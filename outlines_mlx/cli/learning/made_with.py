@@ -23,10 +23,21 @@ def of_settings(
 ) -> dict[str, str]:
     # `--chat` only says what is the default.
     settings = {**settings, "no_chat": settings.get("chat") is False}
+    settings["rank_fields"] = settings.get("rank_fields") or None
     return {flag(name): digest(settings.get(name)) for name in names}
 
 
+def has_unranked_fields(calibration: Calibration | None) -> bool:
+    """Whether it was made from records whose values were written token by token."""
+    if calibration is None or calibration._type != "record":
+        return False
+    return calibration._made_with.get("--rank-fields") in (digest(None), digest(False))
+
+
 def check(path: Path, calibration: Calibration, now: Mapping[str, object]) -> None:
-    if other := stored.difference(calibration._made_with, now):
+    then = dict(calibration._made_with)
+    if has_unranked_fields(calibration):  # With --no-rank-fields, or before it was the default.
+        then["--rank-fields"] = digest(None)
+    if other := stored.difference(then, now):
         hint = " (a job under --prior batch saves it as OUTPUT.prior.json)" * (other == "--prior")
         raise CommandError(f"{path} was made with another {other}; use the same{hint}")

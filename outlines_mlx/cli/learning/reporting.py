@@ -26,14 +26,16 @@ def telling() -> Iterator[None]:
             raise CommandError(str(error)) from None
 
 
-def check_replaceable(path: Path | None, kind: str) -> None:
+def check_replaceable(path: Path | None, kind: str, overwrite: bool) -> None:
     """Only an earlier file of the same kind is written over."""
-    if path and path.exists():
+    if path and path.is_file() and path.stat().st_size and not overwrite:
         try:
             with stored.opened(path, kind):
                 pass
         except ValueError:
-            raise CommandError(f"{path} exists and is no {kind}; name another file") from None
+            raise CommandError(
+                f"{path} exists and is no {kind}; to replace it, pass --overwrite"
+            ) from None
 
 
 def show(report: Report, args: argparse.Namespace, **more: object) -> None:

@@ -4,11 +4,11 @@ import csv
 import itertools
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import CommandError
-from .grid import HEAD_ROWS, Line, Notify, find_header, likely_names, named_records
+from .grid import HEAD_ROWS, Line, Notify, find_header, named_records, no_header
 from .records import Record, Table, require_columns
 from .text import TextFile
 
@@ -41,7 +41,8 @@ def table(file: TextFile, wanted: Sequence[str], is_tsv: bool, notify: Notify) -
 
     def records() -> Iterator[Record]:
         try:
-            yield from named_records(_lines(file, dialect), header, notify, open_ended=False)
+            lines = _with_broken_rows_marked(_lines(file, dialect), header)
+            yield from named_records(lines, header, notify, open_ended=False)
         except csv.Error as error:
             raise CommandError(f"{file.path}, {error}") from None
 
@@ -53,8 +54,7 @@ def _find_separator(top: list[str], wanted: Sequence[str], name: str) -> tuple[s
     heads = {each: list(_head(top, each)) for each in _SEPARATORS}
     found = [(each, line) for each, head in heads.items() if (line := find_header(head, wanted))]
     if not found:
-        require_columns(likely_names(itertools.chain(*heads.values())), wanted, name)
-        raise CommandError(f"{name} has no header in its first {HEAD_ROWS} lines")
+        raise no_header(itertools.chain(*heads.values()), wanted, name)
     highest = min((line for _, line in found), key=lambda line: (line.number, -line.filled))
     last = highest.number
     if highest.filled == 1:  # It may be a title that happens to be the column's name.
@@ -87,6 +87,32 @@ def _lines(file: TextFile, dialect: Dialect) -> Iterator[Line]:
             yield Line(number, latest.removesuffix("\n").split(dialect["delimiter"]), problem)
 
 
+def _with_broken_rows_marked(lines: Iterable[Line], header: Line) -> Iterator[Line]:
+    """Some programs leave out a row's last empty cells, so a short line is no fault in itself.
+
+    But two lines that would fit in one row may be the halves of a cell that lacked its quotes.
+    """
+    width = max(place for place, name in enumerate(header.names, 1) if name)
+    previous = None
+    for line in lines:
+        if not line.filled:
+            continue
+        is_row = (
+            previous and previous.number > header.number and width > 1 and line.cells != ["```"]
+        )
+        if previous and is_row and len(previous.cells) + len(line.cells) <= width + 1:
+            problem = (
+                f"lines {previous.number} and {line.number} lack cells, and may be one row; "
+                "a cell with a line break needs quotes, and an empty cell its separator"
+            )
+            previous, line = previous._replace(problem=problem), line._replace(problem=problem)
+        if previous:
+            yield previous
+        previous = line
+    if previous:
+        yield previous
+
+
 def _uses_quoting(file: TextFile, dialect: Dialect, notify: Notify) -> bool:
     """Programs write TSV both with CSV's quoting and with none."""
     joined = None
@@ -100,9 +126,9 @@ def _uses_quoting(file: TextFile, dialect: Dialect, notify: Notify) -> bool:
         notify(f"{error}, so all the quotes in this file are read as text")
         return False
     if joined:
-        notify(
-            f"line {joined}: quotes make one row of lines that each look like a row; "
-            "if they are part of the text, save the table as CSV"
+        raise CommandError(
+            f"{file.path}, line {joined}: quotes make one row of lines that each look like a row; "
+            "save the table as CSV, which leaves no doubt"
         )
     return True
 

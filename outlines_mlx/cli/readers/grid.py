@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .records import Record, distinct, fold, matches, tidy
+from ..errors import CommandError
+from .records import Record, distinct, fold, matches, require_columns, tidy
 
 # How far down the header is looked for.
 HEAD_ROWS = 100
+# A comment, a code fence, and the line by which Excel is told the separator.
+_NO_ROW = ("# ", "```", "sep=")
 
 # Tells the user of a reading that may not be the one they meant.
 Notify = Callable[[str], None]
@@ -39,23 +42,34 @@ def find_header(head: Sequence[Line], wanted: Sequence[str]) -> Line | None:
         following = next(line for line in head if line.number > found[0].number and line.filled)
         if following is found[1] and following.filled > 1:
             return following
-    return found[0] if found and not _is_data(found, head) else None
+    return found[0] if found and not _may_be_data(found[0], head) else None
 
 
-def _is_data(found: Sequence[Line], head: Sequence[Line]) -> bool:
-    """Whether the first of `found` is a row that has a wanted name as a value, as in `7,text`."""
-    first = found[0]
-    above = (line for line in reversed(head) if line.number < first.number)
-    adjoining = itertools.takewhile(lambda line: line.filled, above)
-    return any(line.filled >= first.filled > 1 for line in adjoining) and (
-        any(map(str.isdecimal, first.names)) or any(line.names != first.names for line in found)
-    )
+def _may_be_data(line: Line, head: Sequence[Line]) -> bool:
+    """Whether it may be a row that has a wanted name as a value, as `a,text` below `body,kind`."""
+    above = (each for each in reversed(head) if each.number < line.number)
+    adjoining = itertools.takewhile(lambda each: each.filled, above)
+    as_wide = [
+        each
+        for each in adjoining
+        if each.filled >= line.filled and not each.cells[0].startswith(_NO_ROW)
+    ]
+    if line.filled == 1:  # One line above one column is its title.
+        return len(as_wide) > 1
+    return bool(as_wide)
 
 
-def likely_names(head: Iterable[Line]) -> list[str]:
-    """What to show when no line has the wanted names: the cells of the widest."""
+def no_header(head: Iterable[Line], wanted: Sequence[str], source: str) -> CommandError:
+    head = list(head)
+    if doubtful := next((line for line in head if line.has_names(wanted)), None):
+        return CommandError(
+            f"{source}, line {doubtful.number} names the columns but may be a row, as it adjoins "
+            "others like it; if it is the header, put a blank line above it, and if not, name "
+            "the right column with --column"
+        )
     widest = max(head, key=lambda line: line.filled, default=Line(0, []))
-    return [name for name in widest.names if name]
+    require_columns([name for name in widest.names if name], wanted, source)
+    return CommandError(f"{source} has no header in its first {HEAD_ROWS} lines")
 
 
 def named_records(
@@ -64,8 +78,7 @@ def named_records(
     """The lines below `header`. Cells past its end are an error unless `open_ended`."""
     named, folded = header.names, list(map(fold, header.cells))
     names = distinct(name or f"column_{place}" for place, name in enumerate(named, 1))
-    width = max(place for place, name in enumerate(named, 1) if name)
-    expects_all_cells, is_fenced = not open_ended, False
+    is_fenced = False
     for line in lines:
         cells, problem = line.cells, line.problem
         if line.number < header.number and line.filled:
@@ -77,12 +90,6 @@ def named_records(
             continue
         if header.filled > 1 and list(map(fold, cells)) == folded:  # Files joined end to end.
             continue
-        if expects_all_cells and len(cells) < width:
-            expects_all_cells = False  # Some programs leave out the empty cells of every row.
-            notify(
-                f"line {line.number}: only {len(cells)} of {width} cells; reading those missing "
-                "here and below as empty, though a line break outside quotes looks the same"
-            )
         values = {
             name: cell
             for name, given, cell in zip(names, named, cells + [""] * len(names), strict=False)

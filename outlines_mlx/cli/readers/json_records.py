@@ -100,7 +100,7 @@ class _Window:
     """
 
     def __init__(self, file: TextFile) -> None:
-        self._path, self._pieces, self._decoder = file.path, file.pieces(_BLOCK), _Decoder()
+        self._path, self._pieces, self._decoder = file.path, file.pieces(), _Decoder()
         self._text, self._at, self._line = "", 0, 1
 
     def records(self) -> Iterator[Record]:

@@ -16,7 +16,7 @@ from openpyxl.worksheet._read_only import ReadOnlyWorksheet as Sheet
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
 from ..errors import CommandError
-from .grid import HEAD_ROWS, Line, Notify, find_header, likely_names, named_records
+from .grid import HEAD_ROWS, Line, Notify, find_header, named_records, no_header
 from .records import Record, Unreadable, matches, require_columns
 
 _PLAIN_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
@@ -44,7 +44,7 @@ def _find_sheet(
     heads = {sheet: list(itertools.islice(_lines(sheet), HEAD_ROWS)) for sheet in eligible}
     found = [(sheet, line) for sheet, head in heads.items() if (line := find_header(head, wanted))]
     if not found:
-        require_columns(likely_names(itertools.chain(*heads.values())), wanted, str(path))
+        raise no_header(itertools.chain(*heads.values()), wanted, str(path))
     if len(found) != 1:
         titles = ", ".join(repr(sheet.title) for sheet, _ in found)
         raise CommandError(f"{path}: the sheets {titles} all fit; choose one with --sheet")
