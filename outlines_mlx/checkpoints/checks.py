@@ -70,7 +70,8 @@ def _missed_setting(network: nn.Module, saved: Config, config: Config) -> str | 
             continue  # It reads the new names, and leaves the old ones unused.
         for field in dataclasses.fields(arguments):
             name, value = field.name, getattr(arguments, field.name)
-            is_renamed = saved.get(name) is None and config.get(name) is not None
+            # Networks that take a list of layers know it under both of its names.
+            is_renamed = saved.get(name) is None and not isinstance(config.get(name), list | None)
             if is_renamed and value == field.default != config[name]:
                 return f"{name}={config[name]}"
     return None
@@ -97,7 +98,13 @@ def _ignored_layer_rope(network: nn.Module, config: Config) -> str | None:
     for layer, layer_type in zip(network.layers, config.get("layer_types") or [], strict=False):
         wanted = (config.get("rope_parameters") or {}).get(layer_type) or {}
         for rope in filter(_is_plain, layer.modules()):
-            if _is_scaled(wanted) or rope.base != wanted.get("rope_theta", rope.base):
+            is_whole = rope.dims == config.get("head_dim")
+            lacks_share = is_whole and (wanted.get("partial_rotary_factor") or 1) < 1
+            if (
+                _is_scaled(wanted)
+                or lacks_share
+                or rope.base != wanted.get("rope_theta", rope.base)
+            ):
                 return f"separate rope_parameters for {layer_type}"
     return None
 
