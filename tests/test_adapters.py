@@ -3,12 +3,14 @@
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 import tiny
 
 import outlines_mlx
 from outlines_mlx import LoadError
+from outlines_mlx.checkpoints import peft
 
 TOKENS = list(range(5, 25))
 QUERY, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
@@ -53,6 +55,15 @@ def test_an_adapter_gives_the_numbers_of_the_merged_model(tmp_path, settings, sc
     assert base["adapter"] != adapted["adapter"]
 
 
+def test_an_adapter_applies_to_quantised_layers(tmp_path):
+    products = save_adapter(tmp_path / "lora")
+    network, inputs = tiny.network(), mx.random.normal((3, 64))
+    nn.quantize(network, group_size=32)
+    wanted = network.layers[1].mlp.down_proj(inputs) + 4 * inputs @ products[DOWN].T
+    peft.apply_adapter(network, tmp_path / "lora")
+    np.testing.assert_allclose(network.layers[1].mlp.down_proj(inputs), wanted, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -69,6 +80,14 @@ def test_other_kinds_of_adapter_are_named_with_the_way_to_convert(tmp_path, sett
     save_adapter(tmp_path / "lora", **settings)
     with pytest.raises(LoadError, match=f"PEFT.*{cause}.*merge_and_unload"):
         outlines_mlx.load(tmp_path, adapter_path=tmp_path / "lora")
+
+
+def test_a_model_for_text_leaves_out_what_adapts_its_vision_tower(tmp_path):
+    tiny.save_checkpoint(tmp_path)
+    save_adapter(tmp_path / "text")
+    save_adapter(tmp_path / "both", SHAPES | {"model.vision_tower.layers.0.q_proj": (8, 4, 8)})
+    text, both = (outlines_mlx.load(tmp_path, adapter_path=tmp_path / n) for n in ("text", "both"))
+    assert (tiny.reference_logprobs(text, TOKENS) == tiny.reference_logprobs(both, TOKENS)).all()
 
 
 def test_an_adapter_needs_its_own_base_model(tmp_path):

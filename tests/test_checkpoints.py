@@ -62,6 +62,14 @@ def test_a_config_that_transformers_saved_again_gives_the_same_numbers(
     np.testing.assert_allclose(logprobs(outlines_mlx.load(tmp_path)), before, atol=1e-5)
 
 
+def test_layer_types_that_transformers_renamed_get_their_old_names():
+    saved = {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["linear_attention", "full_attention"],
+    }
+    assert normalise(saved)["layer_types"] == ["mamba", "attention"]
+
+
 def test_the_text_section_of_a_config_is_read_in_the_same_way():
     rope = {"rope_theta": 50.0, "rope_type": "default", "mrope_section": [1, 1, 2]}
     saved = {"tie_word_embeddings": False, "text_config": {"rope_parameters": rope}}

@@ -15,12 +15,13 @@ from .config import Config
 
 _WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_FOR_PICTURES = re.compile(r"vision|visual|multi_modal_projector|audio")
 # These change what an adapter computes, and may add no weights by which that could be seen.
 _VARIANT = re.compile(r"use_(?!rslora)\w+|alora_\w+|layer_replication|(?!eva)\w+(?<!loftq)_config")
 # Other ways to start, such as PiSSA, change the weights of the base model too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-# mlx-lm folds multipliers into these architectures' weights, which an adapter would go without.
-_RESCALED = ("falcon_h1",)
+# mlx-lm scales or reorders these architectures' weights, so an adapter's would not fit them.
+_REWRITTEN = ("falcon_h1", "muse_spark")
 
 
 def is_peft(folder: Path) -> bool:
@@ -31,7 +32,7 @@ def apply_adapter(network: nn.Module, folder: Path) -> None:
     """The factors stay beside each weight, as in PEFT: merging would round them away."""
     config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
     _check_plain(config)
-    if (architecture := getattr(network, "model_type", None)) in _RESCALED:
+    if (architecture := getattr(network, "model_type", None)) in _REWRITTEN:
         raise _refusal(f"is for {architecture}")
     if not (folder / _WEIGHTS).is_file():
         raise _refusal(f"has no {_WEIGHTS}")
@@ -45,6 +46,8 @@ def apply_adapter(network: nn.Module, folder: Path) -> None:
     layers = {_place(path): (path, module) for path, module in network.named_modules()}
     adapted = []
     for name, (down, up) in factors.items():  # [rank, inputs], [outputs, rank]
+        if _FOR_PICTURES.search(name) and not hasattr(network, "vision"):
+            continue  # Loaded for text, the model has no such part.
         path, layer = layers.get(_place(name), (name, None))
         if not isinstance(layer, nn.Linear | nn.QuantizedLinear):
             raise _refusal(f"adapts {name}, which is no linear layer of this network")
