@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 MOST_PIXELS = 64_000_000
 MOST_PICTURES = 16
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+# A JPEG's further frames are previews and depth maps. Those of these formats would be lost.
+_WITH_FRAMES = ("PNG", "WEBP", "GIF", "TIFF")
 _KEYS_OF_A_PART = {"type", "image", "image_url", "detail"}
 # No user's text can spell a mark, as it cannot know this.
 _SECRET = f"picture{secrets.token_hex(8)}"
@@ -70,8 +72,8 @@ class Picture:
         name = file if isinstance(file, Path) else "the picture"
         try:
             with Image.open(file, formats=_FORMATS) as image:
-                if getattr(image, "n_frames", 1) > 1 and image.format == "TIFF":
-                    raise PromptError(f"{name} has several pages; pass each as a picture")
+                if image.format in _WITH_FRAMES and getattr(image, "is_animated", False):
+                    raise PromptError(f"{name} has several pages or frames; pass each as a picture")
                 return cls(image)
         except Image.UnidentifiedImageError:
             raise PromptError(f"{name} is none of {', '.join(_FORMATS)}; convert it") from None

@@ -69,6 +69,7 @@ class Limits:
     padding: int  # Positions that may be added to reach a common shape.
     slot_step: int
     free_bytes: int  # Beside the weights.
+    longest_batched: float  # A row of more tokens has its passes to itself.
 
     def halved(self) -> "Limits | None":
         """Limits for passes that take half the memory, if there are any."""
@@ -103,8 +104,10 @@ def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_byt
         positions=positions,
         reads=max(1, min(backend.most_logits, free // 4 // 16) // logit_width),
         padding=int(backend.padding * pass_cost),
-        slot_step=backend.slot_step,
+        slot_step=getattr(network, "slot_step", None) or backend.slot_step,
         free_bytes=free,
+        # Padding may add a whole pass to a row's length.
+        longest_batched=getattr(network, "batches_up_to", math.inf) - 2 * backend.most_tokens,
     )
 
 

@@ -6,7 +6,6 @@ each of some endings.
 """
 
 import itertools
-import operator
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -16,7 +15,7 @@ import numpy as np
 from . import device, packing
 from .engine import Engine
 from .kv.caches import Cache, Pick
-from .layout import Feed, Layout
+from .layout import Feed, Layout, overhang
 from .protocol import Progress
 
 
@@ -68,7 +67,8 @@ class HiddenReader:
             while group:
                 length = len(texts[group[0]])
                 width, size = max(length - len(self._start), ending), 1
-                if engine.profile.paths.batching and width <= limits.tokens:
+                is_short = width <= limits.tokens and length + ending <= limits.longest_batched
+                if engine.profile.paths.batching and is_short:
                     # Each ending is fed to a copy of the cache.
                     fitting = engine.batch_bytes // 2 // max(1, engine.row_bytes(length + ending))
                     size = max(1, min(engine.max_batch_size, limits.positions // width, fitting))
@@ -116,11 +116,12 @@ class HiddenReader:
         is_ending = bool(taps and taps[0].ending)
         layers = {tap.layer for tap in taps} | (set() if is_ending else {self._depth})
         pooled: dict[Tap, mx.array] = {}
-        for at in range(0, max(map(operator.sub, map(len, rows), filled)), step):
+        while filled[0] < len(rows[0]):  # The first is the longest.
             feeds = [
-                Feed(start + at, row[start + at : start + at + step], len(row), (), row)
-                for row, start in zip(rows, filled, strict=True)
+                Feed(at, row[at : at + step + overhang(row, at + step)], len(row), (), row)
+                for row, at in zip(rows, filled, strict=True)
             ]
+            filled = [feed.filled + len(feed.tokens) for feed in feeds]
             with device.turn():
                 layout = Layout(feeds, slot_step=engine.limits.slot_step)
                 states = engine.network.hidden_states(layout, cache, layers)

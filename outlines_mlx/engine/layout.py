@@ -62,6 +62,9 @@ class Layout:
         self.offset_after = self.offset + self.width
         # Some networks mask a wider window than they size their caches for. The mask is right.
         self.windows: dict[int | None, int] = {}
+        # [B, W, 2]: how many slots behind and ahead each token sees, whatever else is masked.
+        # A network for pictures sets it, if their tokens attend to one another.
+        self.spans: mx.array | None = None
         self._drawn = drawn
         self._masks: dict[tuple[int, int | None], mx.array] = {}
         self._indices: dict[tuple[int, ...], tuple[mx.array, ...]] = {}
@@ -97,7 +100,8 @@ class Layout:
         """Over the slots from `first` on: [B, 1, W, S], or less when the lanes are alike."""
         if window and self.end - first <= window:
             window = None
-        if self._is_plain and not window and (self.width == 1 or not as_array):
+        is_causal = self._is_plain and not window and self.spans is None
+        if is_causal and (self.width == 1 or not as_array):
             return None if self.width == 1 else "causal"
         if (first, window) not in self._masks:
             visible = self._visible(mx.arange(first, self.end)[None], window)
@@ -114,6 +118,9 @@ class Layout:
         if window:
             distances = self._positions_of(queries)[:, :, None] - self._positions_of(keys)[:, None]
             visible &= distances < window
+        if self.spans is not None:
+            ahead = keys[:, None] - queries[:, :, None]
+            visible |= (-self.spans[..., :1] <= ahead) & (ahead <= self.spans[..., 1:])
         return visible
 
     @functools.cached_property
@@ -164,6 +171,11 @@ class Layout:
                         ancestor = feed.parent(ancestor)
                 own[slot - feed.trunk] = True
         return table
+
+
+def overhang(tokens: Sequence[int], end: int) -> int:
+    """How many more tokens a pass that would stop at `end` must feed, as it has to see them."""
+    return getattr(tokens[end - 1], "ahead", 0) if 0 < end < len(tokens) else 0
 
 
 def round_up(size: int, step: int) -> int:

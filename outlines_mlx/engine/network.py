@@ -69,7 +69,8 @@ class Network:
 
     def has_setting(self, name: str) -> bool:
         """Whether the arguments of any part of the network set `name`, at any depth."""
-        parts = (getattr(part, "args", None) for part in self.module.modules())
+        names = ("args", "config")  # As mlx-lm and mlx-vlm call them.
+        parts = (getattr(part, each, None) for part in self.module.modules() for each in names)
         settings: Any = tree_flatten([getattr(args, "__dict__", None) for args in parts])
         # A wrapper's raw `text_config` also holds what the network inside it ignores.
         used = (path for path, value in settings if ".text_config." not in path and value)

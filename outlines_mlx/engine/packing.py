@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from .device import Limits
 from .kv.caches import Cache
+from .layout import overhang
 from .rows import Row
 
 _Item = TypeVar("_Item")
@@ -27,7 +28,7 @@ def groups(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
     prefill: list[Row] = []
     decode: list[Row] = []
     for row in rows:
-        if row.pending > limits.tokens:
+        if row.pending > limits.tokens or len(row.tokens) > limits.longest_batched:
             alone.append([row])
         else:
             (prefill if is_prefill(row, limits) else decode).append(row)
@@ -96,7 +97,8 @@ def counts(
 
     widths = {min(count, widest) for count in wanted}
     width = max(widths) if is_prefill(rows[0], limits) else max(widths, key=useful_share)
-    return [min(count, width) for count in wanted]
+    fed = [min(count, width) for count in wanted]
+    return [n + overhang(row.tokens, row.filled + n) for row, n in zip(rows, fed, strict=True)]
 
 
 def _most_tokens(row: Row, most_reads: int, skip_logits: bool, pass_cost: int) -> int:

@@ -16,6 +16,7 @@ from .engine import Engine
 from .kv.caches import Pick
 from .kv.lanes import Lanes
 from .kv.prefix_cache import MIN_SHARED, Prefix
+from .layout import overhang
 from .rows import Row
 
 # Where a cold prompt that cannot be cut back is saved: what varies tends to be at the end.
@@ -143,6 +144,7 @@ class Prefixes:
             stops = [shared]
         elif row.filled < reusable // 2:
             stops = [reusable - distance for distance in _CHECKPOINTS_FROM_END]
+        stops = [stop + overhang(row.tokens, stop) for stop in stops]
         row.stops = [stop for stop in stops if stop >= least and self._fits(stop)]
         # A whole prompt is how the next turn of a chat begins; a scored text is not.
         row.checkpoints = row.stops + [row.trunk] * (len(row.reads) <= MIN_SHARED)

@@ -55,17 +55,20 @@ class Profile:
     slot_bytes: int
     # Rows longer than this may not be able to step back all the way.
     rewind_limit: float
+    # The `logit_error` that rounding alone may cause, on this network and device.
+    tolerance: float
 
 
 def examine(network: Network, vocabulary_size: int) -> Profile:
     trial = _Trial(network, vocabulary_size)
     width = trial.first.shape[1]
+    tolerance = trial.tolerance
     skip = trial.skip = network.can_skip_logits and trial.passes("skip_logits", trial.skipping)
     float32_head = network.find_heads(width) and trial.passes("", trial.float32_head)
     slots = SlotCache.for_network(network.module)
     if not (slots and trial.passes("", lambda: trial.one_row(slots))):
         size = size_in_bytes(trial.native_after_one_token())
-        profile = Profile(FastPaths(skip), trial.native, width, float32_head, size, 0, 0)
+        profile = Profile(FastPaths(skip), trial.native, width, float32_head, size, 0, 0, tolerance)
         return _reported(profile, network, trial.failed)
 
     rewinding = not slots.is_recurrent
@@ -83,7 +86,7 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
     )
     one, two = (size_in_bytes(trial.copies_of_stem(length)) for length in (1, 2))
     limit = (slots.window or mx.inf) if rewinding else 0
-    profile = Profile(paths, slots, width, float32_head, 2 * one - two, two - one, limit)
+    profile = Profile(paths, slots, width, float32_head, 2 * one - two, two - one, limit, tolerance)
     return _reported(profile, network, trial.failed)
 
 
@@ -105,6 +108,7 @@ class _Trial:
     def __init__(self, network: Network, vocabulary_size: int) -> None:
         self._network = network
         self.native = NativeCache(network.module)
+        self._slot_step = getattr(network.module, "slot_step", None) or _SLOT_STEP
         self.skip = False
         self.failed: set[str] = set()
         self._tokens = [vocabulary_size * step // 17 for step in (5, 2, 7, 3, 8, 4, 6)]
@@ -112,11 +116,11 @@ class _Trial:
         self.first, self._second = self._plain([a, b, c, d, e]), self._plain([a, b, f, g])
         dtypes = {array.dtype for array in arrays_in(network.module.parameters())}
         least, most = max(_TOLERANCES.get(dtype, (0, 0)) for dtype in {*dtypes, mx.float32})
-        self._tolerance = min(max(least, _TIMES_ROUNDING * self._rounding()), most)
+        self.tolerance = min(max(least, _TIMES_ROUNDING * self._rounding()), most)
 
     def passes(self, name: str, check: Callable[[], float]) -> bool:
         with contextlib.suppress(Exception):  # An architecture that raises takes the plain path.
-            if check() <= self._tolerance:
+            if check() <= self.tolerance:
                 return True
         self.failed.add(name)
         return False
@@ -127,14 +131,14 @@ class _Trial:
         errors = [0.0]
         for tokens, want in ([a, b, c, d, e], self.first), ([a, b, f, g], self._second):
             with contextlib.suppress(Exception):
-                errors.append(_error(self._plain(tokens * 4)[: len(tokens)], want))
+                errors.append(logit_error(self._plain(tokens * 4)[: len(tokens)], want))
                 cache = self.native.gather([Pick()])
                 steps = [self._run(cache, [Feed(i, [t], i + 1)], [0]) for i, t in enumerate(tokens)]
-                errors.append(_error(mx.concatenate(steps), want))
+                errors.append(logit_error(mx.concatenate(steps), want))
         return max(errors)
 
     def _run(self, cache: Cache, feeds: list[Feed], wanted: list[int], *precise: int) -> mx.array:
-        layout = Layout(feeds, slot_step=_SLOT_STEP)
+        layout = Layout(feeds, slot_step=self._slot_step)
         logits = self._network.forward(layout, cache, wanted, self.skip, precise).astype(mx.float32)
         mx.eval(logits, cache.arrays())
         return logits
@@ -155,19 +159,19 @@ class _Trial:
     def skipping(self) -> float:
         self.skip = True
         got = self._run(self.native.gather([Pick()]), [Feed(0, self._tokens[:2], 2)], [1])
-        return _error(got, self.first[1:2])
+        return logit_error(got, self.first[1:2])
 
     def float32_head(self) -> float:
         got = self._plain(self._tokens[:5], *self._tokens)
         tokens = mx.array(self._tokens)
-        return max(_error(got, self.first), _error(got[:, tokens], self.first[:, tokens]))
+        return max(logit_error(got, self.first), logit_error(got[:, tokens], self.first[:, tokens]))
 
     def one_row(self, empty: SlotCache) -> float:
         a, b, c, *_ = self._tokens
         self._empty, self._stem = empty, empty.gather([Pick()])
         head = self._run(self._stem, [Feed(0, [a, b], 2)], [0, 1])
         tail = self._run(self.copies_of_stem(2), [Feed(2, [c], 3)], [0])
-        return _error(mx.concatenate([head, tail]), self.first[:3])
+        return logit_error(mx.concatenate([head, tail]), self.first[:3])
 
     def uneven_rows(self) -> float:
         a, b, c, d, _, f, g = self._tokens
@@ -178,7 +182,7 @@ class _Trial:
         feeds = [Feed(2, [f], 3), Feed(3, [d], 4), Feed(_FAR, [g], _FAR + 1)]
         tail = self._run(self._empty.gather(picks), feeds, [0, 1])
         want = mx.concatenate([self.first[2:3], self._second[1:3], self.first[3:4]])
-        return _error(mx.concatenate([head, tail]), want)
+        return logit_error(mx.concatenate([head, tail]), want)
 
     def padded_state(self) -> float:
         """A state that padding has run through may differ by less than the logits can show."""
@@ -196,10 +200,10 @@ class _Trial:
         parents = [1] * (_FAR - 2) + [1, _FAR, _FAR + 1, 1, _FAR + 3]
         feed = Feed(_FAR, self._tokens[2:], 2, parents)
         got = self._run(self.copies_of_stem(_FAR), [feed], [2, 3, 4])
-        return _error(got, mx.concatenate([self.first[4:], self._second[2:]]))
+        return logit_error(got, mx.concatenate([self.first[4:], self._second[2:]]))
 
 
-def _error(got: mx.array, want: mx.array) -> float:
+def logit_error(got: mx.array, want: mx.array) -> float:
     """The mean error of the worst row of logits, in standard deviations of that row."""
     if got.shape != want.shape:
         return mx.inf

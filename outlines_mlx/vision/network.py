@@ -1,6 +1,7 @@
 """An mlx-vlm model in the shape of one of mlx-lm's networks."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,13 @@ class VisionNetwork(nn.Module):
         self.args = model.config
         # With M-RoPE it must be told every position, or it goes by those of the last picture.
         self.takes_positions = hasattr(self.language_model, "get_rope_index")
+        # Some of those cut the mask off at the longest row, so keys must not be padded past it.
+        self.slot_step = 1 if self.takes_positions else None
+        # From this position on, Mistral's scale every row's attention as they do the first's.
+        text = getattr(self.language_model, "config", None)
+        rope = getattr(text, "rope_parameters", None) or {}
+        is_scaled = rope.get("llama_4_scaling_beta")
+        self.batches_up_to = rope["original_max_position_embeddings"] if is_scaled else math.inf
         self._embed = model.get_input_embeddings
 
     @property
@@ -45,8 +53,12 @@ class VisionNetwork(nn.Module):
             for place, token in enumerate(feed.tokens)
             if isinstance(token, Patch)
         ]
-        if patches:
+        if layout and patches:
             extras = self._embedded(inputs, patches)
+            layout.spans = _spans(layout, patches)
+        if hasattr(self.language_model, "bidirectional_image_token_id"):
+            # Gemma 3's own mask takes the new tokens for the last keys. The layout's is right.
+            extras["has_image_tokens"] = False
         if self.takes_positions and layout:
             lags = np.array([_lags(it.whole, it.filled, layout.width) for it in layout.feeds])
             extras["position_ids"] = layout.positions - mx.array(lags.transpose(2, 0, 1))
@@ -71,6 +83,15 @@ class VisionNetwork(nn.Module):
             extras["visual_pos_masks"] = is_patch
             extras["deepstack_visual_embeds"] = list(mx.concatenate(stacks, axis=1))
         return extras
+
+
+def _spans(layout: Layout, patches: list[tuple[int, int, Patch]]) -> mx.array | None:
+    spans = np.zeros((len(layout.feeds), layout.width, 2), np.int32)
+    for lane, place, patch in patches:
+        if place + patch.ahead >= layout.lengths[lane]:
+            raise ValueError("a picture was cut, though this model must be fed it in one pass")
+        spans[lane, place] = patch.behind, patch.ahead
+    return mx.array(spans) if spans.any() else None
 
 
 def _lags(tokens: Sequence[int], start: int, width: int) -> np.ndarray:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 from mlx_vlm.utils import prepare_inputs
+from PIL.Image import Image
 
 from ..engine import device
 from ..errors import LoadError, PromptError
-from ..pictures import MARK, Picture, picture_of
+from ..pictures import MARK, picture_of
 
 # Any other input, such as cross-attention, would need a place in the KV cache that it has not.
 _USABLE = {
@@ -38,6 +40,7 @@ class Seen:
         self._encoding: Encoding | None = None
         self._places = np.flatnonzero(np.array(inputs["input_ids"][0]) == image_token)
         self.count = len(self._places)
+        self.spans = _spans(model.language_model, self._places)
         # Under M-RoPE, patches are placed by row and column, and take fewer positions than slots.
         self.lags = np.zeros((self.count, 3), np.int32)
         self.lag_after = 0
@@ -53,9 +56,7 @@ class Seen:
             inputs["mask"] = inputs.pop("attention_mask", None)
             features = self._model.get_input_embeddings(**inputs)
             if unusable := {n for n, it in vars(features).items() if it is not None} - _USABLE:
-                raise PromptError(
-                    f"pictures do not work on this architecture, as it needs {min(unusable)}"
-                )
+                raise PromptError(f"it needs {min(unusable)}, which the engine cannot supply")
             deepstack = features.deepstack_visual_embeds
             encoding = Encoding(
                 features.inputs_embeds[0, mx.array(self._places)],
@@ -64,6 +65,17 @@ class Seen:
             mx.eval([each for each in encoding if each is not None])
             self._encoding, self._inputs = encoding, {}
         return self._encoding
+
+
+def _spans(language_model: Any, places: np.ndarray) -> list[tuple[int, int]]:
+    """How far behind and ahead each patch sees. In Gemma, those of a run see one another."""
+    config = getattr(language_model, "config", None)
+    # Gemma 4's do so even past the sliding window, and Gemma 3's do not.
+    sees_behind = getattr(config, "use_bidirectional_attention", None) == "vision"
+    if not sees_behind and getattr(language_model, "bidirectional_image_token_id", None) is None:
+        return [(0, 0)] * len(places)
+    runs = map(len, np.split(places, np.flatnonzero(np.diff(places) > 1) + 1))
+    return [(at if sees_behind else 0, run - 1 - at) for run in runs for at in range(run)]
 
 
 class Patch(int):
@@ -76,6 +88,8 @@ class Patch(int):
     picture: Seen
     index: int
     lag_before: int  # That of all the pictures before this one in its prompt.
+    behind: int  # As in `Layout.spans`.
+    ahead: int
 
     def _key(self) -> tuple[int, int, int]:
         return int(self), id(self.picture), self.index
@@ -96,8 +110,13 @@ class Patch(int):
 
 
 class Vision:
-    def __init__(self, model: Any, processor: Any) -> None:
-        self._model, self._processor = model, processor
+    """`check` is called before the first picture, and says why pictures must be refused, if so."""
+
+    def __init__(
+        self, model: Any, processor: Any, check: Callable[[Vision, str], str | None]
+    ) -> None:
+        self._model, self._processor, self._check = model, processor, check
+        self._faults: dict[str, str | None] = {}  # By placeholder.
         self._tokenizer = getattr(processor, "tokenizer", processor)
         ids = (
             getattr(model.config, name, None) for name in ("image_token_index", "image_token_id")
@@ -109,12 +128,21 @@ class Vision:
         # What a chat template may write for a picture.
         self.placeholders = [str(getattr(name, "content", name)) for name in names if name]
         self.placeholders.append(self._tokenizer.convert_ids_to_tokens(token))
+        # Qwen finds a picture by the token before its placeholder.
+        start = getattr(model.config, "vision_start_token_id", None)
+        self.lead: str = "" if start is None else self._tokenizer.convert_ids_to_tokens(start)
         # A picture is known for as long as a prompt or the prefix cache has its patches.
         self._seen = weakref.WeakValueDictionary[tuple[str, int], Seen]()
         self._recent: deque[Seen] = deque()
 
     def expand(self, text: str, placeholder: str) -> tuple[str, list[Seen]]:
         """`text` with the processor's tokens in place of its marks, and the pictures in order."""
+        with device.turn():
+            if placeholder not in self._faults:
+                self._faults[placeholder] = self._check(self, placeholder)
+        if fault := self._faults[placeholder]:
+            name = self._model.config.model_type
+            raise PromptError(f"pictures do not work on this model ({name}): {fault}")
         pieces = MARK.split(text)
         pictures = [self._see(mark, placeholder) for mark in pieces[1::2]]
         pieces[1::2] = [each.text for each in pictures]
@@ -129,6 +157,7 @@ class Vision:
             for index, place in enumerate(itertools.islice(upcoming, picture.count)):
                 tokens[place] = patch = Patch(self._token)
                 patch.picture, patch.index, patch.lag_before = picture, index, lag
+                patch.behind, patch.ahead = picture.spans[index]
             lag += picture.lag_after
         return tokens
 
@@ -140,7 +169,7 @@ class Vision:
         with device.turn():
             key = mark, device.failures
             if (seen := self._seen.get(key)) is None:
-                seen = self._seen[key] = self._process(picture_of(mark), placeholder)
+                seen = self._seen[key] = self.process(picture_of(mark).image, placeholder)
                 self._recent.append(seen)
             # Pixels take many times the memory of their embeddings, so few pictures may wait.
             if len(self._recent) > _KEPT_PICTURES and (
@@ -149,14 +178,14 @@ class Vision:
                 old.encode()
             return seen
 
-    def _process(self, picture: Picture, placeholder: str) -> Seen:
-        # Qwen finds a picture by the token before its placeholder.
-        start = getattr(self._model.config, "vision_start_token_id", None)
-        lead = "" if start is None else self._tokenizer.convert_ids_to_tokens(start)
+    def process(self, image: Image, placeholder: str) -> Seen:
         try:
-            inputs = prepare_inputs(self._processor, [picture.image], prompts=lead + placeholder)
+            inputs = prepare_inputs(self._processor, [image], prompts=self.lead + placeholder)
         except ValueError as error:
             raise PromptError(f"the model cannot take this picture: {error}") from error
         mx.eval([each for each in inputs.values() if isinstance(each, mx.array)])
-        text = self._tokenizer.decode(inputs["input_ids"][0].tolist())
-        return Seen(self._model, inputs, text.removeprefix(lead), self._token)
+        tokens = inputs["input_ids"][0].tolist()
+        if tokens[0] == self._tokenizer.bos_token_id:  # Some processors add it, whatever is asked.
+            del tokens[0]
+        text = self._tokenizer.decode(tokens).removeprefix(self.lead)
+        return Seen(self._model, inputs, text, self._token)

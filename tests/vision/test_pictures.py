@@ -1,5 +1,4 @@
 import base64
-import dataclasses
 import io
 import json
 import subprocess
@@ -14,91 +13,30 @@ import outlines
 import pytest
 import tiny_vision
 from PIL import Image, ImageDraw, ImageFont
-from tiny_vision import picture, reference_logprobs
+from tiny_vision import assert_as_mlx_vlm, picture
 
 import outlines_mlx
 from outlines_mlx import PromptError, Quote, pictures
 from outlines_mlx.cli import main
+from outlines_mlx.engine import device
 from outlines_mlx.questions import Choice, Predicate
 from outlines_mlx.server import Server
 
 COLOURS = ["red", "green", "blue fox"]
-SCHEMA = {
-    "type": "object",
-    "properties": {"kind": {"enum": COLOURS}, "note": {"type": "string", "maxLength": 9}},
-    "required": ["kind", "note"],
-}
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {
-        name: tiny_vision.save_checkpoint(tmp_path_factory.mktemp(name), name)
-        for name in tiny_vision.ARCHITECTURES
-    }
-
-
-@pytest.fixture(scope="module", params=tiny_vision.ARCHITECTURES)
-def pair(request, folders):
-    folder = folders[request.param]
-    return outlines_mlx.load(folder, vision=True), mlx_vlm.load(str(folder))
+def folder(tmp_path_factory):
+    return tiny_vision.save_checkpoint(tmp_path_factory.mktemp("qwen2_vl"), "qwen2_vl")
 
 
 @pytest.fixture(scope="module")
-def seeing(folders):
-    return outlines_mlx.load(folders["qwen2_vl"], vision=True)
-
-
-def prompts():
-    """Two pictures of one size, one of another, two in one prompt, and none."""
-    asked = "The quick brown fox. Which colour is it?"
-    rows = [[picture(0), asked], [picture(1), asked], ["Look: ", picture(2, (16, 40)), asked]]
-    return [*rows, [picture(0), " or ", picture(2, (16, 40)), asked], [picture(0), "And now?"]]
-
-
-def assert_as_mlx_vlm(own, prompt, completion, tolerance=2e-4):
-    tokens = [*completion.tokens, *filter(None, [completion.end])]
-    want = reference_logprobs(own, prompt, [each.id for each in tokens])
-    assert [it.logprob for it in completion.tokens] == pytest.approx(
-        want[: len(completion.tokens)], abs=tolerance
-    )
-
-
-def test_generating_alone_cached_and_batched_equals_mlx_vlm(pair):
-    model, own = pair
-    options = {"max_tokens": 40, "rank_fields": True}
-    model.prefix_cache.clear()
-    batch = model.complete_batch([*prompts(), "No picture."], SCHEMA, **options)
-    assert len({each.logprob for each in batch}) == len(batch)
-    assert batch.pop().logprob == pytest.approx(
-        model.complete("No picture.", SCHEMA, **options).logprob, abs=1e-3
-    )
-    for prompt, batched in zip(prompts(), batch, strict=True):
-        cold, warm = (model.complete(prompt, SCHEMA, **options) for _ in range(2))
-        assert cold.text == warm.text == batched.text
-        for each in cold, warm, batched:
-            assert_as_mlx_vlm(own, prompt, each)
-
-
-def test_ranking_free_text_and_short_passes_equal_mlx_vlm(pair, monkeypatch):
-    model, own = pair
-    limits = dataclasses.replace(model._engine.limits, tokens=5, positions=32)
-    monkeypatch.setattr(model._engine, "limits", limits)
-    model.prefix_cache.clear()
-    for prompt, ranking in zip(prompts(), model.rank_batch(prompts(), COLOURS), strict=True):
-        for each in ranking:
-            assert_as_mlx_vlm(own, prompt, each.completion)
-    prompt = prompts()[3]
-    free = model.complete(prompt, max_tokens=24)
-    assert_as_mlx_vlm(own, prompt, free)
-    assert_as_mlx_vlm(own, prompt, model.score([it.id for it in free.tokens], prompt=prompt))
-
-
-def test_attention_networks_keep_every_fast_path(seeing):
-    assert all(vars(seeing.fast_paths).values())
+def seeing(folder):
+    return outlines_mlx.load(folder, vision=True)
 
 
 def test_a_picture_is_encoded_once_and_known_by_its_content(seeing, monkeypatch):
+    seeing.render(picture(9), tokenize=True)  # The first picture sets off the check.
     tower, calls = seeing.model.encoder["vision_tower"], []
     call = type(tower).__call__
     monkeypatch.setattr(type(tower), "__call__", lambda *a, **k: calls.append(1) or call(*a, **k))
@@ -109,6 +47,29 @@ def test_a_picture_is_encoded_once_and_known_by_its_content(seeing, monkeypatch)
     assert again["dog"].probabilities == pytest.approx(first["dog"].probabilities, abs=1e-4)
     other = seeing.decide(picture(11), questions)
     assert len(calls) == 2 and abs(other["dog"].confidence - first["dog"].confidence) > 1e-3
+
+
+@pytest.mark.fails_passes
+def test_an_encoding_that_failed_is_not_kept(seeing, monkeypatch):
+    prompt, tower, wait = [picture(12), "Hi"], type(seeing.model.encoder["vision_tower"]), mx.eval
+    want = seeing.complete(prompt, max_tokens=2).logprob
+    call = tower.__call__
+
+    def failing(*arrays):
+        monkeypatch.undo()
+        wait(*arrays)
+        raise RuntimeError("[METAL] Command buffer execution failed")
+
+    def spoiling(*args, **kwargs):
+        monkeypatch.setattr(mx, "eval", failing)
+        return 0 * call(*args, **kwargs)
+
+    with pytest.raises(RuntimeError), device.turn():  # So the picture is encoded anew.
+        raise RuntimeError
+    monkeypatch.setattr(tower, "__call__", spoiling)
+    with pytest.raises(RuntimeError, match="METAL"):
+        seeing.complete(prompt, max_tokens=2)
+    assert seeing.complete(prompt, max_tokens=2).logprob == pytest.approx(want, abs=1e-4)
 
 
 def test_few_pictures_wait_as_pixels(seeing):
@@ -188,7 +149,9 @@ def test_what_is_refused(seeing, model, checkpoint, monkeypatch, tmp_path):
         model.complete(["Hi", picture(0)])
     with pytest.raises(outlines_mlx.LoadError, match="it is a text model"):
         outlines_mlx.load(checkpoint, vision=True)
+    film = as_url(picture(0), "GIF", save_all=True, append_images=[picture(1)])
     for part, message in [
+        ({"type": "image", "image": film}, "several pages or frames"),
         (closed, "closed before it was read"),
         (path, "a path is no prompt"),
         (Image.new("F", (8, 8)), "floats"),
@@ -218,11 +181,11 @@ def test_without_the_extra_the_error_says_what_to_install(checkpoint):
     assert "install the extra outlines-mlx[vision]" in done.stderr
 
 
-def test_the_command_line(seeing, folders, tmp_path, capsys):
+def test_the_command_line(seeing, folder, tmp_path, capsys):
     for seed in range(2):
         picture(seed).save(tmp_path / f"{seed}.png")
     (tmp_path / "rows.csv").write_text("photo\n0.png\n~lost.png\n1.png\n")
-    choice = ["choice", "--model", str(folders["qwen2_vl"]), "--choice", "red", "--choice", "green"]
+    choice = ["choice", "--model", str(folder), "--choice", "red", "--choice", "green"]
     want = [seeing.rank([picture(n), "Which?"], ["red", "green"]).best.logprob for n in range(2)]
 
     assert main([*choice, "Which?", "--image", str(tmp_path / "0.png"), "--json"]) == 0

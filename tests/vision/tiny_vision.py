@@ -2,10 +2,12 @@
 
 import importlib
 import json
+from typing import NamedTuple
 
 import mlx.core as mx
 import mlx_vlm
 import numpy as np
+import pytest
 import tiny
 from mlx.utils import tree_flatten
 from PIL import Image
@@ -13,37 +15,147 @@ from PIL import Image
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% if part.type == 'image' %}PICTURE"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_MARKUP = ["vision_start", "vision_end", "image_pad", "video_pad"]
-_TOWER = {"depth": 2, "num_heads": 2, "patch_size": 4, "hidden_size": 32, "intermediate_size": 32}
-_DEEP_TOWER = _TOWER | {"out_hidden_size": 32, "num_position_embeddings": 16}
-_ROPE = {"type": "mrope", "mrope_section": [2, 1, 1]}
+
+
+class Family(NamedTuple):
+    picture: str  # What its template writes for one.
+    tokens: dict  # Its markup, by the tokenizer's names for it.
+    text: dict
+    tower: dict
+    images: dict  # Settings of the image processor.
+    processor: dict = {}  # noqa: RUF012
+    adds_bos: bool = False
+
+
+def _qwen(text=None, **tower):
+    names = ["vision_start", "vision_end", "image_pad", "video_pad"]
+    rope = {"type": "mrope", "mrope_section": [2, 1, 1]}
+    own = {"rope_scaling": rope, "linear_conv_kernel_dim": 4}
+    own["rope_parameters"] = {**rope, "rope_theta": 100.0, "partial_rotary_factor": 1.0}
+    return Family(
+        "<|vision_start|><|image_pad|><|vision_end|>",
+        {f"{name.removesuffix('_pad')}_token": f"<|{name}|>" for name in names},
+        own | (text or {}),
+        {"depth": 2, "num_heads": 2, **tower},
+        {"patch_size": 4, "merge_size": 2, "min_pixels": 64, "max_pixels": 4096},
+    )
+
+
+def _gemma4(**text):
+    return Family(
+        "<image>",
+        _GEMMA_TOKENS,
+        {"model_type": "gemma4_text", "global_head_dim": 8, "sliding_window": 8} | text,
+        {"model_type": "gemma4_vision", "head_dim": 16, "num_key_value_heads": 2}
+        | {"pooling_kernel_size": 2, "default_output_length": 16, "position_embedding_size": 64},
+        {},
+        {"image_processor": {"patch_size": 4, "max_soft_tokens": 16, "pooling_kernel_size": 2}},
+    )
+
+
+def _mistral(merge, **text):
+    return Family(
+        "[IMG]",
+        {"image_token": "[IMG]", "break_token": "[IMG_BREAK]", "end_token": "[IMG_END]"},
+        {"model_type": "mistral"} | text,
+        {"model_type": "pixtral", "head_dim": 16, "image_size": 32},
+        {"patch_size": 4, "size": {"longest_edge": 16 * merge}},
+        {"patch_size": 4, "spatial_merge_size": merge},
+        adds_bos=True,
+    )
+
+
+_TOWER = {"patch_size": 4, "hidden_size": 32, "intermediate_size": 32, "image_size": 16}
+_TOWER |= {"num_hidden_layers": 2, "num_attention_heads": 2}
+_DEEP = {"out_hidden_size": 32, "num_position_embeddings": 16}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS |= {"decoder_sparse_step": 1, "mlp_only_layers": []}
+_GEMMA_TOKENS = {"boi_token": "<boi>", "image_token": "<image>", "eoi_token": "<eoi>"}
+_SQUARE = {"size": {"height": 16, "width": 16}}
+_SCALED = {"rope_type": "default", "rope_theta": 100.0, "llama_4_scaling_beta": 0.5}
+# A name's part after the colon tells variants of an architecture apart.
 ARCHITECTURES = {
-    "qwen2_vl": _TOWER | {"embed_dim": 16},
-    "qwen3_vl": _DEEP_TOWER | {"deepstack_visual_indexes": [0]},
-    "qwen3_5": _DEEP_TOWER,
+    "qwen2_vl": _qwen(embed_dim=16),
+    "qwen2_5_vl": _qwen(out_hidden_size=32, window_size=16, fullatt_block_indexes=[1]),
+    "qwen3_vl": _qwen(**_DEEP, deepstack_visual_indexes=[0]),
+    "qwen3_vl_moe": _qwen(_EXPERTS, **_DEEP, deepstack_visual_indexes=[0]),
+    "qwen3_5": _qwen(**_DEEP),
+    "gemma3": Family(
+        "<boi>",
+        _GEMMA_TOKENS,
+        tiny.ARCHITECTURES["gemma3_text"] | {"model_type": "gemma3_text"},
+        {"model_type": "siglip_vision_model"},
+        {"image_processor_type": "Gemma3ImageProcessor", **_SQUARE},
+        {"image_seq_length": 16},
+        adds_bos=True,
+    ),
+    "gemma4:large": _gemma4(
+        layer_types=["sliding_attention", "full_attention"],
+        use_bidirectional_attention="vision",
+        num_kv_shared_layers=0,
+        hidden_size_per_layer_input=0,
+    ),
+    "gemma4:small": _gemma4(
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_hidden_layers=4,
+        num_kv_shared_layers=2,
+        hidden_size_per_layer_input=8,
+        vocab_size_per_layer_input=512,
+    ),
+    "idefics3": Family(
+        "<image>",
+        {"image_token": "<image>", "fake_token": "<fake_token_around_image>"}
+        | {"utterance_token": "<end_of_utterance>", "global_token": "<global-img>"},
+        {"model_type": "llama"},
+        {},
+        {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 16}}
+        | {"max_image_size": {"longest_edge": 16}},
+        {"image_seq_len": 4},
+        adds_bos=True,
+    ),
+    "pixtral": _mistral(1),
+    "mistral3": _mistral(2),
+    "mistral3:scaled": _mistral(
+        2,
+        model_type="ministral3",
+        rope_parameters=_SCALED | {"original_max_position_embeddings": 16},
+    ),
+    "llava": Family(
+        "<image>\n",
+        {"image_token": "<image>"},
+        {"model_type": "llama"},
+        {"model_type": "clip_vision_model"},
+        {"image_processor_type": "CLIPImageProcessor", "crop_size": 16, **_SQUARE},
+        {"patch_size": 4, "vision_feature_select_strategy": "default"}
+        | {"num_additional_image_tokens": 1},
+        adds_bos=True,
+    ),
 }
 
 
-def save_checkpoint(folder, architecture):
-    tokenizer = tiny.byte_tokenizer(TEMPLATE)
-    tokenizer.add_tokens([f"<|{name}|>" for name in _MARKUP], special_tokens=True)
+def save_checkpoint(folder, name):
+    family, architecture = ARCHITECTURES[name], name.partition(":")[0]
+    tokenizer = tiny.byte_tokenizer(TEMPLATE.replace("PICTURE", family.picture))
+    tokenizer.add_tokens([*family.tokens.values(), "<s>"], special_tokens=True)
+    if family.adds_bos:
+        tokenizer.bos_token, tokenizer.add_bos_token = "<s>", True
     tokenizer.save_pretrained(folder)
-    ids = {
-        f"{name.removesuffix('_pad')}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>")
-        for name in _MARKUP
-    }
-    rope = {**_ROPE, "rope_theta": 100.0, "partial_rotary_factor": 1.0}
-    text = tiny.config(architecture, len(tokenizer), rope_theta=100.0, rope_scaling=_ROPE)
-    text |= {"rope_parameters": rope, "linear_conv_kernel_dim": 4}
-    tower = {"model_type": architecture, **ARCHITECTURES[architecture]}
-    config = {**text, **ids, "text_config": text, "vision_config": tower}
-    (folder / "config.json").write_text(json.dumps(config))
-    sizes = {"patch_size": 4, "merge_size": 2, "min_pixels": 64, "max_pixels": 4096}
-    (folder / "preprocessor_config.json").write_text(json.dumps(sizes))
+    update(folder / "tokenizer_config.json", family.tokens)
+    ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(it) for key, it in family.tokens.items()}
+    ids["image_token_index"] = ids["image_token_id"]
+    text = tiny.config(architecture, len(tokenizer), rope_theta=100.0) | family.text
+    tower = {"model_type": architecture, **_TOWER, **family.tower}
+    config = {**text, **ids, "model_type": architecture, "vision_config": tower}
+    config["audio_config"] = None
+    config["text_config"] = text | {"mm_tokens_per_image": 16}
+    update(folder / "config.json", config)
+    update(folder / "preprocessor_config.json", family.images)
+    if family.processor:
+        update(folder / "processor_config.json", family.processor)
 
     module = importlib.import_module(f"mlx_vlm.models.{architecture}")
     settings = module.ModelConfig.from_dict(json.loads(json.dumps(config)))
@@ -53,8 +165,15 @@ def save_checkpoint(folder, architecture):
         path: weight * 2.5 if weight.ndim == 2 and "embed" not in path else weight
         for path, weight in tree_flatten(module.Model(settings).parameters())
     }
+    if architecture == "gemma3":  # It starts as ones, which would leave only rounding of a picture.
+        weights["multi_modal_projector.mm_input_projection_weight"] = mx.random.normal((32, 32))
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     return folder
+
+
+def update(path, settings):
+    old = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(old | settings))
 
 
 def picture(seed, size=(32, 24)):
@@ -74,13 +193,25 @@ def reference_logprobs(own, parts, answer):
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
     )
     images = [part for part in parts if not isinstance(part, str)]
-    inputs = mlx_vlm.prepare_inputs(processor, images, prompts=text)
-    ids = mx.concatenate([inputs.pop("input_ids"), mx.array([answer])], axis=1)
+    if network.config.model_type == "llava":  # Its processor refuses what `prepare_inputs` adds.
+        inputs = dict(processor(images=images or None, text=text))
+    else:
+        inputs = mlx_vlm.prepare_inputs(processor, images, prompts=text)
+    prompt = inputs.pop("input_ids")[0].tolist()
+    start = [it for it in processor.tokenizer.encode("") if it != prompt[0]]
+    ids = mx.array([[*start, *prompt, *answer]])
     inputs = {name: it for name, it in inputs.items() if name != "attention_mask"}
     features = network.get_input_embeddings(ids, **inputs).to_dict()
     given = {name: value for name, value in features.items() if value is not None}
+    if "mm_token_type_ids" in inputs:
+        given["mm_token_type_ids"] = (ids == network.config.image_token_id).astype(mx.int32)
     logits = network.language_model(ids, **given).logits[0, -len(answer) - 1 : -1]
     logits = logits.astype(mx.float32)
     return (logits - mx.logsumexp(logits, -1, True))[
         mx.arange(len(answer)), mx.array(answer)
     ].tolist()
+
+
+def assert_as_mlx_vlm(own, prompt, completion, tolerance=3e-4):
+    want = reference_logprobs(own, prompt, [each.id for each in completion.tokens])
+    assert [it.logprob for it in completion.tokens] == pytest.approx(want, abs=tolerance)
