@@ -2,12 +2,16 @@
 
 import dataclasses
 import functools
+import json
+import shutil
 
 import mlx_vlm
 import numpy as np
 import pytest
 import tiny_vision
+from mlx_lm.models import llama
 from tiny_vision import assert_as_mlx_vlm, picture
+from transformers import AutoTokenizer, dynamic_module_utils
 
 import outlines_mlx
 from outlines_mlx import LoadError, PromptError
@@ -121,9 +125,32 @@ def test_a_model_that_treats_pictures_in_an_unknown_way_refuses_them(
     assert model.complete("Text still works.", max_tokens=1).usage.prompt_tokens
 
 
-def test_code_in_a_checkpoint_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
-    from transformers import AutoTokenizer, dynamic_module_utils
+def test_a_config_saved_by_transformers_5_gives_the_same_numbers(pair, tmp_path):
+    model, own = pair
+    folder = shutil.copytree(own[0].model_path, tmp_path / "again")
+    tiny_vision.save_again(folder)
+    again = outlines_mlx.load(folder, vision=True)
+    want = model.score("red fox", prompt=PROMPTS[0]).logprob
+    assert again.score("red fox", prompt=PROMPTS[0]).logprob == pytest.approx(want, abs=1e-3)
 
+
+def test_idefics3_has_the_rope_scaling_of_its_llama(tmp_path):
+    folder = tiny_vision.save_checkpoint(tmp_path, "idefics3")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 16}
+    text["rope_scaling"] = scaling | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    tiny_vision.update(folder / "config.json", {"text_config": text})
+    model = outlines_mlx.load(folder, vision=True)
+
+    plain = llama.Model(llama.ModelArgs.from_dict(text))
+    weights = model.model.language_model.parameters()
+    plain.update({"lm_head": weights.pop("lm_head"), "model": weights})
+    tokens = list(range(30, 70))
+    want = outlines_mlx.from_mlxlm(plain, model.mlx_tokenizer).score(tokens).logprob
+    assert model.score(tokens).logprob == pytest.approx(want, abs=1e-3)
+
+
+def test_code_in_a_checkpoint_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     folder, trace = tiny_vision.save_checkpoint(tmp_path, "qwen2_vl"), tmp_path / "ran"
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     (folder / "own.py").write_text(

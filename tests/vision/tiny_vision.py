@@ -11,6 +11,7 @@ import pytest
 import tiny
 from mlx.utils import tree_flatten
 from PIL import Image
+from transformers import AutoConfig
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -34,7 +35,7 @@ class Family(NamedTuple):
 def _qwen(text=None, **tower):
     names = ["vision_start", "vision_end", "image_pad", "video_pad"]
     rope = {"type": "mrope", "mrope_section": [2, 1, 1]}
-    own = {"rope_scaling": rope, "linear_conv_kernel_dim": 4}
+    own = {"rope_scaling": rope, "linear_conv_kernel_dim": 4, "partial_rotary_factor": 1.0}
     own["rope_parameters"] = {**rope, "rope_theta": 100.0, "partial_rotary_factor": 1.0}
     return Family(
         "<|vision_start|><|image_pad|><|vision_end|>",
@@ -49,7 +50,10 @@ def _gemma4(**text):
     return Family(
         "<image>",
         _GEMMA_TOKENS,
-        {"model_type": "gemma4_text", "global_head_dim": 8, "sliding_window": 8} | text,
+        {"model_type": "gemma4_text", "global_head_dim": 8, "sliding_window": 8}
+        | {"use_double_wide_mlp": False, "final_logit_softcapping": 30.0}
+        | {"tie_word_embeddings": True, "rope_parameters": _GEMMA_ROPES}
+        | text,
         {"model_type": "gemma4_vision", "head_dim": 16, "num_key_value_heads": 2}
         | {"pooling_kernel_size": 2, "default_output_length": 16, "position_embedding_size": 64},
         {},
@@ -75,6 +79,14 @@ _DEEP = {"out_hidden_size": 32, "num_position_embeddings": 16}
 _EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _EXPERTS |= {"decoder_sparse_step": 1, "mlp_only_layers": []}
 _GEMMA_TOKENS = {"boi_token": "<boi>", "image_token": "<image>", "eoi_token": "<eoi>"}
+_GEMMA_ROPES = {
+    "full_attention": {
+        "rope_type": "proportional",
+        "rope_theta": 500,
+        "partial_rotary_factor": 0.5,
+    },
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100},
+}
 _SQUARE = {"size": {"height": 16, "width": 16}}
 _SCALED = {"rope_type": "default", "rope_theta": 100.0, "llama_4_scaling_beta": 0.5}
 # A name's part after the colon tells variants of an architecture apart.
@@ -87,7 +99,12 @@ ARCHITECTURES = {
     "gemma3": Family(
         "<boi>",
         _GEMMA_TOKENS,
-        tiny.ARCHITECTURES["gemma3_text"] | {"model_type": "gemma3_text"},
+        tiny.ARCHITECTURES["gemma3_text"]
+        | {
+            "model_type": "gemma3_text",
+            "rope_global_base_freq": 100.0,
+            "rope_local_base_freq": 30.0,
+        },
         {"model_type": "siglip_vision_model"},
         {"image_processor_type": "Gemma3ImageProcessor", **_SQUARE},
         {"image_seq_length": 16},
@@ -150,8 +167,9 @@ def save_checkpoint(folder, name):
     text = tiny.config(architecture, len(tokenizer), rope_theta=100.0) | family.text
     tower = {"model_type": architecture, **_TOWER, **family.tower}
     config = {**text, **ids, "model_type": architecture, "vision_config": tower}
-    config["audio_config"] = None
+    config |= {"audio_config": None, "vision_feature_layer": -1}
     config["text_config"] = text | {"mm_tokens_per_image": 16}
+    config["vision_feature_select_strategy"] = "default" if architecture == "llava" else "full"
     update(folder / "config.json", config)
     update(folder / "preprocessor_config.json", family.images)
     if family.processor:
@@ -169,6 +187,17 @@ def save_checkpoint(folder, name):
         weights["multi_modal_projector.mm_input_projection_weight"] = mx.random.normal((32, 32))
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     return folder
+
+
+def save_again(folder):
+    """Its config.json as transformers 5 writes it, without the names that only MLX knows."""
+    config = json.loads((folder / "config.json").read_text())
+    name, text = config["model_type"], config["text_config"]
+    config = {key: it for key, it in config.items() if key not in text}
+    text.pop("rope_global_base_freq", None)
+    config["tie_word_embeddings"] = text["tie_word_embeddings"]
+    AutoConfig.for_model("llava" if name == "pixtral" else name, **config).save_pretrained(folder)
+    update(folder / "config.json", {"model_type": name})
 
 
 def update(path, settings):
