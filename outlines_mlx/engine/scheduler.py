@@ -72,6 +72,7 @@ class Scheduler:
             try:
                 self._restart_after_failure()
                 self._admit()
+                self._restart_after_failure()  # A policy that has just begun may have met one.
                 previous, self._in_flight = self._in_flight, self._launch()
                 if previous:
                     self._collect(*previous)
@@ -252,7 +253,6 @@ class Scheduler:
         """A pass has failed. Go on with fewer jobs, until the one at fault fails by itself."""
         device.count_failure()
         jobs = self._drop_running()
-        self._engine.prefix_cache.clear()
         smaller = None
         if device.is_out_of_memory(error):
             mx.clear_cache()
@@ -271,11 +271,13 @@ class Scheduler:
 
     def _restart_after_failure(self) -> None:
         """The error that another caller got may have come from a pass of ours."""
-        if self._failures != device.failures:
+        if self._failures != device.failures and self._running:
             self._waiting.extendleft(reversed(self._drop_running()))
+        self._failures = device.failures
 
     def _drop_running(self) -> list[Job]:
-        """The unfinished jobs, without their rows. Nothing of those is saved."""
+        """The unfinished jobs, without their rows. Whatever was saved of those goes too."""
+        self._engine.prefix_cache.clear()
         jobs = [job for job in self._running if not job.done]
         self._running = []
         self._forget_caches()

@@ -80,6 +80,25 @@ def test_a_pass_whose_error_another_caller_got_is_not_used(is_cancelled, spoil):
     assert model.complete(PROMPT, max_tokens=3).logprob == approx(want, abs=1e-3)
 
 
+def test_a_pass_whose_error_a_new_job_got_is_not_used(spoil):
+    def waiting(progress):
+        with device.turn():  # As for a picture in its prompt.
+            mx.synchronize()
+        yield from ()
+
+    model = tiny.model()
+    want = model.complete(PROMPT, max_tokens=1).logprob
+    model.prefix_cache.clear()
+    scheduler = Scheduler(model._engine)
+    job = tiny.add_job(scheduler, model, PROMPT, max_tokens=1)
+    spoil(mx, "synchronize")
+    scheduler.step()
+    newcomer = scheduler.add(waiting)
+    tiny.add_job(scheduler, model, PROMPT[::-1], max_tokens=1)
+    assert finish(scheduler, job).logprob == approx(want, abs=1e-3)
+    assert FAULT in str(newcomer.error) and not job.result.usage.cached_tokens
+
+
 def test_a_logits_processor_does_not_swallow_the_error_of_a_pass(spoil):
     def waiting(tokens, logits):
         mx.eval(logits)
