@@ -31,6 +31,8 @@ def load_vision(
     config = _for_mlx_vlm(utils.load_config(folder))
     if not any(value and ("vision" in key or "visual" in key) for key, value in config.items()):
         raise LoadError("it is a text model; load it without vision, or name one for pictures")
+    if config["model_type"] in ("mistral3", "pixtral"):
+        where["mistral_format"] = False  # mistral-common's tokenizer takes [IMG] for plain text.
     model, processor = _load(folder, config, where)
     if config["model_type"] in ("idefics3", "smolvlm"):
         _scale_ropes(model.language_model, text_section(config))

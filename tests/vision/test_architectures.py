@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.resources
 import json
 import shutil
 
@@ -132,6 +133,15 @@ def test_a_config_saved_by_transformers_5_gives_the_same_numbers(pair, tmp_path)
     again = outlines_mlx.load(folder, vision=True)
     want = model.score("red fox", prompt=PROMPTS[0]).logprob
     assert again.score("red fox", prompt=PROMPTS[0]).logprob == pytest.approx(want, abs=1e-3)
+
+
+def test_mistral_reads_pictures_beside_a_tekken_file(tmp_path):
+    folder = tiny_vision.save_checkpoint(tmp_path, "mistral3")
+    own = mlx_vlm.load(str(folder))
+    tekken = importlib.resources.files("mistral_common") / "data" / "tekken_240911.json"
+    shutil.copy(tekken, folder / "tekken.json")
+    model = outlines_mlx.load(folder, vision=True)
+    assert_as_mlx_vlm(own, PROMPTS[0], write(model, PROMPTS[0]))
 
 
 def test_idefics3_has_the_rope_scaling_of_its_llama(tmp_path):
