@@ -31,6 +31,7 @@ class Scheduler:
 
     # The pass that the device is working on, and the job of each of its rows.
     _in_flight: tuple[runner.Pass, dict[Row, Job]] | None
+    _failures: int  # The device's count, as it was when the rows' caches were last known good.
 
     def __init__(self, engine: Engine) -> None:
         # In a batch, only the time until the last result matters.
