@@ -1,7 +1,7 @@
 """A model's chat format, read off its own template by rendering sample chats."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..tokens.vocabulary import shared_length
 from .reasoning import (
@@ -43,7 +43,7 @@ class Format:
         return cls(
             switch,
             read_reasoning(template, switch, known, given),
-            read_tools(template, switch.off),
+            _after(turn, read_tools(template, switch.off)),
             sample,
             (_ending(template, switch.off), _ending(template, switch.on)),
             header=answer_header(turn, answered),
@@ -62,6 +62,14 @@ class Format:
         if reasoning and text.rstrip().endswith(reasoning.start) and reasoning.stop not in header:
             return reasoning.closed(text)  # That ends in the header, if there is one.
         return text + header
+
+
+def _after(turn: str, tools: ToolFormat | None) -> ToolFormat | None:
+    """A call does not repeat an empty think block with which the generation prompt `turn` ends."""
+    block = tools and re.match(rf"(?:(?:{TAG})\s*){{2}}", tools.opening)
+    if tools and block and turn.endswith(block[0]):
+        return replace(tools, opening=tools.opening.removeprefix(block[0]))
+    return tools
 
 
 def _ending(template: ChatTemplate, variables: Variables) -> str:

@@ -101,6 +101,20 @@ def test_the_header_of_an_answer_follows_a_block_that_is_always_opened():
     assert model.render("?").endswith("assistant\n<think></think><|message|>")
 
 
+def test_a_call_does_not_repeat_the_empty_block_of_the_generation_prompt():
+    turn = (
+        "{% for c in m.tool_calls or [] %}<think></think><call>{{ c.function.name }}"
+        "{{ c.function.arguments | tojson }}</call>{% else %}<|message|>{{ m.content }}{% endfor %}"
+    )
+    template = templates.chatml(turn, "<think></think>")
+    script = tiny.replying("assistant\n<think></think>", {"<call>ping{}</call><|im_end|>": 0.9})
+    model = tiny.actor(script, templates.tokenizer_for(template))
+    tool = {"name": "ping", "parameters": {"type": "object", "properties": {}}}
+    result = model.complete("?", tools=[{"type": "function", "function": tool}])
+    assert [call.name for call in result.tool_calls] == ["ping"]
+    assert result.call_probability > 0.99
+
+
 def test_the_header_follows_an_empty_block_whose_markers_are_unknown():
     template = templates.chatml("<|message|>{{ m.content }}", "<|start|><|end|>")
     assert templates.toy(template, {}).render("?").endswith("<|start|><|end|><|message|>")
