@@ -97,32 +97,30 @@ def batch(name, repeats):
     ]
     format = {"type": "json_schema", "json_schema": {"name": "ticket", "schema": TICKET}}
     text = {"format": {"type": "json_schema", "name": "ticket", "schema": TICKET}}
-    # Each route with its own default for `rank_fields`, and where its reply has the text.
+    # Each route's requests, and where its reply has the text.
     routes = {
         "chat": (
-            False,
             [chat(each, temperature=0, response_format=format) for each in prompts],
             lambda reply: reply["choices"][0]["message"]["content"],
         ),
         "responses": (
-            True,
             [("/v1/responses", {"input": it, "temperature": 0, "text": text}) for it in prompts],
             lambda reply: reply["output"][0]["content"][0]["text"],
         ),
     }
-    model.complete("Warming up.", TICKET, rank_fields=True)
+    model.complete("Warming up.", TICKET)
     ratios = []
     with (
         Server(model, port=0, log_level="error").in_background() as url,
         multiprocessing.get_context("spawn").Pool(1) as clients,
     ):
         clients.apply(post_at_once, (url, [chat("Warming up.", max_tokens=1)]))
-        for route, (ranks, requests, text_of) in routes.items():
+        for route, (requests, text_of) in routes.items():
             library, server = [], []
             for _ in range(repeats):
                 model.prefix_cache.clear()
                 start = time.perf_counter()
-                results = model.complete_batch(prompts, TICKET, rank_fields=ranks)
+                results = model.complete_batch(prompts, TICKET)
                 library.append(time.perf_counter() - start)
                 model.prefix_cache.clear()
                 seconds, replies = clients.apply(post_at_once, (url, requests))

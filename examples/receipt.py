@@ -35,7 +35,7 @@ picture.paste(picture.crop(date).filter(ImageFilter.GaussianBlur(9)), date)
 
 name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolVLM-256M-Instruct"
 model = outlines_mlx.load(name, vision={"do_image_splitting": False})  # One tile is quicker.
-result = model.complete([picture, "Read the receipt as JSON."], Receipt, rank_fields=True)
+result = model.complete([picture, "Read the receipt as JSON."], Receipt)
 
 for name, value in result.value:
     confidence = result.fields[f"/{name}"].confidence

@@ -19,6 +19,8 @@ from .errors import PromptError, TruncationWarning, warn
 from .options import Options
 from .results import Completion, Token
 from .results.calls import CallStart
+from .results.truncation import why_cut_short
+from .snapshots import snapshot
 
 # How far later rows may run ahead of a slow one, in batches. Their results wait in memory.
 _BATCHES_AHEAD = 8
@@ -141,17 +143,22 @@ def refuse_tools(options: Mapping[str, object]) -> None:
         raise TypeError("this call returns the answer alone, and would lose calls; use complete")
 
 
-def stream_text(stream: TokenStream) -> Iterator[str]:
+def stream_text(stream: TokenStream, options: Mapping[str, Any]) -> Iterator[str]:
     yield from (token.text for token in stream if token.text)
     assert stream.completion is not None
-    text_of(stream.completion)
+    text_of(stream.completion, options)
 
 
-def text_of(completion: Completion, row: str = "") -> str:
+def text_of(completion: Completion, options: Mapping[str, Any], row: str = "") -> str:
+    """Warns if it was cut short, unless it is free text that has the caller's own `max_tokens`."""
+    count, limit = completion.usage.completion_tokens, options.get("max_tokens")
+    is_as_asked = options.get("on_limit") == "close" or (limit is not None and count >= limit)
     if completion.truncated:
+        warn(f"{row}{why_cut_short(completion.tokens)}; it is not valid", TruncationWarning)
+    elif completion.finish_reason == "length" and not is_as_asked:
         warn(
-            f"{row}the output was cut short after {len(completion.tokens)} tokens; "
-            'it is not valid: raise max_tokens or pass on_limit="close"',
+            f"{row}the text was cut short after {count:,} tokens, by the end of the context or "
+            f"by max_tokens, which is {limit or Options.max_tokens:,}",
             TruncationWarning,
         )
     return completion.text
@@ -162,7 +169,8 @@ def rows_of(rows: Any) -> Iterable[Any]:
         raise PromptError('a batch call takes one column of a table, such as table["text"]')
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise PromptError(f"a batch call takes a list of rows, not a {type(rows).__name__}")
-    return rows
+    # An iterator may change or close a row once it is asked for the next, and rows are read ahead.
+    return rows if isinstance(rows, list | tuple) else map(snapshot, rows)
 
 
 def peek_at_choices(choices: Any) -> tuple[Any, bool]:

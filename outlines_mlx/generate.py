@@ -13,6 +13,7 @@ from outlines.models.mlxlm import MLXLM
 from outlines.types import CFG, Regex
 
 from . import batches
+from .chat.prompts import Trusted
 from .constraints.constraint import Constraint, language_of
 from .constraints.python_types.json_types import json_type
 from .constraints.schema.compiling import load_schema
@@ -87,9 +88,11 @@ class Generator:
         batches.refuse_tools(options)
         options |= _given(max_tokens=max_tokens, stop_at=stop_at, seed=seed)
         options, samples = self._sampling(options)
-        is_batch = _is_batch(prompts)
+        is_batch, prompts = _is_batch(prompts), _trusted(prompts)
         streams = [
-            batches.stream_text(self.model._stream(prompt, self.constraint, options, sample))
+            batches.stream_text(
+                self.model._stream(prompt, self.constraint, options, sample), options
+            )
             for prompt in (prompts if is_batch else [prompts])
             for sample in range(samples)
         ]
@@ -102,7 +105,7 @@ class Generator:
 
     def rank(self, prompts: Any, k: int | None = None, **options: Any) -> Any:
         """A `Ranking` of all the choices, or of the `k` likeliest outputs (five by default)."""
-        is_batch = _is_batch(prompts)
+        is_batch, prompts = _is_batch(prompts), _trusted(prompts)
         if self.constraint and language_of(self.constraint).choices:
             rank: Any = self.model.rank_batch if is_batch else self.model.rank
             return rank(prompts, self.constraint, k=k, **options)
@@ -120,7 +123,7 @@ class Generator:
         return options, 1
 
     def _run(self, prompts: Any, options: dict[str, Any], parse: bool) -> Any:
-        is_batch = _is_batch(prompts)
+        is_batch, prompts = _is_batch(prompts), _trusted(prompts)
         rows = list(prompts) if is_batch else [prompts]
         return_errors = options.pop("return_errors", False)
         groups: Iterator[Any]
@@ -138,7 +141,7 @@ class Generator:
 
         def result(group: list[Completion | Exception]) -> Any:
             try:
-                values = [_unwrap(outcome, parse) for outcome in group]
+                values = [self._unwrap(outcome, options, parse) for outcome in group]
             except Exception as error:
                 if isinstance(error, TruncatedError):
                     error.results = group
@@ -152,6 +155,13 @@ class Generator:
         if isinstance(only, Exception) and not return_errors:
             raise only
         return only
+
+    def _unwrap(self, outcome: Completion | Exception, options: dict[str, Any], parse: bool) -> Any:
+        if isinstance(outcome, Exception):
+            raise outcome
+        if not parse:
+            return outcome
+        return outcome.value if self.constraint else batches.text_of(outcome, options)
 
 
 def text(model: MLXLM, sampler: Sampler | None = None) -> Generator:
@@ -252,15 +262,16 @@ def _is_batch(prompts: Any) -> bool:
     return not prompts or not (isinstance(prompts[0], Mapping) or is_integer(prompts[0]))
 
 
+def _trusted(prompts: Any) -> Any:
+    """Programs for Outlines 0.x render their own chats."""
+    if _is_batch(prompts):
+        return [Trusted(each) if isinstance(each, str) else each for each in prompts]
+    return Trusted(prompts) if isinstance(prompts, str) else prompts
+
+
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
 def _grouped(items: list[str], size: int) -> list[Any]:
     return items if size == 1 else [items[i : i + size] for i in range(0, len(items), size)]
-
-
-def _unwrap(outcome: Completion | Exception, parse: bool) -> Any:
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome.value if parse else outcome

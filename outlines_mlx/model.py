@@ -179,9 +179,8 @@ class Model(MLXLM):
         """Generate text, or a value of `output_type`, with the likelihood of every token.
 
         Greedy, unless `temperature`, `top_k`, `top_p` or `min_p` is given. `top_logprobs` lists
-        alternatives, `rank_fields` decides JSON values with few options whole, and
-        `on_limit="close"` ends the output validly at `max_tokens`. With `tools`, the model may
-        call those instead: see the result's `tool_calls`. `docs/api.md` has every option.
+        alternatives, and `on_limit="close"` ends the output validly at `max_tokens`. With `tools`,
+        the model may call those instead: see `tool_calls`. `docs/api.md` has every option.
         """
         Options.parse(options, CompleteOptions)  # A list of sources is for a batch.
         return only(self._complete([prompt], output_type, options))
@@ -680,7 +679,7 @@ class Model(MLXLM):
 
     def generate(self, model_input: Any, output_type: Any = None, **options: Any) -> str:
         output_type = self._from_processor(output_type, options)
-        return text_of(self.complete(model_input, output_type, **options))
+        return text_of(self.complete(model_input, output_type, **options), options)
 
     def generate_batch(
         self, model_input: Any, output_type: Any = None, **options: Any
@@ -688,7 +687,7 @@ class Model(MLXLM):
         output_type = self._from_processor(output_type, options)
         results = self.complete_batch(model_input, output_type, **options)
         return [
-            text_of(each, f"row {index}: ") if isinstance(each, Completion) else each
+            text_of(each, options, f"row {index}: ") if isinstance(each, Completion) else each
             for index, each in enumerate(results)
         ]
 
@@ -696,7 +695,7 @@ class Model(MLXLM):
         self, model_input: Any, output_type: Any = None, **options: Any
     ) -> Iterator[str]:
         output_type = self._from_processor(output_type, options)
-        return stream_text(self.stream_tokens(model_input, output_type, **options))
+        return stream_text(self.stream_tokens(model_input, output_type, **options), options)
 
 
 def _generate(task: Task, language: Language | None) -> Policy[Completion]:

@@ -98,7 +98,7 @@ class CompleteOptions(_Choosing, _ToolOptions, _Quoting, total=False):
     on_limit: OnLimit
     retries: int
     fast_forward: bool
-    rank_fields: bool
+    rank_fields: bool | None
 
 
 class RankOptions(_Choosing, total=False):
@@ -244,8 +244,8 @@ class Options:
     on_limit: OnLimit = _option("stop", _one_of(OnLimit), "close: end validly at the token limit")
     retries: int = _option(8, at_least(0), "attempts after a rejected output")
     fast_forward: bool = _option(True, SWITCH, "feed forced tokens together")
-    rank_fields: bool = _option(
-        False, SWITCH, "decide enum and boolean fields by whole values", served=True
+    rank_fields: bool | None = _option(
+        None, SWITCH, "decide JSON values with few options whole (default: on)", served=True
     )
     tools: tuple[Any, ...] = _option((), _TOOLS, "the functions that the model may call")
     tool_choice: str = _option("auto", _NAME, "whether it must call one, or which")
@@ -262,6 +262,11 @@ class Options:
     k: int | None = _option(None, at_least(1), "rank only the best N")
     stride: int | None = _option(None, at_least(1), "step between the windows of a long text")
     budget: int = _option(1000, at_least(1), "the most prefixes that a search expands")
+
+    @property
+    def ranks_fields(self) -> bool:
+        """Logits processors have to see every step, so under them values are written by tokens."""
+        return self.rank_fields is not False and not self.logits_processors
 
     @functools.cached_property
     def penalty(self) -> str | None:
@@ -292,8 +297,6 @@ class Options:
         if accepted is RankOptions and sampling and values.get("thinking") is None:
             hint = "; for the best few, pass k" if "top_k" in sampling else ""
             raise TypeError(f"a ranking draws nothing, so {min(sampling)} needs thinking{hint}")
-        if values.get("tools") and values.get("tool_choice", "auto") == "auto":
-            values.setdefault("rank_fields", True)
         if truncation:
             values.setdefault("temperature", 1.0)
         return cls(**values)

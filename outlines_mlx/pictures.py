@@ -69,7 +69,7 @@ class Picture:
             from PIL import Image
         except ImportError:
             raise PromptError("for pictures, install the extra outlines-mlx[vision]") from None
-        name = file if isinstance(file, Path) else "the picture"
+        name = file if isinstance(file, Path) else getattr(file, "name", "the picture")
         try:
             with Image.open(file, formats=_FORMATS) as image:
                 if image.format in _WITH_FRAMES and getattr(image, "is_animated", False):
@@ -185,7 +185,7 @@ def _picture(part: object) -> Picture:
     while isinstance(part, Mapping):
         held = (part.get(key) for key in ("image_url", "image", "url"))
         part = next((each for each in held if each is not None), None)
-    if isinstance(part, Path):  # No request over HTTP can hold one.
+    if isinstance(part, Path | io.BytesIO):  # No request over HTTP can hold one.
         return Picture.open(part)
     if isinstance(part, str):
         return Picture.from_url(part)

@@ -113,7 +113,8 @@ def _field_item(pointer: str, part: str, field: Field) -> Item:
         if other.text != NOT_NULL and not isinstance(value := json.loads(other.text), list | dict):
             shares.setdefault(value, other.probability or 0.0)
     signals = {
-        "confidence": _log_odds(field.confidence),
+        "confidence": _log_odds(field._share),
+        "discount": math.log(max(field._discount, _LEAST_FIELD_PROBABILITY)),
         "weakest_token": _log_odds(field.min_probability),
         "allowed_mass": _log_odds(field.min_allowed_mass),
         "mean_logprob": _log_odds(math.exp(field.logprob / len(field.tokens))),

@@ -46,6 +46,10 @@ class Prompt:
     source_has_picture: bool = False
 
 
+class Trusted(str):
+    """Text that is taken for a rendered chat if it starts like one, without `chat=False`."""
+
+
 class Vision(Protocol):
     """Turns the marks of pictures into tokens."""
 
@@ -103,12 +107,17 @@ class PromptEncoder:
 
         if isinstance(prompt, str):
             self.check_size("the prompt", prompt)
-            rendered = chat is None and prompt.startswith(self.control.chat_starts)
+            rendered = not chat and prompt.startswith(self.control.chat_starts)
+            if rendered and chat is None and not isinstance(prompt, Trusted):
+                raise PromptError(
+                    "the text starts as a rendered chat does; pass chat=True to send it as a "
+                    "message, or chat=False if you rendered it yourself"
+                )
             if chat or (chat is None and (self.template.exists or options.tools) and not rendered):
                 encoded = self._chat([{"role": "user", "content": prompt}], options)
             else:
                 encoded = self._without_blanks(self._raw(prompt, options, rendered, constrained))
-            return dataclasses.replace(encoded, source=prompt)
+            return dataclasses.replace(encoded, source=str(prompt))
         if is_integer(prompt[0]):
             return self._without_blanks(self._ids(prompt, options))
         if any(isinstance(each, Path) for each in prompt):
@@ -125,6 +134,14 @@ class PromptEncoder:
             return encoded
         source = pictures.text_only(said[-1])
         return dataclasses.replace(encoded, source=source, source_has_picture=source != said[-1])
+
+    def encode_document(self, text: str, constrained: bool) -> Prompt:
+        """Raw text, even if it starts as a chat does."""
+        if not text:
+            raise PromptError("the prompt is empty")
+        self.check_size("the prompt", text)
+        encoded = self._without_blanks(self._raw(text, Options(), False, constrained))
+        return dataclasses.replace(encoded, source=text)
 
     def _without_blanks(self, prompt: Prompt) -> Prompt:
         if self._vision and self._vision.has_blanks(prompt.tokens):

@@ -65,8 +65,13 @@ def with_menu(
     """`messages` with a description of the `tools` in their system message."""
     described = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
     menu = "\n".join(filter(None, ["You can call these functions:", *described, instruction]))
+    return with_instruction(messages, menu)
+
+
+def with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
+    """`messages` with `text` at the end of their system message."""
     system = [each["content"] for each in messages[:1] if each["role"] in ("system", "developer")]
-    return [{"role": "system", "content": "\n\n".join([*system, menu])}, *messages[len(system) :]]
+    return [{"role": "system", "content": "\n\n".join([*system, text])}, *messages[len(system) :]]
 
 
 def read_tools(template: ChatTemplate, variables: Variables) -> ToolFormat | None:

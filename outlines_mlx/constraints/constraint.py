@@ -101,6 +101,8 @@ class Language:
     is_quote: bool = False
     # For JSON that something else wrote, if `parse` knows only the spellings that the source has.
     parse_foreign: Callable[[str], Any] | None = None
+    # Whether the model makes up keys, and so could write one twice.
+    has_free_keys: bool = False
 
     def held_to(self, source: str | None) -> Language:
         if not self.for_source:

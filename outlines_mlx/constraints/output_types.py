@@ -106,7 +106,15 @@ def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Lan
         afterwards = (*afterwards, "all that outlines_core ignores")
     else:
         source = compiled.grammar
-    return Language(source, compiled.parse, afterwards, True, {}, compiled.transcriber, for_source)
+    return Language(
+        source,
+        compiled.parse,
+        afterwards,
+        is_json=True,
+        transcriber=compiled.transcriber,
+        for_source=for_source,
+        has_free_keys=compiled.has_free_keys,
+    )
 
 
 def _for_source(
@@ -135,7 +143,8 @@ def _term_language(
     parser = values.Parser(output_type, members.parser)
     parse = parser if parser.is_readable else str
     afterwards = {"calendar dates"} if parser.is_readable and parser.has_dates else set()
-
+    source: Source
+    held = None
     if contains_schema(term):
         if backend == "outlines_core":
             raise ConstraintError("the outlines_core backend cannot mix schemas with other types")
@@ -146,23 +155,25 @@ def _term_language(
             unmasked.discard(REPEATED_KEYS)
             if unmasked:
                 raise ConstraintError(f"{min(unmasked)} cannot be enforced inside a regex term")
-        mixed = grammar_around(list(members), start, "output type", is_json(output_type))
+        afterwards |= unmasked
+        source = grammar_around(list(members), start, "output type", is_json(output_type))
         held = _for_source(
             style, members, lambda it: _term_language(output_type, term, it, backend)
         )
-        checked = tuple(sorted(afterwards | unmasked))
-        foreign = _foreign_parser(output_type, mixed, parse)
-        return Language(
-            mixed, parse, checked, is_json(output_type), for_source=held, parse_foreign=foreign
-        )
-
-    pattern = to_rust(term)
-    source: Source
-    if backend == "outlines_core":
-        source = outlines_core.automaton_from_regex(pattern)
+    elif backend == "outlines_core":
+        source = outlines_core.automaton_from_regex(to_rust(term))
     else:
-        source = Grammar(LLMatcher.grammar_from_regex(pattern), "regex", lambda: samples(term))
-    return Language(source, parse, tuple(afterwards))
+        grammar = LLMatcher.grammar_from_regex(to_rust(term))
+        source = Grammar(grammar, "regex", lambda: samples(term))
+    return Language(
+        source,
+        parse,
+        tuple(sorted(afterwards)),
+        is_json(output_type),
+        for_source=held,
+        parse_foreign=_foreign_parser(output_type, source, parse),
+        has_free_keys=parser.has_dicts or any(each.has_free_keys for each in members),
+    )
 
 
 def _foreign_parser(

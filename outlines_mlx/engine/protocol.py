@@ -13,6 +13,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from ..options import Options
 from ..results.logspace import log_sum
 from ..tokens.vocabulary import Mask
@@ -35,6 +37,13 @@ class Draw:
     counts: Mapping[int, int]
 
 
+class TokenGroups(NamedTuple):
+    """Sets of tokens whose total probabilities are wanted. The reads of one model share them."""
+
+    ids: np.ndarray  # [U]: the tokens that are in any group.
+    members: np.ndarray  # [U, groups]: 1 or 0.
+
+
 @dataclass(slots=True)
 class Read:
     """A question about the token that follows `(move.tokens + branch)[:at]`."""
@@ -48,6 +57,7 @@ class Read:
     # How many of the best legal tokens to list.
     top: int = 0
     draw: Draw | None = None
+    groups: TokenGroups | None = None
 
 
 @dataclass(slots=True)
@@ -62,6 +72,8 @@ class Reading:
     legal_count: int
     top: list[int] = field(default_factory=list)
     drawn: int = -1
+    # The probability of each of the read's `groups`, before the mask.
+    masses: Sequence[float] = ()
 
     def logprob(self, token: int) -> float:
         return min(self.logits[token] - self.total, 0.0)
@@ -77,7 +89,8 @@ class Reading:
         """This reading under a mask of just `legal`, all of which it named."""
         best = sorted(legal, key=lambda token: (-self.logits[token], token))[:top] if top else []
         allowed = log_sum(self.logits[token] for token in legal)
-        return Reading(self.logits, self.ranks, self.total, allowed, len(legal), best, self.drawn)
+        masked = allowed, len(legal), best
+        return Reading(self.logits, self.ranks, self.total, *masked, self.drawn, self.masses)
 
 
 class Draft(NamedTuple):

@@ -45,6 +45,9 @@ class Sample:
                 among = [index for index, i in enumerate(self._dense) if reads[i].draw]
                 self.tokens = self._draw(_rows(masked, among), drawing)
         self._score(logits, drawing)
+        if groups := next((read.groups for read in reads if read.groups), None):
+            shares = mx.exp(logits[:, mx.array(groups.ids)] - self._arrays["totals"])
+            self._arrays["masses"] = shares @ mx.array(groups.members)
         mx.async_eval(self._arrays)
 
     def readings(self) -> list[Reading | Exception]:
@@ -56,6 +59,8 @@ class Sample:
             readings[i].logits[token], readings[i].ranks[token] = logit, above + 1
             if position < len(readings) and self._reads[i].draw:
                 readings[i].drawn = token
+        for reading, masses in zip(readings, host.get("masses", ()), strict=False):
+            reading.masses = masses
         legal_counts = {mask: count_tokens(mask) for mask in set(self._masks.values())}
         for index, i in enumerate(self._dense):
             reading = readings[i]

@@ -120,14 +120,11 @@ def _read_until_decided(contest: _Contest, k: int) -> Policy[None]:
 
 def choose(task: Task, language: Language) -> Policy[Completion]:
     options = task.options
-    needs_all = options.temperature or options.sampler or options.logit_bias or options.rank_fields
+    is_field = options.ranks_fields and language.is_json
+    needs_all = options.temperature or options.sampler or options.logit_bias or is_field
     ranking = yield from rank(task, language, k=None if needs_all else 1)
     picked = pick(task, ranking)
-    return (
-        dataclasses.replace(picked, _field_rankings={"": ranking})
-        if options.rank_fields
-        else picked
-    )
+    return dataclasses.replace(picked, _field_rankings={"": ranking}) if is_field else picked
 
 
 def pick(task: Task, ranking: Ranking) -> Completion:

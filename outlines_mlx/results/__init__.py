@@ -1,9 +1,10 @@
 """What calls return: plain frozen values that need no model, tokenizer or MLX."""
 
 from .calls import ToolCall
-from .completion import Completion, Field
+from .completion import Completion
 from .corpus import bits_per_byte, perplexity
 from .decision import Answer, Decision
+from .fields import Field
 from .ranking import Candidate, Ranking
 from .storage import from_dict
 from .tokens import Alternative, Token, Usage

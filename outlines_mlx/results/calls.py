@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .ranking import Ranking, brief
 
 if TYPE_CHECKING:
-    from .completion import Completion, Field
+    from .completion import Completion
+    from .fields import Field
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 from .coverage import LOW_COVERAGE, coverage_warning
 
 if TYPE_CHECKING:
-    from .completion import Completion, Field
+    from .completion import Completion
     from .decision import Answer
+    from .fields import Field
     from .ranking import Ranking
     from .tokens import Token
 
@@ -83,7 +84,7 @@ def completion_view(completion: Completion, calibrated: Mapping[str, Answer] = {
         rows.append([escape(pointer), _quoted(field.value), bar(share), f"{share:.1%}{mark}"])
         rows[-1].append(_whereabouts(number, field) if completion._source else "")
     if rows:
-        record = table(["field", "value", "probability", "", ""], rows)
+        record = table(["field", "value", "confidence", "", ""], rows)
         source = _marked_source(completion._source, fields.values()) if completion._source else ""
         parts.append(f'<div class="side"><div>{record}</div>{source}</div>')
     return view("".join(parts))

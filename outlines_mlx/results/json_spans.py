@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _LEXEME = re.compile(r'"(?:[^"\\]|\\.)*(?P<closed>")?|[{}\[\],:]|[^\s{}\[\],:"]+', re.DOTALL)
+_MARK = re.compile(r"\S")
 
 
 class Span(NamedTuple):
@@ -82,6 +83,16 @@ def spans(text: str) -> list[Span]:
     last = scanner.scan(text)
     unclosed = [Span(each.pointer, each.start, None) for each in scanner.stack]
     return sorted([*scanner.ended, *filter(None, [last]), *unclosed], key=lambda span: span.start)
+
+
+def parent_of(pointer: str) -> str:
+    return pointer.rpartition("/")[0]
+
+
+def following_mark(text: str, end: int) -> int:
+    """Where the comma or bracket after a value stands; the text's length if it has none yet."""
+    found = _MARK.search(text, end)
+    return found.start() if found else len(text)
 
 
 def is_number(value_text: str) -> bool:

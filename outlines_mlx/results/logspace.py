@@ -15,6 +15,13 @@ def log_sum(logs: Iterable[float]) -> float:
     return peak + math.log(math.fsum(math.exp(value - peak) for value in values))
 
 
+def log_product(logs: Iterable[float | None]) -> float:
+    """The sum of the known terms. NaN if there are terms and none is known."""
+    terms = list(logs)
+    known = [term for term in terms if term is not None]
+    return math.fsum(known) if known or not terms else math.nan
+
+
 def softmax(scores: Sequence[float]) -> list[float]:
     total = log_sum(scores)
     if total == -math.inf:

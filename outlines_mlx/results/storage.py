@@ -66,6 +66,7 @@ def _pack_completion(completion: Completion) -> dict[str, Any]:
         "quote": completion._is_quote or None,
         "source": completion._source,
         "field_rankings": rankings or None,
+        "discounts": dict(completion._discounts) or None,
         "tool_calls": [_pack_call(call) for call in completion.tool_calls] or None,
         "call_probability": completion.call_probability,
     }
@@ -102,6 +103,7 @@ def _unpack_completion(stored: Mapping[str, Any]) -> Completion:
         stored.get("quote", False),
         stored.get("source"),
         stored.get("origin", {}),
+        stored.get("discounts", {}),
     )
 
 

@@ -111,7 +111,7 @@ def answer(
     yield from pause_before_ranking(language)
     ranking = yield from rank(task, language)
     verdicts = backend.learnt.verdicts(ranking)
-    fields = {"": ranking} if task.options.rank_fields else {}
+    fields = {"": ranking} if task.options.ranks_fields and language.is_json else {}
     picks = (pick(dataclasses.replace(task, sample=it, streams=False), ranking) for it in samples)
     return [
         Answer(opening, dataclasses.replace(it, _field_rankings=fields), ranking, verdicts)

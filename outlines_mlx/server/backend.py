@@ -58,8 +58,9 @@ class Backend:
             raise ApiError(str(error), "tool_choice" if is_choice else "tools") from None
 
     def raw_prompt(self, given: str | list[int], constrained: bool) -> Prompt:
-        if not isinstance(given, str):
-            self.check_fits(len(given))
+        if isinstance(given, str):
+            return self.encoder.encode_document(given, constrained)
+        self.check_fits(len(given))
         return self.encoder.encode(given, Options(chat=False), constrained)
 
     def survey(self, questions: Mapping[str, Question]) -> Survey:

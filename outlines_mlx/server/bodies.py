@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -23,6 +24,8 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Unused = Any
 # More than any body has. Pydantic would take seconds to complain of each of a great many.
 _MOST_FIELDS = 100
+# In a schema's text. A property of such a name is followed by a brace.
+_EXPLAINED = re.compile(r'"(description|examples?)": [^{]')
 
 
 class Body(BaseModel):
@@ -61,9 +64,21 @@ def _decoded(schema: Any) -> Any:
 
 class NamedSchema(Body):
     name: Unused = None
-    description: Unused = None
+    description: str = ""
     strict: Unused = None  # Every schema is enforced.
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+    @property
+    def instruction(self) -> str:
+        """For the model, if the schema has words that its mask cannot convey.
+
+        Otherwise the prompt stays as it is, and the answer is that of every other route.
+        """
+        schema = json.dumps(self.definition, ensure_ascii=False)
+        if not (self.description or _EXPLAINED.search(schema)):
+            return ""
+        lines = [self.description, "Answer in JSON that follows this schema:", schema]
+        return "\n".join(filter(None, lines))
 
 
 class ResponseFormat(Body):
@@ -135,8 +150,6 @@ _ServedOptions: Any = create_model("ServedOptions", __base__=Body, **_SERVED)
 class Generation(_ServedOptions):
     """The fields of every request that generates, where the API has rules of its own for them."""
 
-    # Whether fields are ranked if the request and the server do not say.
-    ranks_fields: ClassVar[bool] = False
     # vLLM's.
     only_defaults: ClassVar[Mapping[str, object]] = {
         "bad_words": [],
@@ -155,7 +168,7 @@ class Generation(_ServedOptions):
 
     model: str | None = None
     n: int = Field(1, ge=1, le=limits.SAMPLES)
-    temperature: float = Field(1.0, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     stop: Annotated[
@@ -211,9 +224,22 @@ class Generation(_ServedOptions):
         given = (name for name in PENALTIES if getattr(self, name) is not None)
         return next((name for name in given if getattr(self, name) != OPTIONS[name].default), None)
 
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self._constraints())
+
+    @property
+    def used_temperature(self) -> float:
+        """Free text is sampled, as at OpenAI. A value is the likeliest, unless asked otherwise."""
+        if self.temperature is not None:
+            return self.temperature
+        narrows_draws = self.top_p < 1 or self.top_k > 0 or self.min_p
+        wants_draws = self.n > 1 or self.seed is not None or narrows_draws
+        return 0.0 if self.is_constrained and not wants_draws else 1.0
+
     def options(self, backend: Backend, prompt: Prompt, limit: int, top: int) -> Options:
         given = {name: getattr(self, name) for name in (*_SERVED, *PENALTIES)} | {
-            "temperature": self.temperature if self.top_p else 0.0,  # top_p 0 keeps one token.
+            "temperature": self.used_temperature if self.top_p else 0.0,  # 0 keeps one token.
             "top_p": self.top_p or None,
             "top_k": max(self.top_k, 0),
             "stop_at": [stop for stop in self.stop if stop],
@@ -228,16 +254,9 @@ class Generation(_ServedOptions):
         except ValueError as error:
             raise ApiError(str(error)) from None
 
-    def checked(
-        self,
-        backend: Backend,
-        options: Options,
-        language: Language | None,
-        ranks_fields: bool = False,
-    ) -> Options:
+    def checked(self, backend: Backend, options: Options, language: Language | None) -> Options:
         """`options` for an answer in `language`. Without JSON, `rank_fields` changes nothing."""
-        by_default = ranks_fields or self.ranks_fields or backend.ranks_fields
-        is_asked = by_default if self.rank_fields is None else self.rank_fields
+        is_asked = backend.ranks_fields if self.rank_fields is None else self.rank_fields
         has_fields = bool(options.tools or (language and language.is_json))
         options = dataclasses.replace(options, rank_fields=is_asked and has_fields)
         try:
@@ -257,6 +276,10 @@ class Generation(_ServedOptions):
         format = self.response_format
         kind = format.json_schema.definition if format.json_schema else dict
         return "response_format", None if format.type == "text" else kind
+
+    def named_schema(self) -> NamedSchema | None:
+        """A schema that was sent in OpenAI's way."""
+        return self.response_format.json_schema
 
     def _constraints(self) -> dict[str, object]:
         """The output types that are asked for, by their fields."""

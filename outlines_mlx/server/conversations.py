@@ -11,6 +11,7 @@ from ..chat.messages import as_messages
 from ..chat.prompts import PromptEncoder
 from ..chat.reasoning import nearest_effort
 from ..chat.template import Variables, check_variables
+from ..chat.tools import with_instruction
 from ..options import DEFAULT_THINKING_BUDGET, Options
 from . import limits
 from .answers import Question
@@ -73,6 +74,10 @@ class Conversation(WireFormat):
     @abc.abstractmethod
     def asked(self) -> Asked: ...
 
+    @property
+    def is_constrained(self) -> bool:
+        return super().is_constrained or bool(self.tools and self.tool_choice != "none")
+
     def questions(self, backend: Backend) -> list[Question]:
         asked, language = self.asked(), self.language(backend)
         tools = backend.tools(self._tool_options(asked.functions))
@@ -87,6 +92,8 @@ class Conversation(WireFormat):
         rendering = dataclasses.replace(tools, chat=True, template_kwargs=variables)
         with blaming(self.messages_param):
             messages = as_messages(self._checked(asked.messages))
+            if language and (schema := self.named_schema()) and schema.instruction:
+                messages = with_instruction(messages, schema.instruction)
             prompt = backend.encoder.encode(
                 messages, dataclasses.replace(rendering, thinking=budget or None)
             )
@@ -104,7 +111,7 @@ class Conversation(WireFormat):
         )
         question = Question(
             prompt,
-            self.checked(backend, options, language, ranks_fields=tools.rank_fields),
+            self.checked(backend, options, language),
             language,
             given=prompt.tokens,
             prompt_top=self.prompt_logprobs,

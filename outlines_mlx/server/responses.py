@@ -104,7 +104,7 @@ def _as_items(given: Any) -> Any:
 
 class ResponsesBody(Conversation):
     messages_param, effort_param = "input", "reasoning.effort"
-    ranks_fields = keeps_format_beside_calls = True
+    keeps_format_beside_calls = True
     only_defaults: ClassVar[Mapping[str, object]] = {
         **Conversation.only_defaults,
         "background": False,
@@ -153,6 +153,9 @@ class ResponsesBody(Conversation):
         kinds = {"text": None, "json_object": dict, "json_schema": format.definition}
         return "text.format", kinds[format.type]
 
+    def named_schema(self) -> NamedSchema | None:
+        return self.text.format if self.text.format.type == "json_schema" else None
+
     def asked(self) -> Asked:
         messages: list[tuple[str, Json]] = []
         if self.instructions:
@@ -180,7 +183,7 @@ class ResponsesBody(Conversation):
             "metadata": self.metadata or {},
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
-            "temperature": self.temperature,
+            "temperature": self.used_temperature,
             "text": {"format": {"type": "text"}} | text,
             "tool_choice": self.tool_choice or "auto",
             "tools": [tool.model_dump(exclude={"output_schema"}) for tool in self.tools],

@@ -32,7 +32,7 @@ class Server(uvicorn.Server):
         port: int = 8080,
         api_key: str | None = None,
         name: str | None = None,
-        rank_fields: bool = False,
+        rank_fields: bool = True,
         decider: Decider | None = None,
         calibration: Calibration | None = None,
         queue_size: int = limits.QUEUED_CHOICES,
@@ -101,13 +101,13 @@ def serve(
     port: int = 8080,
     api_key: str | None = None,
     name: str | None = None,
-    rank_fields: bool = False,
+    rank_fields: bool = True,
     decider: Decider | None = None,
     calibration: Calibration | None = None,
 ) -> None:
     """Serve `model` as `name` until interrupted. Raises `OSError` if the address is not free.
 
-    `rank_fields` turns that option on for every request that does not set it. A `decider` answers
+    `rank_fields` is the default of that option for requests that do not set it. A `decider` answers
     its own questions, and it or a `calibration` says which answers are `accepted`.
     """
     server = Server(

@@ -80,7 +80,8 @@ def test_the_answer_is_the_final_channel():
     rendered = model.mlx_tokenizer.apply_chat_template(
         [{"role": "user", "content": "?"}], tokenize=False, add_generation_prompt=True
     )
-    assert model.render(rendered) == model.render("?") == rendered + "<|channel|>final<|message|>"
+    expected = rendered + "<|channel|>final<|message|>"
+    assert model.render(rendered, chat=False) == model.render("?") == expected
 
 
 @pytest.mark.parametrize("shape", templates.HEADED)

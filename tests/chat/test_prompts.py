@@ -133,7 +133,6 @@ def test_every_form_of_prompt_renders_as_documented(model):
         [user],
         [parts],
         Chat([user]),
-        chat,
         mx.array(tiny.chat_tokens(model, "hi")),
     ):
         assert rendered(model, prompt) == model.render(prompt) == chat
@@ -141,7 +140,9 @@ def test_every_form_of_prompt_renders_as_documented(model):
     begun = [user, {"role": "assistant", "content": "Answer: "}]
     assert model.render(begun) == chat + "Answer: "
     assert rendered(model, begun) == chat + "Answer:"  # The first token spells the space.
-    assert fed(model, lambda: model(chat, max_tokens=1)) == tiny.chat_tokens(model, "hi")
+    assert fed(model, lambda: model(chat, max_tokens=1, chat=False)) == tiny.chat_tokens(
+        model, "hi"
+    )
 
 
 def test_text_that_spells_a_control_token_stays_text(model):

@@ -115,7 +115,8 @@ def test_every_output_type(model, output_type, text, value):
 
 
 def test_lists_and_unions_of_json_types_have_fields(model):
-    assert "/0/kind" in outlines.generate.json(model, list[Pet]).complete("?", **CLOSE).fields
+    eager = tiny.toy({"*": {"[": 0.5}, "[": {"{": 0.9}})
+    assert "/0/kind" in outlines.generate.json(eager, list[Pet]).complete("?", **CLOSE).fields
     assert model.complete("?", Pet | Point, rank_fields=True, **CLOSE).fields[""].value
 
 

@@ -137,9 +137,10 @@ def test_streamed_equals_whole(any_model):
 @pytest.mark.parametrize("seed", range(3))
 def test_fast_forwarded_equals_stepped(any_model, seed):
     options = {"top_logprobs": 3, "temperature": 1.0, "seed": seed}
-    fast = any_model.complete(PROMPTS[1], Order, **options)
-    stepped = any_model.complete(PROMPTS[1], Order, fast_forward=False, **options)
-    assert_same(fast, stepped)
+    for options["rank_fields"] in (True, False):
+        fast = any_model.complete(PROMPTS[1], Order, **options)
+        stepped = any_model.complete(PROMPTS[1], Order, fast_forward=False, **options)
+        assert_same(fast, stepped)
     forced = sum(token.forced for token in fast.tokens)
     assert forced > 8
     assert stepped.usage.forward_passes > len(fast.tokens)

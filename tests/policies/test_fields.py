@@ -55,7 +55,7 @@ def test_a_field_has_the_probability_of_its_tokens_and_of_its_closing_token():
         '"': {"kg": 0.6, "g": 0.2, "x": 0.2},
     }
     schema = object_of(qty={"type": "integer"}, unit={"enum": ["kg", "g"]})
-    result = tiny.toy(table).complete("?", schema)
+    result = tiny.toy(table).complete("?", schema, rank_fields=False)
     assert result.text == '{"qty": 12, "unit": "kg"}'
     qty, unit = result.fields["/qty"], result.fields["/unit"]
     assert (qty.value, result.text[slice(*qty.span)]) == (12, "12")
@@ -84,8 +84,8 @@ def test_rank_fields_decides_by_whole_values():
         {'"': {"car": 0.6, "dog": 0.3}, "car": {"pet": 0.01}, "pet": {'"': 0.9}, "dog": {'"': 0.9}}
     )
     schema = object_of(thing={"enum": ["carpet", "dog"]})
-    assert model.complete("?", schema).value == {"thing": "carpet"}
-    result = model.complete("?", schema, rank_fields=True)
+    assert model.complete("?", schema, rank_fields=False).value == {"thing": "carpet"}
+    result = model.complete("?", schema)
     ranking = result.fields["/thing"].alternatives
     assert result.value == {"thing": "dog"} and [each.value for each in ranking] == [
         "dog",
@@ -106,7 +106,7 @@ def test_rank_fields_equals_scoring_each_value(architecture):
         count={"type": "integer", "minimum": 1, "maximum": 12},
         paid={"type": "boolean"},
     )
-    result = model.complete("Rate it.", schema, rank_fields=True, top_logprobs=2)
+    result = model.complete("Rate it.", schema, top_logprobs=2)
     tokenizer = model.mlx_tokenizer
     for pointer, options in [("/level", 4), ("/count", 12), ("/paid", 2)]:
         field = result.fields[pointer]
@@ -135,7 +135,7 @@ def test_rank_fields_equals_scoring_each_value(architecture):
 def test_null_is_ranked_against_all_other_values_together(null, expected):
     digits = {"1": (0.9 - null) * 0.4, "2": (0.9 - null) * 0.3, "3": (0.9 - null) * 0.3}
     model = tiny.toy({":": {" ": 1.0}, " ": {"null": null, **digits}, "*": {"}": 0.9}})
-    result = model.complete("?", object_of(n={"type": ["integer", "null"]}), rank_fields=True)
+    result = model.complete("?", object_of(n={"type": ["integer", "null"]}))
     assert result.value == {"n": expected}
     shares = {each.text: each.probability for each in result.fields["/n"].alternatives}
     assert shares == approx({"null": null / 0.9, "not null": 1 - null / 0.9}, abs=5e-3)
@@ -149,6 +149,20 @@ def test_items_and_optional_fields_are_ranked_too(sentencepiece_model):
     schema = object_of(tags=tags, note={"type": "string", "maxLength": 3}, ok={"type": "boolean"})
     for whitespace in (None, " ?"):
         constraint = sentencepiece_model.compile(schema, whitespace_pattern=whitespace)
-        fields = sentencepiece_model.complete("?", constraint, rank_fields=True).fields
+        fields = sentencepiece_model.complete("?", constraint).fields
         ranked = [pointer for pointer, field in fields.items() if field.alternatives]
         assert ranked == ["/tags/0", "/tags/1", "/ok"]
+
+
+def test_a_draft_runs_into_ranked_fields_and_changes_nothing():
+    record = '{"a": "quick brown fox", "b": null, "c": "jumps over", "d": "high", "e": "lazy dog"}'
+    other = record.replace("null", '"the end"').replace("high", "highest")
+    model = tiny.actor(tiny.replying("assistant\n", {record: 0.4, other: 0.6}))
+    text, level = {"type": "string"}, {"enum": ["high", "highest"]}
+    schema = object_of(a=text, b={"type": ["string", "null"]}, c=text, d=level, e=text)
+    drafted, plain = (model.complete(record, schema, fast_forward=it) for it in (True, False))
+    assert drafted.text == plain.text == other
+    assert [it.confidence for it in drafted.fields.values()] == approx(
+        [it.confidence for it in plain.fields.values()]
+    )
+    assert drafted.usage.forward_passes < model.complete("?", schema).usage.forward_passes

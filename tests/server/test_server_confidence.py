@@ -29,8 +29,8 @@ def shop():
         }
 
     model = templates.actor(templates.CALLS["json"], replies)
-    with served(model) as plain, served(model, rank_fields=True) as ranking:
-        yield plain, ranking
+    with served(model) as ranking, served(model, rank_fields=False) as plain:
+        yield ranking, plain
 
 
 def functions_in(choice):
@@ -70,8 +70,8 @@ def test_the_choice_of_tools(shop):
     assert names(response_format=schema_format(PET)) == ["buy", "sell"]
 
 
-def test_fields_are_ranked_if_the_request_or_the_server_says_so(shop):
-    plain, ranking = shop
+def test_fields_are_ranked_unless_the_request_or_the_server_says_otherwise(shop):
+    ranking, plain = shop
     body = {"response_format": schema_format(PET)}
     for choice in (plain.choice(**body), ranking.choice(**body, rank_fields=False)):
         field = choice["fields"]["/pet"]

@@ -1,7 +1,9 @@
 """The Python types that are written as JSON, and their schemas."""
 
 import collections.abc
+import enum
 import inspect
+import re
 import sys
 import types
 import typing
@@ -17,6 +19,7 @@ from ...errors import ConstraintError
 
 ANY_OBJECT = {"type": "object"}
 _INTEGER = r"^(0|-?[1-9]\d*)$"
+_ESCAPED = re.compile(r'["\\\x00-\x1f]')
 _DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _LOCAL_DATE_TIME = (
     r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])T([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,6})?$"
@@ -70,7 +73,18 @@ def is_json(kind: object, at_root: bool = True) -> bool:
         members = tuple(each for each in members if each is not type(None))
     if utils.is_typing_list(kind) or utils.is_union(kind):
         return all(is_json(each, at_root=False) for each in members)
-    return json_type(kind) is not None
+    return json_type(kind) is not None or (not at_root and _lists_json_values(kind))
+
+
+def _lists_json_values(kind: Any) -> bool:
+    """A `Literal` or an Enum whose values Outlines writes, inside a list, as JSON does."""
+    if utils.is_literal(kind):
+        values = list(typing.get_args(kind))
+    else:
+        values = [member.value for member in kind] if isinstance(kind, enum.EnumMeta) else []  # type: ignore[var-annotated]
+    return bool(values) and all(
+        type(each) is int or (type(each) is str and not _ESCAPED.search(each)) for each in values
+    )
 
 
 class _Satisfiable(GenerateJsonSchema):
@@ -95,10 +109,6 @@ class _Satisfiable(GenerateJsonSchema):
         # Pydantic reads integers from the text of keys, which its schema does not say.
         if schema.get("keys_schema", {}).get("type") == "int":
             generated["propertyNames"] = {"pattern": _INTEGER}
-        elif "$ref" in (names := generated.get("propertyNames", {})):
-            listed = self.resolve_ref_schema(names).get("enum", ())
-            if {type(each) for each in listed} == {int}:
-                generated["propertyNames"] = {"enum": list(map(str, listed))}
         return generated
 
     def tagged_union_schema(self, schema: Any) -> dict[str, Any]:

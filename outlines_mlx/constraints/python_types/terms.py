@@ -14,10 +14,24 @@ from .json_types import backported
 
 def term_of(output_type: object) -> dsl.Term:
     try:
-        return dsl.python_types_to_terms(backported(output_type))
+        term = dsl.python_types_to_terms(backported(output_type))
     except (TypeError, ValueError, RecursionError) as error:
         reason = str(error).partition(" Please open an issue")[0]
         raise ConstraintError(f"unsupported output type {output_type!r:.80}: {reason}") from None
+    return term if isinstance(output_type, dsl.Term) else _with_empty_lists(term)
+
+
+def _with_empty_lists(term: dsl.Term) -> dsl.Term:
+    """Outlines gives `list[X]` and `tuple[X, ...]` at least one item, which a model must invent."""
+    match term:
+        case dsl.Sequence([dsl.String("[" | "("), item, dsl.KleeneStar() as more, closing]):
+            items = dsl.Sequence([_with_empty_lists(item), _with_empty_lists(more)])
+            return dsl.Sequence([term.terms[0], dsl.Optional(items), closing])
+        case dsl.Sequence(parts) | dsl.Alternatives(parts):
+            return type(term)(list(map(_with_empty_lists, parts)))
+        case dsl.KleeneStar(part) | dsl.Optional(part):
+            return type(term)(_with_empty_lists(part))
+    return term
 
 
 def contains_schema(term: dsl.Term) -> bool:

@@ -16,6 +16,7 @@ from outlines import types
 from outlines.types import utils
 
 from ..constraint import Violation
+from ..distinct_keys import without_repeats
 
 # Reads a value at an index of a text, and returns it with the index after it.
 Reader = Callable[[str, int], tuple[Any, int]]
@@ -37,7 +38,7 @@ class Parser:
     """Called with a text of the type's language, returns its value or raises `Violation`."""
 
     def __init__(self, python_type: object, json_parser: JsonParser) -> None:
-        self.has_dates = False
+        self.has_dates = self.has_dicts = False
         # Not if the type holds a regex or a grammar, whose text has no other value than itself.
         self.is_readable = True
         self._json_parser = json_parser
@@ -72,7 +73,8 @@ class Parser:
             return _items([self._reader(each, nested=True) for each in members], ")", tuple)
         if utils.is_typing_dict(kind):
             key, value = (self._reader(each, nested=True) for each in arguments)
-            return _items([_entry(key, value)], "}", dict)
+            self.has_dicts = True
+            return _items([_entry(key, value)], "}", without_repeats)
         self.is_readable = False
         return _longest([])
 

@@ -26,7 +26,6 @@ from .deadline import Deadline
 from .dialects import Document, Node
 from .drafts import KEYWORDS
 from .grammar import SchemaGrammar
-from .objects import REPEATED_KEYS
 from .rules import Rules
 from .validation import Validator
 
@@ -88,13 +87,14 @@ class CompiledSchema:
         self.checked_afterwards = tuple(sorted(grammar.unmasked))
         self._kind = kind
         self._is_json = not (syntax and syntax.members)
+        self.has_free_keys = self._is_json and grammar.has_free_keys
         self._patterns = list(grammar.patterns)
         self._root = document.root
         while isinstance(self._root, Node) and "$ref" in self._root:
             self._root = document.targets[self._root["$ref"]]
 
     def parse(self, text: str) -> Any:
-        document = self._validator.parse(text, REPEATED_KEYS in self.checked_afterwards)
+        document = self._validator.parse(text)
         try:
             value = self._kind.adapter.validate_json(text) if self._kind.adapter else document
         except pydantic.ValidationError as error:

@@ -129,6 +129,8 @@ class Document:
             return {"prefixItems" if key == "items" else key: list(map(rewrite, value))}
         if key == "additionalItems":
             return {"items": rewrite(value)} if isinstance(schema.get("items"), list) else {}
+        if key == "propertyNames":
+            return {key: rewrite(self._as_keys(value, resolver))}
         if key in _SUBSCHEMAS:
             return {key: rewrite(value)}
         if key == "properties":
@@ -165,6 +167,19 @@ class Document:
             return {key: [value] if isinstance(value, str) else value}
         is_kept = key in _VALUE_TYPES or key == "const" or (key == "uniqueItems" and value)
         return {key: value} if is_kept else {}
+
+    def _as_keys(self, schema: Any, resolver: Any) -> Any:
+        """Pydantic lists an `IntEnum`'s keys as numbers, which no key is. It reads their text."""
+        target = schema
+        if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+            self._reference(schema["$ref"], resolver)
+            target = resolver.lookup(schema["$ref"]).contents
+        match target:
+            case {"enum": [*values]} if all(isinstance(each, int | float) for each in values):
+                return {"enum": list(map(json.dumps, values))} if values else schema
+            case {"const": int() | float() as value}:
+                return {"const": json.dumps(value)}
+        return schema
 
     def _reference(self, reference: str, resolver: Any) -> str:
         try:

@@ -31,6 +31,7 @@ class SchemaGrammar:
         self.rules = rules
         self.unmasked: set[str] = set()
         self.patterns: dict[str, None] = {}
+        self.has_free_keys = False
         self._simplifier = simplifier
         self._extra_keys = extra_keys
         self._names: dict[Schemas | Objects | Arrays, str] = {}
@@ -54,6 +55,7 @@ class SchemaGrammar:
             container = self._pending.pop()
             self.rules.define(self._names[container], container.write(self))
             self.unmasked |= container.unmasked
+            self.has_free_keys |= isinstance(container, Objects) and container.has_free_keys
 
     def _why_not(self, schemas: Schemas) -> str:
         """Follows required keys to the place where no value fits."""

@@ -27,6 +27,7 @@ class Objects:
 
     def __init__(self, case: Case, simplifier: Simplifier, extra_keys: bool) -> None:
         self.unmasked: set[str] = set()
+        self.has_free_keys = False
         self._case = case
         self._deadline = simplifier.deadline
         self._extra_keys = extra_keys
@@ -130,6 +131,7 @@ class Objects:
             for keys, schemas in self._others
             if self._most and has_values(schemas)
         ]
+        self.has_free_keys |= bool(others)
 
         options = [] if required or self._least else [empty]
         if not (unordered or optional or others):

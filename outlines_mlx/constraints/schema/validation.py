@@ -12,6 +12,7 @@ import referencing
 from ...quotes import KEYWORD
 from ...results.json_spans import pointer_to
 from ..constraint import Violation
+from ..distinct_keys import without_repeats
 from . import patterns
 from .dialects import DEPENDENCIES, Document, Schema
 from .formats import FORMATS
@@ -28,11 +29,9 @@ class Validator:
         """Whether `value` passes `schema`, which is a part of the document."""
         return self._validator.evolve(schema=schema).is_valid(value)
 
-    def parse(self, text: str, repeats_keys: bool) -> Any:
-        """The document in `text`. `repeats_keys` says that the mask lets a listed key repeat."""
-        hook = _without_repeats if repeats_keys else None
+    def parse(self, text: str) -> Any:
         try:
-            document = json.loads(text, parse_float=_finite, object_pairs_hook=hook)
+            document = json.loads(text, parse_float=_finite, object_pairs_hook=without_repeats)
         except (ValueError, RecursionError) as unreadable:
             raise Violation(f"the output cannot be read as JSON: {unreadable}") from None
         try:
@@ -53,12 +52,6 @@ def _finite(text: str) -> float:
     if math.isinf(number := float(text)):
         raise ValueError(f"{text:.40} is too large for a float")
     return number
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        raise Violation("an object has the same key twice")
-    return members
 
 
 def _pattern(validator: object, pattern: str, value: object, _: object) -> Iterator[Exception]:

@@ -3,6 +3,7 @@
 import dataclasses
 
 from ...constraints.constraint import Language, Violation, matches
+from ...constraints.distinct_keys import DistinctKeys
 from ...engine.protocol import Policy
 from ...errors import RejectedError
 from ...results import Completion
@@ -10,11 +11,12 @@ from ..healing import start_of
 from ..rank import choose
 from ..task import Task, pause_before_ranking
 from .arguments import ArgumentFinder, ArgumentSpeller
+from .cutoffs import discounts, token_groups
+from .drafters import PromptLookupDrafter
 from .field_options import FieldFinder
 from .free import free_text
 from .rank_fields import FieldWriter
 from .rejections import Rejections
-from .speculation import SpeculativeWriter
 from .writer import Writer
 
 # Other tokens can spell a rejected text again. That is no new attempt, but it has a bound.
@@ -24,9 +26,6 @@ _SPELLINGS_PER_ATTEMPT = 8
 def answer(task: Task, language: Language | None) -> Policy[Completion]:
     if language is None:
         return (yield from free_text(task, task.options.max_tokens))
-    if task.options.rank_fields and not language.is_json:  # It was meant for calls of tools.
-        options = dataclasses.replace(task.options, rank_fields=False)
-        task = dataclasses.replace(task, options=options)
     language = yield from task.held(language)
     if language.choices:
         yield from pause_before_ranking(language)
@@ -47,6 +46,8 @@ def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]
         if language.transcriber:
             writer.speller = ArgumentSpeller(language.transcriber(), writer.speller.skip)
             writer.ends_when_whole = True
+        if language.is_json:
+            writer.groups = token_groups(task.encoder.vocabulary)
         yield from writer.write()
         speller = writer.speller
         stopped = whole = writer.has_ended
@@ -77,6 +78,8 @@ def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]
             _field_rankings=writer.field_rankings,
         )
         if not violation:
+            if completion._is_json and (lowered := discounts(completion, writer.masses)):
+                completion = dataclasses.replace(completion, _discounts=lowered)
             if task.streams and not live:
                 task.progress.stream.extend(completion.tokens)
             return completion, writer
@@ -92,17 +95,19 @@ def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]
 
 def _writer(task: Task, language: Language, rejections: Rejections, attempt: int) -> Writer:
     options, limit = task.options, task.options.max_tokens
-    start = start_of(task, language.source)
-    if options.rank_fields:
-        finder = FieldFinder(language.source)
-        if language.transcriber and (transcriber := language.transcriber()).syntax.members:
-            finder = ArgumentFinder(language.source, transcriber)
-        return FieldWriter(task, start, limit, rejections, attempt, finder)
+    source = DistinctKeys(language.source) if language.has_free_keys else language.source
+    start = start_of(task, source)
     # A draft makes its draws ahead of time. That would call the user's functions for steps that
     # are never taken, and miss the bias that earlier attempts put on each step.
+    drafter = None
     if options.fast_forward and not (options.sampler or options.logits_processors or attempt):
-        return SpeculativeWriter(task, start, limit)
-    return Writer(task, start, limit, rejections, attempt)
+        drafter = PromptLookupDrafter(task.vocabulary, task.prompt.tokens)
+    if not (options.ranks_fields and language.is_json):
+        return Writer(task, start, limit, rejections, attempt, drafter)
+    finder = FieldFinder(language.source)
+    if language.transcriber and (transcriber := language.transcriber()).syntax.members:
+        finder = ArgumentFinder(language.source, transcriber)
+    return FieldWriter(task, start, limit, rejections, attempt, drafter, finder)
 
 
 def _end_of_fault(completion: Completion, violation: Violation) -> int:

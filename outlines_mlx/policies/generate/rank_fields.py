@@ -19,6 +19,7 @@ from ..healing import Start
 from ..path_tree import Path
 from ..task import Task
 from .contest import Contest
+from .drafters import Drafter
 from .field_options import Decision, FieldFinder, Option
 from .rejections import Rejections
 from .writer import Writer
@@ -32,9 +33,10 @@ class FieldWriter(Writer):
         limit: int,
         rejections: Rejections,
         attempt: int,
+        drafter: Drafter | None,
         finder: FieldFinder,
     ) -> None:
-        super().__init__(task, start, limit, rejections, attempt)
+        super().__init__(task, start, limit, rejections, attempt, drafter)
         self._finder = finder
         # What the output must not go on to spell: a null that has lost its ranking.
         self._ruled_out = b""
@@ -45,9 +47,16 @@ class FieldWriter(Writer):
             if not self._has_room(self.output) or not (yield from self._rank_field()):
                 return
 
+    def _is_before_null(self) -> bool:
+        return bool(self._ruled_out) and self._ruled_out.startswith(self._written)
+
+    def _may_draft(self) -> bool:
+        # The bias against null holds for the next token alone.
+        return super()._may_draft() and not self._is_before_null()
+
     def _bias(self) -> dict[Any, float]:
         bias = super()._bias()
-        if self._ruled_out and self._ruled_out.startswith(self._written):
+        if self._is_before_null():
             rest = self._ruled_out[len(self._written) :]
             bias |= dict.fromkeys(self._task.vocabulary.starting_with(rest), -math.inf)
         return bias
@@ -62,6 +71,9 @@ class FieldWriter(Writer):
         contest = _FieldContest(task, decision, self.context, self._state)
         if not contest.fits:
             return False
+        if self._unscored and self._unscored[-1].at in self._ahead:
+            yield from self._score()  # A draft has read them already.
+        self._drop_draft(0)
         move = contest.move
         readings = yield Move(
             move.tokens, self._unscored + move.reads, move.reserve, unchanged=self._sent

@@ -10,12 +10,13 @@ from typing import Any
 from ...constraints import walks
 from ...constraints.closing import shortest_ending
 from ...constraints.constraint import Source, State
-from ...engine.protocol import Draw, Move, Policy, Read, Reading
+from ...engine.protocol import Draft, Draw, Move, Policy, Read, Reading, TokenGroups
 from ...results import Ranking, Token
 from ...tokens.speller import Speller
 from ...tokens.vocabulary import count_tokens
 from ..healing import Start
 from ..task import Task
+from .drafters import Drafter
 from .rejections import Rejections, Step
 
 # Running ahead costs a pass whenever forced tokens follow. After this many draws, that is rare.
@@ -26,6 +27,7 @@ class Writer:
     """Tokens are committed as soon as they are known, and scored in the next pass.
 
     So forced tokens cost no pass of their own, and still get their true log-probabilities.
+    With a `drafter` it writes the same: a draft only fetches readings before they are asked for.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Writer:
         limit: int,
         rejections: Rejections | None = None,
         attempt: int = 0,
+        drafter: Drafter | None = None,
     ) -> None:
         self.output: list[int] = []
         self.speller = Speller(task.options.stop_at, len(task.vocabulary.decode(start.echo)))
@@ -43,6 +46,9 @@ class Writer:
         self.field_rankings: dict[str, Ranking] = {}
         # The text is part of a longer one, so no end token follows it.
         self.ends_when_whole = False
+        # If `groups` is set, `masses` has their probabilities at each token, and at the end.
+        self.groups: TokenGroups | None = None
+        self.masses: list[Sequence[float]] = []
         self._task = task
         self._start = start
         self._state = start.state
@@ -61,6 +67,12 @@ class Writer:
         self._counts: Counter[int] = Counter()
         self._unscored: list[Read] = []
         self._streamed = 0
+        self._drafter = drafter
+        # Readings by position. Those past the output hold as long as it follows `_drafted`.
+        self._ahead: dict[int, Reading] = {}
+        self._drafted: list[int] = []
+        # How many tokens of the last draft were accepted, until the drafter has been told.
+        self._hits: int | None = None
 
     @property
     def length(self) -> int:
@@ -84,6 +96,7 @@ class Writer:
             self._note(reading.drawn, share, reading.legal_count)
             if reading.drawn in self._task.vocabulary.end_tokens:
                 self.end = self._task.describe(reading.drawn, reading)
+                self.masses.append(reading.masses)
                 return
             self._commit(reading.drawn)
             self._spell(reading.drawn, reading, self._at(self.output) - 1)
@@ -140,7 +153,7 @@ class Writer:
         return count_tokens(self._state.mask()) == len(self._task.vocabulary.end_tokens)
 
     def _forced_read(self, output: Sequence[int], token: int) -> Read:
-        return Read(self._at(output), tokens=(token,))
+        return Read(self._at(output), tokens=(token,), groups=self.groups)
 
     def _decision(self, output: list[int], state: State) -> Read:
         task, options = self._task, self._task.options
@@ -150,7 +163,7 @@ class Writer:
         for token in output[len(self.output) :] if options.penalty else ():  # Those of a draft.
             counts[token] = counts.get(token, 0) + 1
         draw = Draw(options, key, self._bias(), history, counts)
-        return Read(self._at(output), mask=state.mask, top=options.top_logprobs, draw=draw)
+        return Read(self._at(output), (), (), state.mask, options.top_logprobs, draw, self.groups)
 
     def _bias(self) -> dict[Any, float]:
         bias = dict(self._task.options.logit_bias)
@@ -161,6 +174,11 @@ class Writer:
     def _commit(self, token: int) -> None:
         if not self._state.advance(token):
             raise AssertionError(f"token {token} was in the mask, but is not legal")
+        if self._drafted[:1] == [token]:
+            del self._drafted[0]
+            self._hits = (self._hits or 0) + 1
+        elif self._drafted:
+            self._drop_draft(self._at(self.output) + 1)
         self.output.append(token)
         self.context.append(token)
         spelling = self._task.vocabulary.spellings[token]
@@ -171,21 +189,28 @@ class Writer:
         self._written += spelling[self._overlap :]
         self._overlap = max(0, self._overlap - len(spelling))
 
+    def _drop_draft(self, first: int) -> None:
+        """Forget what was read ahead for the positions from `first` on."""
+        self._drafted = []
+        self._ahead = {at: reading for at, reading in self._ahead.items() if at < first}
+
     def _spell(self, token: int, reading: Reading, at: int) -> None:
         if at < len(self._start.context) + self._echoed:
             self.speller.skip -= len(self._task.vocabulary.spellings[token])
         else:
             self.speller.add(self._task.describe(token, reading))
+            self.masses.append(reading.masses)
 
     def _note(self, choice: Hashable, share: float, option_count: int) -> None:
         self.steps.append(Step(choice, share, option_count, self.length))
 
     def _commit_given(self, tokens: Sequence[int]) -> None:
         """Tokens chosen otherwise than by a draw. They are scored under the usual masks."""
+        self._drop_draft(self._at(self.output))  # Those readings name other tokens.
         top = self._task.options.top_logprobs
         for token in tokens:
-            mask = self._state.fork().mask
-            self._unscored.append(Read(self._at(self.output), (), (token,), mask, top))
+            at, mask = self._at(self.output), self._state.fork().mask
+            self._unscored.append(Read(at, (), (token,), mask, top, groups=self.groups))
             self._commit(token)
 
     def _score(self, *further: Read) -> Policy[list[Reading]]:
@@ -194,7 +219,41 @@ class Writer:
         return self._record((yield from self._fetch(reads)) if reads else [])
 
     def _fetch(self, reads: list[Read]) -> Policy[list[Reading]]:
-        return (yield self._move(reads))
+        if missing := [read for read in reads if read.at not in self._ahead]:
+            move = self._move(missing)
+            if self._may_draft() and reads[-1].draw and self._has_room(self.output):
+                move.speculate = self._draft
+            self._ahead |= dict(enumerate((yield move), missing[0].at))
+        return [self._ahead.pop(read.at) for read in reads]
+
+    def _may_draft(self) -> bool:
+        return self._drafter is not None
+
+    def _draft(self) -> Draft | None:
+        """A draft, and the reads that `write` would make if it came true."""
+        assert self._drafter is not None
+        if self._hits is not None:
+            self._drafter.learn(self._hits)
+        self._hits = None
+        if not (proposed := self._drafter.propose(self._written, self._state.mask)):
+            return None
+        state, output, reads = self._state.fork(), list(self.output), []
+        for token in proposed:
+            if not self._has_room(output) or not state.advance(token):
+                break
+            output.append(token)
+            copied = len(output)
+            while self._has_room(output) and (forced := state.forced_token()) is not None:
+                reads.append(self._forced_read(output, forced))
+                state.advance(forced)
+                output.append(forced)
+            reads.append(self._decision(output, state.fork()))
+            if len(output) > copied:
+                break
+        if len(output) == len(self.output):
+            return None
+        self._drafted, self._hits = output[len(self.output) :], 0
+        return Draft(list(self._drafted), reads)
 
     def _move(self, reads: list[Read]) -> Move:
         room = max(0, self._limit - len(self.output))

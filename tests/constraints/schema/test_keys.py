@@ -54,7 +54,7 @@ def test_a_key_that_was_passed_over_can_be_written_at_any_depth(model):
     assert not is_masked_in(constraint, b'{"more": [{"b": 1, "b": 2}]}')
 
 
-@pytest.mark.parametrize("options", [{}, {"rank_fields": True}, {"fast_forward": False}])
+@pytest.mark.parametrize("options", [{}, {"rank_fields": False}, {"fast_forward": False}])
 def test_a_model_keeps_a_key_that_it_writes_out_of_order(options):
     model = tiny.toy({"*": {"start": 0.4, "end": 0.1, "true": 0.2, ",": 0.2}})
     schema = {
@@ -64,7 +64,7 @@ def test_a_model_keeps_a_key_that_it_writes_out_of_order(options):
     result = model.complete("?", schema | {"minProperties": 1}, **options)
     assert result.text == '{"start": true, "end": true}'
     assert all(
-        bool(result.fields[key].alternatives) == ("rank_fields" in options)
+        bool(result.fields[key].alternatives) == ("rank_fields" not in options)
         for key in ("/start", "/end")
     )
 
