@@ -19,6 +19,7 @@ from .chat.template import ChatTemplate
 from .checkpoints import files, peft
 from .checkpoints.checks import check_network, ignored_window, is_built_from
 from .checkpoints.config import normalise
+from .checkpoints.rope import short_context, with_makers_ropes
 from .compat import host
 from .engine.engine import Engine
 from .errors import LoadError
@@ -30,6 +31,11 @@ from .tokens.vocabulary import Vocabulary
 mlx_lm = host.import_mlx_lm()
 
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
+_NO_WINDOW = "mlx-lm does not apply this model's sliding window, and gives wrong numbers past it"
+_SHORT_FACTORS = (
+    "this model's short LongRoPE factors end there; a larger context_length (--context-length) "
+    "takes the long ones, for short prompts too"
+)
 
 
 def load(
@@ -209,7 +215,10 @@ def from_mlxlm(
         check_network(network, saved)
         window = ignored_window(network, saved)
     if context_length is None:
-        context_length = _within(window, files.listed_context_length(configs, tokenizer))
+        context_length = files.listed_context_length(configs, tokenizer)
+        context_length = _within(window, context_length, _NO_WINDOW)
+        context_length = _within(short_context(network), context_length, _SHORT_FACTORS)
+    network = with_makers_ropes(network, context_length)
     engine = Engine(network, backend.get_vocab_size(), context_length)
     width = engine.profile.logit_width
 
@@ -229,15 +238,13 @@ def from_mlxlm(
     return Model(engine, encoder, tokenizer)
 
 
-def _within(window: int | None, context_length: int | None) -> int | None:
-    if not window or (context_length and context_length <= window):
+def _within(limit: int | None, context_length: int | None, reason: str) -> int | None:
+    if not limit or (context_length and context_length <= limit):
         return context_length
     logging.getLogger("outlines_mlx").warning(
-        "outlines_mlx: the context ends at %d tokens, as mlx-lm does not apply this model's "
-        "sliding window, and would give wrong numbers past it.",
-        window,
+        "outlines_mlx: the context ends at %d tokens, as %s.", limit, reason
     )
-    return window
+    return limit
 
 
 def _is_pair_of_texts(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Whether the network that mlx-lm built is the one that a config.json describes."""
+"""Whether the network that mlx-lm or mlx-vlm built is the one that a config.json describes."""
 
 import copy
 import dataclasses
@@ -16,7 +16,7 @@ def is_built_from(network: nn.Module, saved: Config) -> bool:
     """Whether mlx-lm built `network` from a config like `saved`, which may be another model's."""
     if not (saved and type(network).__module__.startswith("mlx_lm.")):
         return False
-    built, config = _arguments(network), text_section(saved)
+    built, config = built_with(network), text_section(saved)
     wanted = {"model_type": saved.get("model_type"), "hidden_size": config.get("hidden_size")}
     return all(
         any(getattr(each, name, None) == value for each in built) for name, value in wanted.items()
@@ -26,16 +26,17 @@ def is_built_from(network: nn.Module, saved: Config) -> bool:
 def check_network(network: nn.Module, saved: Config) -> None:
     """Refuse a network that departs from `saved`, the config that it was built from."""
     config = text_section(normalise(saved))
+    library = "mlx-vlm" if type(network).__module__.startswith("mlx_vlm.") else "mlx-lm"
     if missed := _missed_setting(network, text_section(saved), config):
         raise LoadError(
-            f"mlx-lm did not find {missed} in config.json, where it has a newer name, and took "
+            f"{library} did not find {missed} in config.json, where it has a newer name, and took "
             "a default that gives wrong numbers; load the model with outlines_mlx.load"
         )
     for find in (_ignored_scaling, _ignored_share, _ignored_layer_rope, _ignored_layer_types):
         if ignored := find(network, config):
             raise LoadError(
-                f"the checkpoint has {ignored}, which mlx-lm does not apply to the architecture "
-                f"{saved['model_type']}, so its numbers would be wrong"
+                f"the checkpoint has {ignored}, which {library} does not apply to the "
+                f"architecture {saved['model_type']}, so its numbers would be wrong"
             )
 
 
@@ -46,7 +47,7 @@ def ignored_window(network: nn.Module, saved: Config) -> int | None:
     return config.get("sliding_window") if is_used and not any(_windowed(network)) else None
 
 
-def _arguments(network: nn.Module) -> list[Any]:
+def built_with(network: nn.Module) -> list[Any]:
     """The dataclasses from which the network and its parts were built."""
     held = [each for module in network.modules() for each in vars(module).values()]
     return list({id(each): each for each in held if dataclasses.is_dataclass(each)}.values())
@@ -65,7 +66,7 @@ def _with_defaults(config: Config) -> Config:
 
 def _missed_setting(network: nn.Module, saved: Config, config: Config) -> str | None:
     """A setting that the network has at its default, as the config has it under a newer name."""
-    for arguments in _arguments(network):
+    for arguments in built_with(network):
         if has_rope_by_layer(saved) and hasattr(arguments, "rope_parameters"):
             continue  # It reads the new names, and leaves the old ones unused.
         for field in dataclasses.fields(arguments):

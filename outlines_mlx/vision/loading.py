@@ -14,7 +14,7 @@ from mlx_vlm import utils
 from transformers import dynamic_module_utils
 
 from ..checkpoints.checks import check_network
-from ..checkpoints.config import FULL, Config, normalise, rope_parameters, text_section
+from ..checkpoints.config import Config, normalise, text_section
 from ..errors import LoadError
 from .check import find_fault
 from .network import VisionNetwork
@@ -62,8 +62,8 @@ def _for_mlx_vlm(saved: Config) -> dict[str, Any]:
         tower["model_type"] = name
     if name in ("qwen2_vl", "qwen2_5_vl"):
         config = text | config
-    if name == "gemma3" and (rope := rope_parameters(text, FULL)):
-        text["rope_global_base_freq"] = rope["rope_theta"]
+    if name == "gemma3" and "rope_theta" in text:
+        text["rope_global_base_freq"] = text["rope_theta"]
     return config
 
 
