@@ -228,7 +228,12 @@ def _columns(add: Callable[..., Any]) -> None:
 def _model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
-    add("--adapter-path", type=_path, metavar="FOLDER", help="a LoRA adapter trained with mlx-lm")
+    add(
+        "--adapter-path",
+        type=_path,
+        metavar="FOLDER",
+        help="a LoRA adapter trained with mlx-lm or PEFT",
+    )
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="the precision to run in")
     add("--chat-template", type=_filled, metavar="FILE|JINJA", help="replace the model's template")

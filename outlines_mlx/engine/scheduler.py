@@ -160,6 +160,9 @@ class Scheduler:
         limits = dataclasses.replace(limits, reads=max(reads, self.capacity))
         groups = packing.groups(list(ready), limits)
         rows = max(groups, key=lambda group: max(row.waited for row in group) // _PATIENCE)
+        oldest = next((row for row in ready if packing.is_prefill(row, limits)), None)
+        if self.is_batch and oldest:  # Results come in order, so later rows must not starve it.
+            rows = next(group for group in groups if oldest in group)
         previous = self._in_flight[0] if self._in_flight else None
         if previous and not self._may_overtake(previous, rows):
             return None

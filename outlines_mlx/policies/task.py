@@ -15,7 +15,7 @@ from ..constraints.constraint import Language
 from ..engine import device, numerics
 from ..engine.protocol import Policy, Progress, Reading
 from ..engine.worker import PAUSE
-from ..errors import PromptError, warn
+from ..errors import PromptError
 from ..options import Options, PromptLike
 from ..results import Alternative, Completion, Token, Usage
 from ..results.logspace import log_sum
@@ -72,8 +72,8 @@ class Task:
             yield PAUSE
         held = language.held_to(self.source)
         if held is not language and self.options.source is None and self.prompt.source_has_picture:
-            warn(
-                "quotes are held to the prompt's text, and not to what its picture shows; "
+            raise PromptError(
+                "a quote is held to text, and not to what a picture shows; "
                 "use str for what is read off a picture, or pass source"
             )
         if held is not language and not held.choices:

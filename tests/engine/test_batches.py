@@ -204,3 +204,16 @@ def test_progress_is_shown_on_a_terminal_only(model, monkeypatch, is_terminal):
     monkeypatch.setattr(batches, "_SECONDS_BEFORE_BAR", 0)
     model.score_batch(["ab", "cd"])
     assert ("/2" in screen.getvalue()) == is_terminal
+
+
+def test_a_short_row_is_not_kept_waiting_by_longer_ones_behind_it():
+    model = tiny.set_limits(tiny.model(), pass_cost=16)
+    model.max_batch_size, taken = 8, []
+
+    def prompts():
+        for row in range(200):
+            taken.append(row)
+            yield [5 + row] * (60 if row else 3)
+
+    next(model.iter_rank(prompts(), ["yes", "no"]))
+    assert len(taken) <= 2 * model.max_batch_size

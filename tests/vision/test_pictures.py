@@ -132,9 +132,10 @@ def test_the_levels_of_deep_and_damaged_files():
     assert levels(pictures.Picture.from_url(as_url(grey, exif=b"II*\0\x08"))) == [128, 0, 255]
 
 
-def test_quotes_beside_a_picture_are_of_the_text(seeing):
-    with pytest.warns(UserWarning, match="not to what its picture shows"):
-        ranking = seeing.search(["red", picture(0), "fox"], Quote, k=5)
+def test_quotes_beside_a_picture_need_a_source(seeing):
+    with pytest.raises(PromptError, match="not to what a picture shows"):
+        seeing.search(["red", picture(0), "fox"], Quote, k=5)
+    ranking = seeing.search(["red", picture(0), "fox"], Quote, k=5, source="red\nfox")
     assert {each.value for each in ranking} == {"red", "fox", "red\nfox"}
 
 
