@@ -97,6 +97,7 @@ class Language:
     transcriber: Callable[[], Transcriber] | None = None
     # If it has quotes: the language for one source. Until then they are any string.
     for_source: Callable[[str], Language] | None = None
+    has_quotes: bool = False
     # Whether the whole text is one quote, and no JSON.
     is_quote: bool = False
     # For JSON that something else wrote, if `parse` knows only the spellings that the source has.

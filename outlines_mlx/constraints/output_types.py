@@ -113,6 +113,7 @@ def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Lan
         is_json=True,
         transcriber=compiled.transcriber,
         for_source=for_source,
+        has_quotes=compiled.has_quotes,
         has_free_keys=compiled.has_free_keys,
     )
 
@@ -171,6 +172,7 @@ def _term_language(
         tuple(sorted(afterwards)),
         is_json(output_type),
         for_source=held,
+        has_quotes=any(each.has_quotes for each in members),
         parse_foreign=_foreign_parser(output_type, source, parse),
         has_free_keys=parser.has_dicts or any(each.has_free_keys for each in members),
     )

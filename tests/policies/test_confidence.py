@@ -116,3 +116,14 @@ def test_a_real_model_is_as_sure_of_a_record_as_of_its_fields(smollm):
     assert whole.value == Ticket(name="Dana Reyes", team="hardware", order=48213)
     assert whole.fields[""].confidence == approx(math.prod(leaves)) and min(leaves) > 0.7
     assert cut.value.order == 48213 and cut.fields["/order"].confidence < 0.01
+
+
+def test_a_ranked_quote_is_doubtful_if_the_model_meant_words_that_the_source_lacks():
+    def field(meant):
+        odds = {f'{{"a": "{meant}"}}': 1.0, '{"a": "red fox"}': 1e-4}
+        model = tiny.actor(tiny.replying("?", odds), tiny.word_tokenizer([]))
+        schema = object_of(a={"type": "string", "x-quote": True})
+        return model.complete("?", schema, source="a red fox").fields["/a"]
+
+    assert field("red fox").confidence > 0.99
+    assert field("wolf").value == "red fox" and field("wolf").confidence < 0.01

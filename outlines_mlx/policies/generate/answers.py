@@ -78,7 +78,8 @@ def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]
             _field_rankings=writer.field_rankings,
         )
         if not violation:
-            if completion._is_json and (lowered := discounts(completion, writer.masses)):
+            if completion._is_json:
+                lowered = discounts(completion, writer.masses, language.has_quotes)
                 completion = dataclasses.replace(completion, _discounts=lowered)
             if task.streams and not live:
                 task.progress.stream.extend(completion.tokens)

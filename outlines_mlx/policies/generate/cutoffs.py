@@ -42,7 +42,9 @@ def token_groups(vocabulary: Vocabulary) -> TokenGroups:
     return TokenGroups(np.array(ids, np.uint32), np.array(members, np.float32))
 
 
-def discounts(completion: Completion, masses: Sequence[Sequence[float]]) -> dict[str, float]:
+def discounts(
+    completion: Completion, masses: Sequence[Sequence[float]], has_quotes: bool
+) -> dict[str, float]:
     """By JSON Pointer, the factor by which a value's confidence is lowered.
 
     `masses` has those of the groups for each token, and then for the end token. A step counts if
@@ -56,7 +58,8 @@ def discounts(completion: Completion, masses: Sequence[Sequence[float]]) -> dict
         if end is None:
             continue
         if text[start] == '"':
-            refused[pointer] += steps.of_string(start, end, _is_ranked(completion, pointer))
+            is_label = _is_label(completion, pointer, has_quotes)
+            refused[pointer] += steps.of_string(start, end, is_label)
         elif is_number(text[start]):
             refused[pointer] += steps.of_number(start, end)
         if pointer and containers[parent_of(pointer)] == "[":
@@ -68,10 +71,12 @@ def discounts(completion: Completion, masses: Sequence[Sequence[float]]) -> dict
     return {pointer: factor for pointer, factor in odds.items() if factor < 1}
 
 
-def _is_ranked(completion: Completion, pointer: str) -> bool:
-    """Whether the string was one of several that were weighed whole, and not only against null."""
+def _is_label(completion: Completion, pointer: str, has_quotes: bool) -> bool:
+    """Whether the string was ranked among several, and these are not just the source's spans."""
     ranking = completion._field_rankings.get(pointer, ())
-    return any(each.text.startswith('"') for each in ranking)
+    options = [each.value for each in ranking if each.text.startswith('"')]
+    source = completion._source if has_quotes else None
+    return any(not source or each not in source for each in options)
 
 
 class _Steps:
@@ -81,14 +86,14 @@ class _Steps:
         self._text, self._tokens, self._masses = completion.text, completion._steps, masses
         self._ends = [token.offset + max(len(token.text), 1) for token in self._tokens]
 
-    def of_string(self, start: int, end: int, is_ranked: bool) -> Iterator[float]:
+    def of_string(self, start: int, end: int, is_label: bool) -> Iterator[float]:
         opening, closing = self._at(start), self._at(end - 1)
         inside = range(opening, self._at(end - 2) + 1)
         free = next((step for step in inside if not self._tokens[step].forced), None)
         if free is None:  # A constant.
             return
         yield from (self._refused(step, "null") for step in self._entry(start))
-        if not is_ranked:  # A label is picked among the labels, whatever the model had in mind.
+        if not is_label:  # A label is picked among the labels, whatever the model had in mind.
             yield from map(self._illegal, range(max(free, opening + 1), closing))
         if self._tokens[closing].rank != 1:
             yield self._refused(closing, "quote", is_rival=False)
