@@ -121,8 +121,8 @@ def test_two_ranks_retry_the_rows_that_failed(cli, job):
 
 
 def test_ranks_with_different_inputs_do_no_work(cli, job, monkeypatch):
-    def gather(_group, settings):
-        return [settings, settings | {"input": "another digest"}]
+    def gather(_group, value):
+        return [value, value and value | {"input": "another digest"}]
 
     monkeypatch.setattr("outlines_mlx.cli.jobs.processes.ProcessGroup.gather", gather)
     assert cli(*job).refused("rank 1 has another --input than rank 0")
