@@ -61,7 +61,7 @@ def type_of(result: object) -> str:
         return "record"
     if isinstance(result, Exception):
         raise ValueError(f"it failed ({result}); leave out the rows that failed")
-    hint = "; reload it with outlines_mlx.from_dict" * isinstance(result, Mapping)
+    hint = "; reload it with outlines_mlx.from_dict" if isinstance(result, Mapping) else ""
     raise TypeError(
         f"a result is a Ranking, an Answer, a Decision or a JSON Completion, "
         f"not {type(result).__name__}{hint}"

@@ -13,7 +13,6 @@ from ..questions import input_text
 from ..results import html
 from ..results.decision import plain
 from ..results.ranking import not_among
-from . import report_html, report_text
 from .extra import library
 from .items import Calibrated, Result, key_of
 from .truths import Labelled, is_missing, is_same, label, paired
@@ -147,14 +146,14 @@ class Report:
         """The share of answers whose `plausible` values hold the truth."""
         return self._share_of(lambda each: each.covered)
 
-    @property
+    @functools.cached_property
     def confusion(self) -> Counter[tuple[Any, Any]]:
         """Counts by truth and answer, where an answer is one of some options."""
         self._check_one_question()
         own = (each for each in self._verdicts if each.kind not in ("tags", "field"))
         return Counter((each.truth, each.value) for each in own)
 
-    @property
+    @functools.cached_property
     def mistakes(self) -> list[Verdict]:
         """The most confident first. Each has `row`, `name`, `value`, `truth` and `confidence`."""
         wrong = (each for each in self._verdicts if not each.is_right)
@@ -179,10 +178,14 @@ class Report:
         return html.page(self._repr_html_())
 
     def _repr_html_(self) -> str:
-        return report_html.view(self)
+        from .report_html import view
+
+        return view(self)
 
     def __str__(self) -> str:
-        return report_text.view(self)
+        from .report_text import view
+
+        return view(self)
 
     def __repr__(self) -> str:
         if not self.count:
@@ -236,6 +239,7 @@ class Report:
         }
         return {name: figure for name, figure in figures.items() if figure is not None}
 
+    @functools.cached_property
     def _bins(self) -> list[Bin]:
         places = _bin_of(self._confidences)
         return [
@@ -243,6 +247,12 @@ class Report:
             for own in (places == place for place in np.unique(places))
         ]
 
+    @property
+    def _confused(self) -> list[tuple[Any, Any, int]]:
+        """Each truth with an answer that it was taken for, and how often; the commonest first."""
+        return [(*pair, n) for pair, n in self.confusion.most_common() if pair[0] != pair[1]]
+
+    @functools.cached_property
     def _curve(self) -> tuple[np.ndarray, np.ndarray]:
         return _curve(self._confidences, self._right)
 

@@ -1,14 +1,9 @@
 """A report for a terminal. Users' text only enters through `_shown`, which escapes it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from .items import key_of
-
-if TYPE_CHECKING:
-    from .report import Estimate, Report
+from .report import Estimate, Report
 
 _BAR_WIDTH = 20
 _MOST_IN_MATRIX = 12
@@ -29,7 +24,7 @@ def _sections(name: str, report: Report) -> Iterator[str]:
         ["confidence", "answers", "right", ""],
         [
             [f"{it.confidence:.0%}", f"{it.size:,}", f"{it.accuracy:.0%}", _bar(it.accuracy)]
-            for it in report._bins()
+            for it in report._bins
         ],
     )
     yield _table(
@@ -38,19 +33,17 @@ def _sections(name: str, report: Report) -> Iterator[str]:
     )
     if report.f1:
         yield _labels(report)
-    if len(report.f1) > _MOST_IN_MATRIX:
-        pairs = [(pair, n) for pair, n in report.confusion.most_common() if pair[0] != pair[1]]
-        rows = [[f"{n:,}", *map(_shown, pair)] for pair, n in pairs[:_MOST_LISTED]]
-        yield from [_table(["confused", "truth", "answer"], rows, texts=2)] * bool(rows)
+    if len(report.f1) > _MOST_IN_MATRIX and (confused := report._confused[:_MOST_LISTED]):
+        rows = [[f"{n:,}", _shown(truth), _shown(answer)] for truth, answer, n in confused]
+        yield _table(["confused", "truth", "answer"], rows, texts=2)
     if mistakes := report.mistakes[:_MOST_LISTED]:
-        texts = report._texts
         rows = [
-            [f"row {it.row}", f"{it.confidence:.1%}", _shown(it.value), _shown(it.truth)]
-            + ([_shown(texts.get(it.row, ""), 50)] if texts else [])
+            [f"row {it.row}", f"{it.confidence:.1%}", _shown(it.value), _shown(it.truth), text]
             for it in mistakes
+            for text in [_shown(report._texts.get(it.row, ""), 50)]
         ]
-        header = ["mistakes", "confidence", "answer", "truth"] + ["text"] * bool(texts)
-        yield _table(header, rows, texts=len(header) - 2)
+        header = ["mistakes", "confidence", "answer", "truth", "text" if report._texts else ""]
+        yield _table(header, rows, texts=3)
 
 
 def _labels(report: Report) -> str:
@@ -59,11 +52,11 @@ def _labels(report: Report) -> str:
     answers = labels if confusion and len(labels) <= _MOST_IN_MATRIX else []
     places = range(1, len(answers) + 1)
     rows = [
-        [f"{place:2} " * bool(answers) + _shown(truth), *_figure(report.f1[truth])]
+        [f"{place:2} {_shown(truth)}" if answers else _shown(truth), *_figure(report.f1[truth])]
         + [f"{confusion[truth, answer] or '.'}" for answer in answers]
         for place, truth in enumerate(labels, 1)
     ]
-    columns = [f"{'taken for ' * (place == 1)}{place}" for place in places]
+    columns = ["taken for 1" if place == 1 else str(place) for place in places]
     return _table(["label", "F1", "95% interval", *columns], rows)
 
 

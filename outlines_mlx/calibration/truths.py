@@ -155,9 +155,10 @@ def warn_of_rare_classes(part: str, rows: Sequence[Labelled]) -> None:
     truths = (each.truth if answer.kind == "tags" else [each.truth] for each in rows)
     counts = Counter(key_of(value) for values in truths for value in values)
     if rare := [key for key in rows[0].item.options if counts[key] < 2]:
+        more = f" or {len(rare) - 5} more" if len(rare) > 5 else ""
         warn(
             f"{part + ': ' if part else ''}one row or none has the label "
-            f"{', '.join(map(repr, rare[:5]))}{f' or {len(rare) - 5} more' * (len(rare) > 5)}, "
+            f"{', '.join(map(repr, rare[:5]))}{more}, "
             "so little is learnt about it; label more such rows, or drop the option"
         )
 

@@ -103,7 +103,7 @@ class Decider:
     def __repr__(self) -> str:
         depth, shown = self._predictor.reader.engine.network.depth, []
         for name, part in self._calibration._parts.items():
-            sources = ["label scores"] * ("scores" in part.scaling.weights)
+            sources = ["label scores"] if "scores" in part.scaling.weights else []
             if head := self._predictor.heads.get(name):
                 sources.insert(
                     0, f"a head on {max(it.layer for it in head.taps)} of {depth} layers"

@@ -37,7 +37,7 @@ class Head(NamedTuple):
         return (self.weights @ features + self.biases).astype(float)
 
     def ending_in(self, ending: tuple[int, ...]) -> Self:
-        taps = (tap._replace(ending=ending * (tap.pooling == "last")) for tap in self.taps)
+        taps = (tap._replace(ending=ending if tap.pooling == "last" else ()) for tap in self.taps)
         return self._replace(taps=tuple(taps))
 
     def to_dict(self) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def fit(
 ) -> Decider:
     library("sklearn.linear_model")  # Before any row is read.
     fitting, held_out = split(reader, rows, to_certify, promise.shared_by(len(reader.questions)))
-    check_enough(len(fitting) + len(held_out) * (to_certify is None))
+    check_enough(len(fitting) + len(held_out) if to_certify is None else len(fitting))
     for name in reader.questions:
         warn_of_rare_classes(name, [_unread(reader, name, each) for each in fitting])
 

@@ -74,7 +74,8 @@ class Answer:
             remarks.insert(0, "accepted" if self.accepted else "not accepted")
         if hidden := len(self.probabilities) - len(self._bars()):
             remarks.append(f"{hidden:,} less likely options")
-        return [*remarks, f"{'low ' * (self.coverage < LOW_COVERAGE)}coverage {self.coverage:.2g}"]
+        low = "low " if self.coverage < LOW_COVERAGE else ""
+        return [*remarks, f"{low}coverage {self.coverage:.2g}"]
 
     def _bars(self) -> list[tuple[str, float, bool]]:
         """What the views show: each option's text, its probability, and whether it is chosen.
