@@ -36,7 +36,16 @@ from .results import (
 if TYPE_CHECKING:
     from . import generate, questions, samplers
     from .batches import TokenStream
-    from .calibration import Calibration, Estimate, Report, calibrate, evaluate, load_calibration
+    from .calibration import (
+        CalibratedRecord,
+        Calibration,
+        Drift,
+        Estimate,
+        Report,
+        calibrate,
+        evaluate,
+        load_calibration,
+    )
     from .constraints.constraint import Constraint
     from .fitting import Decider
     from .loading import from_mlxlm, load
@@ -47,6 +56,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Alternative",
     "Answer",
+    "CalibratedRecord",
     "Calibration",
     "Candidate",
     "Completion",
@@ -55,6 +65,7 @@ __all__ = [
     "ContextLengthError",
     "Decider",
     "Decision",
+    "Drift",
     "Estimate",
     "Field",
     "LoadError",
@@ -89,7 +100,8 @@ __all__ = [
 
 # MLX, transformers and Outlines take seconds to import. `--help` and stored results need none.
 _LAZY_NAMES = {
-    **dict.fromkeys(["Calibration", "Estimate", "Report"], ".calibration"),
+    **dict.fromkeys(["CalibratedRecord", "Calibration", "Drift"], ".calibration"),
+    **dict.fromkeys(["Estimate", "Report"], ".calibration"),
     **dict.fromkeys(["calibrate", "evaluate", "load_calibration"], ".calibration"),
     "Constraint": ".constraints.constraint",
     "Decider": ".fitting",

@@ -21,6 +21,7 @@ from outlines.types import Regex
 from . import batches, fitting
 from .batches import TokenStream, collect, lazily, only, rows_of, stream_text, text_of
 from .calibration.guarantees import Promise
+from .calibration.recall import MinRecall
 from .calibration.stored import PathLike
 from .calibration.truths import paired
 from .chat.prompts import Prompt, PromptEncoder
@@ -403,6 +404,7 @@ class Model(MLXLM):
         *,
         max_error: float = 0.05,
         confidence: float = 0.95,
+        min_recall: MinRecall | None = None,
         certify: tuple[Iterable[Input], Iterable[object]] | None = None,
         wording: Wording | None = None,
         **options: Unpack[PromptOptions],
@@ -417,7 +419,8 @@ class Model(MLXLM):
         if certify is not None and not (isinstance(certify, tuple | list) and len(certify) == 2):
             raise TypeError(f"certify must be a pair (texts, truths), not {certify!r:.60}")
         to_certify = certify and paired(*certify, "texts to certify")
-        return fitting.fit(reader, paired(texts, truths, "texts"), to_certify, promise)
+        rows = paired(texts, truths, "texts")
+        return fitting.fit(reader, rows, to_certify, promise, min_recall=min_recall)
 
     def load_decider(
         self, path: PathLike, questions: Mapping[str, Question] | None = None

@@ -4,7 +4,20 @@
 finds what may be promised of them. SciPy is needed to fit and to evaluate, never to apply.
 """
 
-from .calibration import Calibration, calibrate, load_calibration
-from .report import Estimate, Report, evaluate
+from .calibrating import calibrate
+from .calibration import Calibration, load_calibration
+from .drift import Drift
+from .intervals import Estimate
+from .items import CalibratedRecord
+from .report import Report, evaluate
 
-__all__ = ["Calibration", "Estimate", "Report", "calibrate", "evaluate", "load_calibration"]
+__all__ = [
+    "CalibratedRecord",
+    "Calibration",
+    "Drift",
+    "Estimate",
+    "Report",
+    "calibrate",
+    "evaluate",
+    "load_calibration",
+]

@@ -1,9 +1,9 @@
 """The calibration of one part: a question, or a field of a record."""
 
 import dataclasses
+import enum
 import math
 import reprlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -11,11 +11,10 @@ import numpy as np
 
 from ..results import Answer
 from ..results.decision import Kind
-from . import guarantees, scaling
-from .guarantees import Promise
-from .items import Item, ordered, stacked
+from . import reasons, scaling
+from .items import Item, is_same, key_of, keys_given, ordered, stacked
 from .scaling import Scaling
-from .truths import Labelled, is_complete, is_same, targets
+from .truths import Labelled, is_complete, targets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,38 +23,40 @@ class Calibrator:
 
     kind: Kind
     options: tuple[str, ...]
-    scaling: Scaling
+    # Without one, the probabilities stay the model's own.
+    scaling: Scaling | None = None
     # The least confidence that is accepted, and the least probability that is plausible.
     threshold: float | None = None
     cutoff: float = 0.0
-    # Why there is no threshold.
-    note: str = ""
+    # Lower cutoffs, for labels that would else seldom be plausible.
+    cutoffs: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # By label, the probability from which an answer without that label is held back.
+    guards: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # How many items of a list can be accepted.
+    longest: int = 1
+    # The confidence that a row is right to lack this part.
+    if_absent: float = 0.0
+    # If the options are an Enum's members, the key of each by its name.
+    members: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    notes: Sequence[str] = ()
 
     @classmethod
-    def fitted(cls, rows: Sequence[Labelled], options: tuple[str, ...]) -> Self:
-        items = [each.item for each in rows]
-        kind, signals, right = items[0].answer.kind, stacked(items), targets(rows)
-        if kind == "field":
-            return cls(kind, options, scaling.fit_field(signals, right))
-        if not options:
-            return cls(kind, options, scaling.fit_temperature(signals, right))
-        return cls(kind, options, scaling.fit_options(signals, right)[0])
+    def raw(cls, item: Item, options: tuple[str, ...]) -> Self:
+        return cls(item.answer.kind, options, members=_members(item.answer) if options else {})
 
-    def certified(
-        self, fitting: Sequence[Labelled], rows: Sequence[Labelled], promise: Promise
-    ) -> Self:
-        """With the threshold and the cutoff that `rows` support. None of them may have fitted."""
-        before = np.array([self.apply(each.item).confidence for each in fitting])
-        drawn = [(self.apply(each.item), each.truth) for each in _one_a_row(rows, fitting)]
-        confidences = np.array([answer.confidence for answer, _ in drawn])
-        wrong = np.array([not is_same(answer.value, truth) for answer, truth in drawn], bool)
-        threshold = guarantees.threshold(before, confidences, wrong, promise)
-        of_truths = np.array([_probability_of(truth, answer) for answer, truth in drawn])
-        cutoff = guarantees.cutoff(of_truths, promise.max_error)
-        note = "" if threshold is not None else guarantees.why_none(confidences, wrong, promise)
-        if note and len(drawn) < len(rows):
-            note += f" (of {len(rows):,} list items, a sample with at most one a row counts)"
-        return dataclasses.replace(self, threshold=threshold, cutoff=cutoff, note=note)
+    def fitted(self, rows: Sequence[Labelled]) -> Self:
+        signals, right = stacked([each.item for each in rows]), targets(rows)
+        if self.kind == "field":
+            found = scaling.fit_field(signals, right)
+        elif self.options:
+            found, _ = scaling.fit_options(signals, right)
+        else:
+            found = scaling.fit_temperature(signals, right)
+        return dataclasses.replace(self, scaling=found)
+
+    @property
+    def signals(self) -> set[str]:
+        return set(self.scaling.weights) if self.scaling else set()
 
     def check(self, item: Item) -> None:
         """Refuse the answer to another question."""
@@ -66,37 +67,100 @@ class Calibrator:
         if self.options and item.options != self.options:
             odd = sorted({*item.options} ^ {*self.options})
             raise ValueError(f"it was made for other options: they differ in {reprlib.repr(odd)}")
-        if missing := self.scaling.weights.keys() - item.signals.keys():
+        for name, key in _members(item.answer).items():
+            if (then := self.members.get(name, key)) != key:
+                raise ValueError(f"it was made when the Enum's {name} was {then}, and not {key}")
+        if missing := self.signals - item.signals.keys():
             raise ValueError(f"it was made with a signal that this result lacks: {min(missing)}")
 
     def apply(self, item: Item) -> Answer:
+        return self.judged(self.scaled(item))
+
+    def scaled(self, item: Item) -> Item:
+        """With the fitted probabilities."""
+        if not self.scaling:
+            return item
         shares = _shares(item.answer, np.exp(self.scaling.logprobs(item.signals)))
-        answer = dataclasses.replace(item.answer, probabilities=shares)
-        chosen = answer.value if self.kind == "tags" else [answer.value]
+        return item._replace(answer=dataclasses.replace(item.answer, probabilities=shares))
+
+    def judged(self, scaled: Item) -> Answer:
+        answer, reason = scaled.answer, self.reason(scaled)
+        given = keys_given(answer)
         plausible: tuple[Any, ...] | None = tuple(
             value
-            for value, share in shares.items()
-            if share >= self.cutoff or any(is_same(value, each) for each in chosen)
+            for value, share in answer.probabilities.items()
+            if share >= min(self.cutoff, self.cutoffs.get(key := key_of(value), 1)) or key in given
         )
         if self.kind == "field" and _unlisted(answer) >= self.cutoff:
             plausible = None
-        accepted = self.threshold is not None and answer.confidence >= self.threshold
-        return dataclasses.replace(answer, accepted=accepted, plausible=plausible)
+        return dataclasses.replace(answer, accepted=not reason, plausible=plausible, reason=reason)
+
+    def reason(self, scaled: Item) -> str | None:
+        if held := self.held(scaled):
+            return held
+        if self.threshold is None:
+            return reasons.UNCERTIFIED
+        return reasons.UNSURE if scaled.answer.confidence < self.threshold else None
+
+    def held(self, scaled: Item) -> str | None:
+        """Why the answer is not accepted at any threshold."""
+        if scaled.answer.reason:
+            return scaled.answer.reason
+        if scaled.place >= self.longest:
+            return reasons.TOO_LONG
+        for label, least in self.guards.items():
+            if least <= suspicion(scaled.answer, label) < math.inf:
+                return reasons.MAY_MISS
+        return None
 
     def to_dict(self) -> dict[str, Any]:
-        weights, biases = self.scaling
-        stored = {**vars(self), "weights": weights, "biases": biases.tolist()}
-        return {name: value for name, value in stored.items() if name != "scaling"}
+        fitted = self.scaling and {
+            "weights": self.scaling.weights,
+            "biases": self.scaling.biases.tolist(),
+        }
+        return vars(self) | {"scaling": fitted}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        weights = {name: float(weight) for name, weight in stored["weights"].items()}
-        threshold = None if stored["threshold"] is None else float(stored["threshold"])
-        fitted = Scaling(weights, np.array(stored["biases"], float))
-        options = tuple(stored["options"])
+        fitted, threshold = stored["scaling"], stored["threshold"]
         return cls(
-            stored["kind"], options, fitted, threshold, float(stored["cutoff"]), stored["note"]
+            stored["kind"],
+            tuple(stored["options"]),
+            fitted and Scaling(_floats(fitted["weights"]), np.array(fitted["biases"], float)),
+            None if threshold is None else float(threshold),
+            float(stored["cutoff"]),
+            _floats(stored["cutoffs"]),
+            _floats(stored["guards"]),
+            int(stored["longest"]),
+            float(stored["if_absent"]),
+            dict(stored["members"]),
+            tuple(stored["notes"]),
         )
+
+
+def suspicion(answer: Answer, label: str) -> float:
+    """The probability of a label; infinity if the answer gives it, or is held back anyway."""
+    if answer.reason or label in keys_given(answer):
+        return math.inf
+    listed = (share for value, share in answer.probabilities.items() if key_of(value) == label)
+    return next(listed, 1 - answer.confidence)
+
+
+def probability_of(truth: Any, answer: Answer) -> float:
+    """The highest cutoff at which `plausible` would hold the truth; for tags, all of it."""
+    shares = answer.probabilities
+    if answer.kind == "tags":
+        return min((shares[tag] for tag in truth), default=1.0)
+    listed = (share for value, share in shares.items() if is_same(value, truth))
+    return next(listed, max(_unlisted(answer), 0.0))
+
+
+def _members(answer: Answer) -> dict[str, str]:
+    return {it.name: key_of(it) for it in answer.probabilities if isinstance(it, enum.Enum)}
+
+
+def _floats(stored: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(number) for name, number in stored.items()}
 
 
 def _shares(raw: Answer, probabilities: np.ndarray) -> dict[Any, float]:
@@ -117,26 +181,3 @@ def _unlisted(answer: Answer) -> float:
     rest = 1 - math.fsum(answer.probabilities.values())
     is_closed = len(answer.probabilities) > 1 and rest <= 1e-3 * (1 - answer.confidence)
     return -1.0 if is_closed else max(rest, 0.0)
-
-
-def _probability_of(truth: Any, answer: Answer) -> float:
-    """The highest cutoff at which `plausible` would hold the truth; for tags, all of it."""
-    shares = answer.probabilities
-    if answer.kind == "tags":
-        return min((shares[tag] for tag in truth), default=1.0)
-    listed = (share for value, share in shares.items() if is_same(value, truth))
-    return next(listed, max(_unlisted(answer), 0.0))
-
-
-def _one_a_row(rows: Sequence[Labelled], others: Sequence[Labelled]) -> list[Labelled]:
-    """The tests need independent answers, and the items of one list are not.
-
-    Each row draws one of as many places as the longest list has, and gives its item there if it
-    has one. So every item is as likely to be drawn, however long its list is.
-    """
-    longest = max(n for part in (rows, others) for n in Counter(it.row for it in part).values())
-    items: dict[int, list[Labelled]] = {}
-    for each in rows:
-        items.setdefault(each.row, []).append(each)
-    places = np.random.default_rng(0).integers(longest, size=len(items))
-    return [own[at] for own, at in zip(items.values(), places, strict=True) if at < len(own)]

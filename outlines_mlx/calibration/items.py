@@ -1,7 +1,9 @@
 """Every kind of result as a list of items: one answer each, with what hints at its being right."""
 
+import dataclasses
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +12,16 @@ import numpy as np
 from ..results import Answer, Completion, Decision, Field, Ranking
 from ..results.decision import plain
 from ..results.ranking import NOT_NULL
+from . import reasons
+
+
+class CalibratedRecord(dict[str, Answer]):
+    """The answers by JSON Pointer. If it is `accepted`, none is taken to be wrong or missing."""
+
+    def __init__(self, answers: Mapping[str, Answer], reason: str | None) -> None:
+        super().__init__(answers)
+        self.accepted, self.reason = reason is None, reason
+
 
 # What `calibrate` takes, and what `Calibration.apply` gives.
 Result = Ranking | Answer | Decision | Completion
@@ -30,6 +42,8 @@ class Item(NamedTuple):
     part: str
     answer: Answer
     signals: Signals
+    # How many items of its part come before it in the row.
+    place: int = 0
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -41,6 +55,27 @@ def key_of(value: object) -> str:
     """What a value is known by, alike before and after it has been stored as JSON."""
     value = plain(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def is_same(value: object, truth: object) -> bool:
+    """As in JSON: 1 is 1.0, but not `true`."""
+    return isinstance(value, bool) == isinstance(truth, bool) and plain(value) == plain(truth)
+
+
+def is_missing(truth: object) -> bool:
+    if isinstance(truth, str):
+        return not truth.strip()
+    return truth is None or str(truth) in ("nan", "<NA>", "NaT")  # pandas' empty cells.
+
+
+def keys_given(answer: Answer) -> set[str]:
+    """Of the answer's value, or of its tags."""
+    return set(map(key_of, answer.value if answer.kind == "tags" else [answer.value]))
+
+
+def is_cut_short(result: object) -> bool:
+    """Also if its brackets were closed for it at the limit."""
+    return isinstance(result, Completion) and (result.truncated or result.finish_reason == "length")
 
 
 def ordered(answer: Answer) -> list[Any]:
@@ -71,7 +106,10 @@ def type_of(result: object) -> str:
 def items_of(result: Result | Calibrated) -> list[Item]:
     if isinstance(result, Completion):
         fields = result.fields
-        return [_field_item(pointer, part, fields[pointer]) for pointer, part in _leaves(fields)]
+        items = [_field_item(pointer, part, fields[pointer]) for pointer, part in _leaves(fields)]
+        if is_cut_short(result):
+            items = [held_back(item, reasons.CUT_SHORT) for item in items]
+        return list(_placed(items))
     if isinstance(result, Ranking):
         if result.best.probability is None:
             raise ValueError("the ranking has no probabilities; rank all the choices, without k")
@@ -82,6 +120,18 @@ def items_of(result: Result | Calibrated) -> list[Item]:
     if isinstance(result, Decision):
         return [item_of(name, answer) for name, answer in result.items()]
     return [Item(name, answer._part or name, answer, {}) for name, answer in result.items()]
+
+
+def held_back(item: Item, reason: str) -> Item:
+    """No calibration accepts it."""
+    return item._replace(answer=dataclasses.replace(item.answer, reason=reason))
+
+
+def _placed(items: Sequence[Item]) -> Iterator[Item]:
+    counts = Counter[str]()
+    for item in items:
+        yield item._replace(place=counts[item.part])
+        counts[item.part] += 1
 
 
 def item_of(name: str, answer: Answer) -> Item:

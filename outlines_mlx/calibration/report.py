@@ -2,42 +2,24 @@
 
 import dataclasses
 import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..pictures import without_marks
-from ..questions import input_text
 from ..results import html
 from ..results.decision import plain
 from ..results.ranking import not_among
+from . import intervals, reasons
 from .extra import library
-from .items import Calibrated, Result, key_of
-from .truths import Labelled, is_missing, is_same, label, paired
+from .intervals import Estimate, wilson
+from .items import Calibrated, Result, is_same, key_of
+from .truths import Labelled, Numbered, Row, in_step, label, texts_by_row
 
 ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.2)
-_BINS = 10
-_RESAMPLES = 500
-
-
-class Estimate(float):
-    """A figure, with the `low` and `high` ends of its 95% interval."""
-
-    low: float
-    high: float
-
-    def __new__(cls, value: float, low: float, high: float) -> Self:
-        estimate = super().__new__(cls, value)
-        estimate.low, estimate.high = float(low), float(high)
-        return estimate
-
-    def __getnewargs__(self) -> tuple[float, float, float]:  # type: ignore[override]
-        return float(self), self.low, self.high
-
-    def __repr__(self) -> str:
-        return f"{self:.3f} ({self.low:.3f} to {self.high:.3f})"
 
 
 class Verdict(NamedTuple):
@@ -49,12 +31,17 @@ class Verdict(NamedTuple):
     value: Any
     truth: Any
     confidence: float
-    accepted: bool | None
-    covered: bool | None
+    accepted: bool | None = None
+    covered: bool | None = None
+    reason: str | None = None
 
     @property
     def is_right(self) -> bool:
         return is_same(self.value, self.truth)
+
+    @property
+    def is_omitted(self) -> bool:
+        return self.reason == reasons.LEFT_OUT
 
 
 class Bin(NamedTuple):
@@ -69,43 +56,66 @@ class Bin(NamedTuple):
 class Report:
     """How right some answers are. `report[name]` is that of one question or field.
 
-    Print it, show it in a notebook, or write `to_html()` to a file.
+    Print it, show it in a notebook, or write `to_html()` to a file. Each figure is computed once.
     """
 
     _verdicts: tuple[Verdict, ...] = ()
     # The inputs by row, to show beside the mistakes.
     _texts: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    # A verdict on each whole row, if rows are more than one answer.
+    _wholes: tuple[Verdict, ...] = ()
+    # How many rows or answers are in no figure, by what they are.
+    left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # If these answers chose the threshold: the error that they certified.
+    _certified_error: float | None = None
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(each.name for each in self._verdicts))
+        return list(self._parts)
 
     def __getitem__(self, name: str) -> "Report":
-        if not (own := tuple(each for each in self._verdicts if each.name == name)):
+        if name not in self._parts:
             raise not_among(name, self.names)
-        return Report(own, self._texts)
+        return self._parts[name]
+
+    @functools.cached_property
+    def rows(self) -> "Report":
+        """The report of whole rows. One is right if no answer in it is wrong or missing."""
+        return self._about(self._wholes) if self._wholes else self
 
     @property
     def count(self) -> int:
-        """How many answers were judged."""
+        """How many answers were judged, with those that a record should have had."""
         return len(self._verdicts)
 
     @functools.cached_property
     def accuracy(self) -> Estimate:
-        return _share_by_row(self._right, self._rows)
+        return wilson(self._right.mean(), self.count / self._effect)
+
+    @functools.cached_property
+    def precision(self) -> dict[Any, Estimate]:
+        """By label or tag: the share of the answers that give it which are right to."""
+        return self._by_label(lambda each, is_said, is_true: is_true if is_said else None)
+
+    @functools.cached_property
+    def recall(self) -> dict[Any, Estimate]:
+        """By label or tag: the share of the rows that truly have it which get it."""
+        return self._by_label(lambda each, is_said, is_true: is_said if is_true else None)
+
+    @functools.cached_property
+    def caught(self) -> dict[Any, Estimate]:
+        """If calibrated, `recall` with the rows that are held back: what `min_recall` is about."""
+        if self.accepted is None:
+            return {}
+        return self._by_label(
+            lambda each, is_said, is_true: (is_said or not each.accepted) if is_true else None
+        )
 
     @functools.cached_property
     def f1(self) -> dict[Any, Estimate]:
         """By label, or by tag. Empty for the fields of records."""
-        self._check_one_question()
-        hits: dict[Any, list[bool]] = {}
-        for each in self._verdicts:
-            if each.kind != "field":
-                said, right = (it if each.kind == "tags" else [it] for it in each[3:5])
-                for value in dict.fromkeys([*right, *said]):
-                    hits.setdefault(value, []).append(value in said and value in right)
         # F1 is 2J / (1 + J), where J is the share of hits among hits, misses and false alarms.
-        shares = {value: _share(hits[value]) for value in sorted(hits, key=key_of)}
+        shares = self._by_label(lambda each, is_said, is_true: is_said and is_true)
         return {
             value: Estimate(*(2 * j / (1 + j) for j in (share, share.low, share.high)))
             for value, share in shares.items()
@@ -114,22 +124,20 @@ class Report:
     @functools.cached_property
     def calibration_error(self) -> Estimate:
         """The mean gap between confidence and accuracy, over ten bins of equal width (ECE)."""
-        return self._bootstrapped(_calibration_error)
+        return intervals.calibration_error(*self._given, self._effect)
 
     @functools.cached_property
     def answerable(self) -> dict[float, Estimate]:
         """By error rate: the largest share that a threshold leaves here. It is no promise."""
-        return {
-            rate: self._bootstrapped(functools.partial(_answerable, rate=rate))
-            for rate in ERROR_RATES
-        }
+        return intervals.answerable(*self._curve, self.count / self._effect, ERROR_RATES)
 
-    @property
+    @functools.cached_property
     def auroc(self) -> float | None:
         """How often a right answer has more confidence than a wrong one, if there are both."""
-        if len(set(self._right)) < 2:
+        confidences, right = self._given
+        if len(set(right)) < 2:
             return None
-        return float(library("sklearn.metrics").roc_auc_score(self._right, self._confidences))
+        return float(library("sklearn.metrics").roc_auc_score(right, confidences))
 
     @functools.cached_property
     def accepted(self) -> Estimate | None:
@@ -138,13 +146,28 @@ class Report:
 
     @functools.cached_property
     def accepted_error(self) -> Estimate | None:
-        """The share of the accepted answers that are wrong."""
-        return self._share_of(lambda each: not each.is_right if each.accepted else None)
+        """The share of the accepted answers that are wrong.
+
+        Rows that chose a threshold were lucky, and their share is too low. For them this is
+        Laplace's estimate, which choosing does not bias, and the upper end is the promise.
+        """
+        share = self._share_of(lambda each: not each.is_right if each.accepted else None)
+        if share is None or self._certified_error is None:
+            return share
+        accepted = [each for each in self._verdicts if each.accepted]
+        parts = len({each.name for each in accepted})
+        value = (share * len(accepted) + parts) / (len(accepted) + 2 * parts)
+        return Estimate(value, share.low, max(self._certified_error, value))
 
     @functools.cached_property
     def covered(self) -> Estimate | None:
         """The share of answers whose `plausible` values hold the truth."""
         return self._share_of(lambda each: each.covered)
+
+    @functools.cached_property
+    def reasons(self) -> Counter[str]:
+        """How many answers were held back, or left out by the model, for each reason."""
+        return Counter(each.reason for each in self._verdicts if each.reason)
 
     @functools.cached_property
     def confusion(self) -> Counter[tuple[Any, Any]]:
@@ -160,18 +183,10 @@ class Report:
         return sorted(wrong, key=lambda each: -each.confidence)
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures as JSON data, and with several questions or fields also their `parts`."""
+        """All that the page shows as JSON data; with several questions or fields, in `parts`."""
+        from .report_json import view
 
-        def data(figure: Any) -> Any:
-            if isinstance(figure, dict):
-                return {key_of(key): data(each) for key, each in figure.items()}
-            is_estimate = isinstance(figure, Estimate)
-            return {"value": float(figure), **vars(figure)} if is_estimate else figure
-
-        names = [name for name in _FIGURES if name != "f1" or len(self._questions) < 2]
-        figures = {name: data(getattr(self, name)) for name in names if self.count}
-        parts = {name: self[name].to_dict() for name in self.names if len(self.names) > 1}
-        return {"count": self.count, **figures, **({"parts": parts} if parts else {})}
+        return view(self)
 
     def to_html(self) -> str:
         """A stand-alone page of the figures and their charts."""
@@ -199,6 +214,16 @@ class Report:
 
     # For the views
 
+    def _about(self, verdicts: Iterable[Verdict]) -> "Report":
+        return Report(tuple(verdicts), self._texts, _certified_error=self._certified_error)
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, "Report"]:
+        parts: dict[str, list[Verdict]] = {}
+        for each in self._verdicts:
+            parts.setdefault(each.name, []).append(each)
+        return {name: self._about(own) for name, own in parts.items()}
+
     @functools.cached_property
     def _right(self) -> np.ndarray:
         if not self._verdicts:
@@ -210,10 +235,18 @@ class Report:
         return np.array([each.confidence for each in self._verdicts])
 
     @functools.cached_property
-    def _rows(self) -> np.ndarray:
-        return np.array([each.row for each in self._verdicts])
+    def _given(self) -> tuple[np.ndarray, np.ndarray]:
+        """Confidence and rightness without what was left out, which would pass for well judged."""
+        kept = np.array([not each.is_omitted for each in self._verdicts], bool)
+        if not kept.any():
+            return self._confidences, self._right
+        return self._confidences[kept], self._right[kept]
 
-    @property
+    @functools.cached_property
+    def _effect(self) -> float:
+        return intervals.design_effect(self._right, np.array([it.row for it in self._verdicts]))
+
+    @functools.cached_property
     def _questions(self) -> list[str]:
         return list(dict.fromkeys(each.name for each in self._verdicts if each.kind != "field"))
 
@@ -223,143 +256,145 @@ class Report:
 
     def _share_of(self, flag_of: Callable[[Verdict], bool | None]) -> Estimate | None:
         """Among the answers that have a flag."""
-        flags = list(map(flag_of, self._verdicts))
-        known = [place for place, flag in enumerate(flags) if flag is not None]
+        known = [(flag, it.row) for it in self._verdicts if (flag := flag_of(it)) is not None]
         if not known:
             return None
-        return _share_by_row(np.array([flags[place] for place in known]), self._rows[known])
+        flags, rows = np.array(known).T
+        return wilson(flags.mean(), len(flags) / intervals.design_effect(flags, rows))
+
+    def _by_label(
+        self, flag_of: Callable[[Verdict, bool, bool], bool | None]
+    ) -> dict[Any, Estimate]:
+        """`flag_of` is told whether an answer gives the label, and whether its truth has it."""
+        self._check_one_question()
+        flags: dict[Any, list[bool]] = {}
+        for each in self._verdicts:
+            if each.kind == "field":
+                continue
+            said, true = (it if each.kind == "tags" else [it] for it in (each.value, each.truth))
+            for value in dict.fromkeys([*true, *said]):
+                if (flag := flag_of(each, value in said, value in true)) is not None:
+                    flags.setdefault(value, []).append(flag)
+        return {it: _share(flags[it]) for it in sorted(flags, key=key_of)}
 
     def _headlines(self) -> dict[str, Estimate]:
+        wrong = "wrong" if self._certified_error is None else "expected wrong"
         figures = {
             "accuracy": self.accuracy,
             "calibration error": self.calibration_error,
             "accepted": self.accepted,
-            "wrong among accepted": self.accepted_error,
+            f"{wrong} among accepted": self.accepted_error,
             "truth among plausible": self.covered,
         }
         return {name: figure for name, figure in figures.items() if figure is not None}
 
+    def _label_figures(self) -> dict[str, dict[Any, Estimate]]:
+        figures = {"precision": self.precision, "recall": self.recall, "caught": self.caught}
+        return {name: figure for name, figure in figures.items() if figure} | {"F1": self.f1}
+
     @functools.cached_property
     def _bins(self) -> list[Bin]:
-        places = _bin_of(self._confidences)
+        confidences, right = self._given
+        places = intervals.bin_of(confidences)
         return [
-            Bin(int(own.sum()), float(self._confidences[own].mean()), _share(self._right[own]))
+            Bin(int(own.sum()), float(confidences[own].mean()), _share(right[own], self._effect))
             for own in (places == place for place in np.unique(places))
         ]
 
-    @property
+    @functools.cached_property
     def _confused(self) -> list[tuple[Any, Any, int]]:
         """Each truth with an answer that it was taken for, and how often; the commonest first."""
         return [(*pair, n) for pair, n in self.confusion.most_common() if pair[0] != pair[1]]
 
     @functools.cached_property
     def _curve(self) -> tuple[np.ndarray, np.ndarray]:
-        return _curve(self._confidences, self._right)
-
-    def _bootstrapped(self, figure: Callable[[np.ndarray, np.ndarray], float]) -> Estimate:
-        return _bootstrapped(lambda at: figure(self._confidences[at], self._right[at]), self._rows)
+        """For each threshold, from the strictest: the share answered, and the error among it."""
+        order = np.argsort(-self._confidences)
+        # No threshold parts answers of the same confidence.
+        counts = np.flatnonzero(np.diff(self._confidences[order], append=-1)) + 1
+        return counts / self.count, 1 - np.cumsum(self._right[order])[counts - 1] / counts
 
     # Making and storing
 
     @classmethod
-    def _of(cls, rows: Iterable[Labelled], texts: Mapping[int, str]) -> Self:
-        return cls(tuple(map(_verdict, rows)), texts)
+    def _of(cls, rows: Iterable[Row]) -> Self:
+        verdicts, wholes, left_out = list[Verdict](), [], Counter[str]()
+        for row in rows:
+            verdicts += map(_verdict, row.written)
+            accepted = None if row.accepted is None else False
+            verdicts += (_verdict(each)._replace(accepted=accepted) for each in row.omitted)
+            confidence = math.prod(each.item.answer.confidence for each in row.written)
+            whole = Verdict(row.number, "", "field", True, row.is_right, confidence, row.accepted)
+            wholes.append(whole._replace(reason=row.reason))
+            left_out.update(f"answers to {part!r}, which has no labels" for part in row.unlabelled)
+        are_single = [each.row for each in verdicts] == [each.row for each in wholes]
+        return cls(tuple(verdicts), {}, () if are_single else tuple(wholes), dict(left_out))
 
-    def _to_rows(self) -> list[list[Any]]:
-        """What fields hold comes from users' texts, so only whether it was right is kept."""
-        return [
-            plain(each._replace(value=True, truth=each.is_right) if each.kind == "field" else each)
-            for each in self._verdicts
-        ]
+    def _to_stored(self, options: Mapping[str, Collection[str]]) -> dict[str, Any]:
+        """Only options that all rows share are kept. Other values and keys are users' text."""
+
+        def without_text(each: Verdict) -> Verdict:
+            if options.get(each.name):
+                return each
+            name = each.name if each.name in options else "other fields"
+            return each._replace(name=name, kind="field", value=True, truth=each.is_right)
+
+        return {"answers": plain([*map(without_text, self._verdicts)]), "rows": plain(self._wholes)}
 
     @classmethod
-    def _from_rows(cls, rows: Iterable[Sequence[Any]]) -> Self:
-        return cls(tuple(Verdict(*row) for row in rows))
-
-
-_FIGURES = (
-    *("accuracy", "f1", "calibration_error", "auroc", "answerable"),
-    *("accepted", "accepted_error", "covered"),
-)
+    def _from_stored(cls, stored: Mapping[str, Any], certified_error: float) -> Self:
+        verdicts, wholes = (tuple(Verdict(*it) for it in stored[k]) for k in ("answers", "rows"))
+        return cls(verdicts, {}, wholes, {}, certified_error)
 
 
 def evaluate(
-    results: Iterable[Result | Calibrated],
+    results: Iterable[Result | Calibrated | Exception | None],
     truths: Iterable[object],
     *,
     texts: Iterable[object] | None = None,
 ) -> Report:
-    """Compare results, calibrated or not, with their truths. `texts` are shown beside mistakes."""
+    """Compare results, calibrated or not, with their truths. `texts` are shown beside mistakes.
+
+    A row whose result is an exception or `None` is counted in `left_out`.
+    """
+    return evaluate_rows(in_step(results, truths, "results"), texts)
+
+
+def evaluate_rows(
+    pairs: Numbered, texts: Iterable[object] | None = None, left_out: Mapping[str, int] = {}
+) -> Report:
+    """`evaluate` for rows that have numbers of their own, of which some were `left_out` before."""
     library("scipy.stats")  # Now, and not when the report is first looked at.
-    pairs = paired(results, truths, "results")
-    inputs = {} if texts is None else paired(texts, list(pairs), "texts")
+    numbers, skipped = [], Counter(left_out)
+
+    def with_results() -> Numbered:
+        for number, (result, truth) in pairs:
+            numbers.append(number)
+            if result is None or isinstance(result, Exception):
+                skipped["rows without a result" if result is None else "rows that failed"] += 1
+            else:
+                yield number, (result, truth)
+
+    report = Report._of(label(with_results()))
+    if not report.count:
+        raise ValueError("there are no rows with a result and a label")
     shown = {
-        row: without_marks(input_text(given), "[picture]")
-        for row, (given, _) in inputs.items()
-        if not is_missing(given)
+        row: without_marks(it, "[picture]") for row, it in texts_by_row(texts, numbers).items()
     }
-    return Report._of(label(pairs)[1], shown)
+    return dataclasses.replace(report, _texts=shown, left_out={**skipped, **report.left_out})
 
 
 def _verdict(labelled: Labelled) -> Verdict:
-    row, (_, part, answer, _), truth = labelled
-    covered = None
-    if answer.accepted is not None:
+    row, item, truth = labelled
+    answer, covered = item.answer, None
+    if answer.plausible is not None:
         right = truth if answer.kind == "tags" else [truth]
-        kept = answer.plausible  # None rules out nothing.
-        covered = kept is None or all(any(is_same(it, each) for it in kept) for each in right)
-    figures = answer.confidence, answer.accepted, covered
-    return Verdict(row, part, answer.kind, answer.value, truth, *figures)
+        covered = all(any(is_same(it, each) for it in answer.plausible) for each in right)
+    elif answer.kind == "field" and answer.accepted is not None:
+        covered = True  # Nothing is ruled out.
+    figures = answer.confidence, answer.accepted, covered, answer.reason
+    return Verdict(row, item.part, answer.kind, answer.value, truth, *figures)
 
 
-def _share(flags: Sequence[bool] | np.ndarray) -> Estimate:
-    test = library("scipy.stats").binomtest(int(np.sum(flags)), len(flags))
-    return Estimate(test.statistic, *test.proportion_ci(method="wilson"))
-
-
-def _share_by_row(flags: np.ndarray, rows: np.ndarray) -> Estimate:
-    """Wilson's interval is too narrow where the answers of a row go wrong together."""
-    share = _share(flags)
-    if len(np.unique(rows)) == len(rows):
-        return share
-    by_row = _bootstrapped(lambda at: flags[at].mean(), rows)
-    return Estimate(share, min(share.low, by_row.low), max(share.high, by_row.high))
-
-
-def _bootstrapped(figure: Callable[[np.ndarray], float], rows: np.ndarray) -> Estimate:
-    """`figure` takes the places of some answers. Rows are drawn, each with all its answers."""
-    places, (distinct, owners) = np.arange(len(rows)), np.unique(rows, return_inverse=True)
-    value = figure(places)
-    if len(distinct) < 2:
-        return Estimate(value, 0, 1)
-
-    def of_rows(drawn: np.ndarray) -> float:
-        times = np.bincount(drawn.astype(int), minlength=len(distinct))
-        return figure(np.repeat(places, times[owners]))
-
-    bootstrap, sample = library("scipy.stats").bootstrap, (np.arange(len(distinct)),)
-    found = bootstrap(sample, of_rows, n_resamples=_RESAMPLES, batch=10, method="percentile", rng=0)
-    low, high = found.confidence_interval
-    return Estimate(value, min(low, value), max(high, value))
-
-
-def _bin_of(confidences: np.ndarray) -> np.ndarray:
-    return np.minimum((confidences * _BINS).astype(int), _BINS - 1)
-
-
-def _calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:
-    gaps = np.bincount(_bin_of(confidences), weights=confidences - right)
-    return float(np.abs(gaps).sum() / len(right))
-
-
-def _curve(confidences: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each threshold, from the strictest: the share answered, and the error among it."""
-    order = np.argsort(-confidences)
-    # No threshold parts answers of the same confidence.
-    counts = np.flatnonzero(np.diff(confidences[order], append=-1)) + 1
-    return counts / len(right), 1 - np.cumsum(right[order])[counts - 1] / counts
-
-
-def _answerable(confidences: np.ndarray, right: np.ndarray, rate: float) -> float:
-    shares, errors = _curve(confidences, right)
-    return float(shares[errors <= rate + 1e-12].max(initial=0))
+def _share(flags: Sequence[bool] | np.ndarray, effect: float = 1.0) -> Estimate:
+    return wilson(float(np.mean(flags)), len(flags) / effect)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from .intervals import Estimate
 from .items import key_of
-from .report import Estimate, Report
+from .report import Report
 
 _BAR_WIDTH = 20
 _MOST_IN_MATRIX = 12
@@ -11,15 +12,21 @@ _MOST_LISTED = 8
 
 
 def view(report: Report) -> str:
-    sections = (section for name in report.names for section in _sections(name, report[name]))
+    sections = [section for name in report.names for section in _sections(name, report[name])]
+    if report.rows is not report:
+        sections.append(_headlines(f"{report.rows.count:,} whole rows", report.rows))
+    sections += [f"left out: {n:,} {_shown(what, 100)}" for what, n in report.left_out.items()]
     return "\n\n".join(sections) or repr(report)
 
 
+def _headlines(title: str, report: Report) -> str:
+    rows = [[name, *_figure(each)] for name, each in report._headlines().items()]
+    rows += [[f"reason: {it}", f"{n / report.count:.1%}", ""] for it, n in report.reasons.items()]
+    return _table([title, "", "95% interval"], rows)
+
+
 def _sections(name: str, report: Report) -> Iterator[str]:
-    yield _table(
-        [f"{_shown(name) + ': ' if name else ''}{report.count:,} answers", "", "95% interval"],
-        [[title, *_figure(each)] for title, each in report._headlines().items()],
-    )
+    yield _headlines(f"{_shown(name) + ': ' if name else ''}{report.count:,} answers", report)
     yield _table(
         ["confidence", "answers", "right", ""],
         [
@@ -33,7 +40,9 @@ def _sections(name: str, report: Report) -> Iterator[str]:
     )
     if report.f1:
         yield _labels(report)
-    if len(report.f1) > _MOST_IN_MATRIX and (confused := report._confused[:_MOST_LISTED]):
+    if report.confusion and len(report.f1) <= _MOST_IN_MATRIX:
+        yield _matrix(report)
+    elif confused := report._confused[:_MOST_LISTED]:
         rows = [[f"{n:,}", _shown(truth), _shown(answer)] for truth, answer, n in confused]
         yield _table(["confused", "truth", "answer"], rows, texts=2)
     if mistakes := report.mistakes[:_MOST_LISTED]:
@@ -47,17 +56,28 @@ def _sections(name: str, report: Report) -> Iterator[str]:
 
 
 def _labels(report: Report) -> str:
-    """Each label's F1 and, if they are few, what its rows were taken for."""
-    confusion, labels = report.confusion, list(report.f1)
-    answers = labels if confusion and len(labels) <= _MOST_IN_MATRIX else []
-    places = range(1, len(answers) + 1)
+    figures = report._label_figures()
     rows = [
-        [f"{place:2} {_shown(truth)}" if answers else _shown(truth), *_figure(report.f1[truth])]
-        + [f"{confusion[truth, answer] or '.'}" for answer in answers]
+        [
+            _shown(label),
+            *(_brief(each[label]) if label in each else "" for each in figures.values()),
+        ]
+        for label in report.f1
+    ]
+    return _table(["label", *figures], rows)
+
+
+def _matrix(report: Report) -> str:
+    labels = list(report.f1)
+    rows = [
+        [f"{place:2} {_shown(truth)}", *(f"{report.confusion[truth, it] or '.'}" for it in labels)]
         for place, truth in enumerate(labels, 1)
     ]
-    columns = ["taken for 1" if place == 1 else str(place) for place in places]
-    return _table(["label", "F1", "95% interval", *columns], rows)
+    return _table(["truth, taken for", *map(str, range(1, len(labels) + 1))], rows)
+
+
+def _brief(estimate: Estimate) -> str:
+    return f"{estimate:.1%} ({estimate.low * 100:.0f}-{estimate.high * 100:.0f})"
 
 
 def _figure(estimate: Estimate) -> list[str]:

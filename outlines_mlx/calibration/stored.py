@@ -1,5 +1,6 @@
 """Calibrations and deciders as versioned JSON files, and what each of them was made with."""
 
+import base64
 import contextlib
 import json
 import os
@@ -7,9 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import write_text
+import numpy as np
 
-VERSION = 1
+from ..files import write_text
+from .migration import from_version_1
+
+VERSION = 2
 PathLike = str | os.PathLike[str]
 
 
@@ -29,12 +33,21 @@ def opened(path: PathLike, kind: str) -> Iterator[dict[str, Any]]:
     if found != kind:
         what = f"a {found}, not a {kind}" if isinstance(found, str) else f"no saved {kind}"
         raise ValueError(f"{path} is {what}")
-    if (version := stored.get("version")) != VERSION:
-        raise ValueError(f"{path} has version {version!r}; this release reads version {VERSION}")
+    if (version := stored.get("version")) not in (1, VERSION):
+        raise ValueError(f"{path} has version {version!r}; this release reads up to {VERSION}")
     try:
-        yield stored
+        yield from_version_1(stored) if version == 1 else stored
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"the {kind} in {path} is damaged: {error!r}") from error
+
+
+def pack_array(array: np.ndarray) -> dict[str, Any]:
+    data = base64.b64encode(array.astype("<f4").tobytes()).decode()
+    return {"shape": array.shape, "float32": data}
+
+
+def unpack_array(packed: Mapping[str, Any]) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(packed["float32"]), "<f4").reshape(packed["shape"])
 
 
 def difference(made_with: Mapping[str, object], now: Mapping[str, object]) -> str | None:

@@ -2,31 +2,30 @@
 
 import contextlib
 import difflib
-import itertools
-import json
 import math
 import re
 import reprlib
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import warn
+from ..questions import input_text
 from ..results import Answer
 from ..results.decision import Kind, plain
-from .items import Item, items_of, key_of, ordered, type_of
+from . import reasons, records
+from .items import Item, is_cut_short, is_missing, is_same, items_of, key_of, ordered, type_of
 
 # Results or inputs, each with its truth, by the number of its row.
 Pairs = Mapping[int, tuple[Any, Any]]
+Numbered = Iterable[tuple[int, tuple[Any, Any]]]
 
 _WORDS = {"yes": "true", "y": "true", "1": "true", "no": "false", "n": "false", "0": "false"}
 # pandas writes whole numbers so if their column has an empty cell.
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0+$")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 class Labelled(NamedTuple):
@@ -41,6 +40,11 @@ class Labelled(NamedTuple):
         return is_same(self.item.answer.value, self.truth)
 
     @property
+    def labels(self) -> set[str]:
+        """The keys of the right option, or of the right tags."""
+        return set(map(key_of, self.truth if self.item.answer.kind == "tags" else [self.truth]))
+
+    @property
     def target(self) -> list[int]:
         """The right class in each group of the item's signals."""
         answer = self.item.answer
@@ -51,9 +55,20 @@ class Labelled(NamedTuple):
         return [ordered(answer).index(self.truth)]
 
 
-def is_same(value: object, truth: object) -> bool:
-    """As in JSON: 1 is 1.0, but not `true`."""
-    return isinstance(value, bool) == isinstance(truth, bool) and plain(value) == plain(truth)
+class Row(NamedTuple):
+    """`omitted` is what a record should have had. The verdict on the whole row is the result's."""
+
+    number: int
+    written: Sequence[Labelled]
+    omitted: Sequence[Labelled] = ()
+    accepted: bool | None = None
+    reason: str | None = None
+    # The parts of a record that have no label.
+    unlabelled: Sequence[str] = ()
+
+    @property
+    def is_right(self) -> bool:
+        return not self.omitted and all(each.is_right for each in self.written)
 
 
 def is_complete(answer: Answer) -> bool:
@@ -62,15 +77,36 @@ def is_complete(answer: Answer) -> bool:
 
 
 def paired(rows: Iterable[Any], truths: Iterable[Any], what: str) -> Pairs:
+    return dict(in_step(rows, truths, what))
+
+
+def in_step(rows: Iterable[Any], truths: Iterable[Any], what: str) -> Numbered:
+    """Lazily, since a result can be thousands of times the size of its probabilities."""
     if hasattr(truths, "columns"):  # A data frame would give the names of its columns.
         truths = truths.to_dict("records")  # type: ignore[attr-defined]
     for given, name in (rows, what), (truths, "truths"):
         if isinstance(given, str | Mapping) or hasattr(given, "columns"):
             raise TypeError(f"{name} must be a list, one for each row, not {type(given).__name__}")
-    rows, truths = list(rows), list(truths)
-    if len(rows) != len(truths):
-        raise ValueError(f"{what} and truths differ in number: {len(rows)} and {len(truths)}")
-    return dict(enumerate(zip(rows, truths, strict=True)))
+    truths, count = list(truths), 0
+    for count, row in enumerate(rows, 1):
+        if count <= len(truths):
+            yield count - 1, (row, truths[count - 1])
+    if count != len(truths):
+        raise ValueError(f"{what} and truths differ in number: {count} and {len(truths)}")
+
+
+def texts_by_row(texts: Iterable[object] | None, numbers: Sequence[int]) -> dict[int, str]:
+    """Without the rows whose text is missing."""
+    pairs = () if texts is None else in_step(texts, numbers, "texts")
+    return {number: input_text(given) for _, (given, number) in pairs if not is_missing(given)}
+
+
+def first_of_each(numbers: Iterable[int], texts: Mapping[int, str]) -> set[int]:
+    """The rows that repeat no earlier row's text, letter case and spacing aside."""
+    first: dict[object, int] = {}
+    for number in numbers:
+        first.setdefault(folded(texts[number]) if number in texts else number, number)
+    return set(first.values())
 
 
 @contextlib.contextmanager
@@ -82,29 +118,32 @@ def naming_row(number: int, which: str = "") -> Iterator[None]:
         raise
 
 
-def label(pairs: Pairs) -> tuple[str, list[Labelled]]:
-    """The type of the results, and all their items."""
-    if not pairs:
-        raise ValueError("there are no rows")
-    labelled, first, known_keys = [], "", set[str]()
-    for row, (result, truth) in pairs.items():
-        with naming_row(row):
+def label(pairs: Numbered) -> Iterator[Row]:
+    """Each result's items with their truths."""
+    first, written, labelled = "", dict[str, None](), dict[str, None]()
+    for number, (result, truth) in pairs:
+        with naming_row(number):
             if (kind := type_of(result)) != (first := first or kind):
                 raise ValueError(f"the results must be alike, and this {kind} follows a {first}")
             items = items_of(result)
             if kind == "record":
-                record = _as_record(truth)
-                known_keys.update(record if isinstance(record, dict) else ())
-                labelled += [Labelled(row, item, _truth_of_field(item, record)) for item in items]
-                continue
-            truths = by_name(truth, [it.name for it in items]) if kind == "decision" else [truth]
-            for item, own in zip(items, truths, strict=True):
-                answer = item.answer
-                known = own_value(own, answer.kind, answer.probabilities, is_complete(answer))
-                labelled.append(Labelled(row, item, known))
-    if known_keys:
-        _warn_of_unlabelled_keys(labelled, known_keys)
-    return first, labelled
+                found = records.compare(items, truth)
+            else:
+                names = [item.name for item in items]
+                truths = by_name(truth, names) if kind == "decision" else [truth]
+                found = records.Comparison(list(map(_with_option, items, truths)), [], [], [])
+        own, omitted = ([Labelled(number, *pair) for pair in each] for each in found[:2])
+        written |= {key: None for each in own for key in records.steps(each.item.name)[:1]}
+        labelled |= dict.fromkeys(found.keys)
+        reason = reasons.CUT_SHORT if is_cut_short(result) else getattr(result, "reason", None)
+        yield Row(number, own, omitted, getattr(result, "accepted", None), reason, found.unlabelled)
+    if labelled:
+        _warn_of_unmatched_keys(written, labelled)
+
+
+def _with_option(item: Item, truth: Any) -> tuple[Item, Any]:
+    answer = item.answer
+    return item, own_value(truth, answer.kind, answer.probabilities, is_complete(answer))
 
 
 def by_name(truth: object, names: Sequence[str]) -> list[Any]:
@@ -126,6 +165,7 @@ def own_value(truth: Any, kind: Kind, options: Collection[Any], are_all: bool = 
     if kind == "tags" and not is_missing(truth):
         if not isinstance(truth, list | tuple | set | frozenset):
             raise TypeError(f"the truth of tags is a list of them, not {truth!r:.60}")
+        _refuse_flags(truth, options)
         named = [own_value(each, "choice", options) for each in truth]
         return [tag for tag in options if tag in named]
     keys = {key_of(option): option for option in options}
@@ -134,7 +174,8 @@ def own_value(truth: Any, kind: Kind, options: Collection[Any], are_all: bool = 
     if key_of(truth) in keys and (truth is not None or None in options):
         return keys[key_of(truth)]
     if is_missing(truth):
-        raise ValueError("the label is missing; label the row, or leave it out")
+        empty = " (with [] if no tag applies)" if kind == "tags" else ""
+        raise ValueError(f"the label is missing; label the row{empty}, or leave it out")
     wanted = _folded_label(key_of(truth))
     if all(isinstance(option, bool) for option in options):
         wanted = _WORDS.get(wanted, wanted)
@@ -149,23 +190,33 @@ def own_value(truth: Any, kind: Kind, options: Collection[Any], are_all: bool = 
     )
 
 
+def _refuse_flags(truth: Collection[Any], tags: Collection[Any]) -> None:
+    """A 0 or 1 for each tag would pass for the names of numbered tags."""
+    are_flags = all(isinstance(each, int | float) and each in (0, 1) for each in truth)
+    is_in_order = isinstance(truth, list | tuple) and plain(truth) != plain(list(tags))
+    if are_flags and is_in_order and len(truth) == len(tags):
+        named = [plain(tag) for tag, flag in zip(tags, truth, strict=True) if flag]
+        raise ValueError(
+            f"{truth!r:.60} looks like a flag for each tag; "
+            f"list the tags that apply, each once and in their order, as in {named!r:.60}"
+        )
+
+
 def warn_of_rare_classes(part: str, rows: Sequence[Labelled]) -> None:
     """`rows` all have the same options."""
-    answer = rows[0].item.answer
-    truths = (each.truth if answer.kind == "tags" else [each.truth] for each in rows)
-    counts = Counter(key_of(value) for values in truths for value in values)
+    counts = Counter(label for each in rows for label in each.labels)
     if rare := [key for key in rows[0].item.options if counts[key] < 2]:
         more = f" or {len(rare) - 5} more" if len(rare) > 5 else ""
         warn(
             f"{part + ': ' if part else ''}one row or none has the label "
             f"{', '.join(map(repr, rare[:5]))}{more}, "
-            "so little is learnt about it; label more such rows, or drop the option"
+            "so little is learnt about it; label about 10 such rows, or drop the option"
         )
 
 
-def by_part(rows: Iterable[Labelled]) -> dict[str, list[Labelled]]:
+def by_part(rows: Iterable[Row]) -> dict[str, list[Labelled]]:
     parts: dict[str, list[Labelled]] = {}
-    for each in rows:
+    for each in (each for row in rows for each in row.written):
         parts.setdefault(each.item.part, []).append(each)
     return parts
 
@@ -173,12 +224,6 @@ def by_part(rows: Iterable[Labelled]) -> dict[str, list[Labelled]]:
 def targets(rows: Sequence[Labelled]) -> np.ndarray:
     """[rows, groups]."""
     return np.array([each.target for each in rows])
-
-
-def is_missing(truth: object) -> bool:
-    if isinstance(truth, str):
-        return not truth.strip()
-    return truth is None or str(truth) in ("nan", "<NA>", "NaT")  # pandas' empty cells.
 
 
 def folded(text: str) -> str:
@@ -190,76 +235,14 @@ def _folded_label(text: str) -> str:
     return _WHOLE_NUMBER.sub(r"\1", folded(text))
 
 
-def _as_record(truth: object) -> Any:
-    from pydantic_core import to_jsonable_python  # Slow to import.
-
-    if is_missing(truth):
-        raise ValueError("the right record is missing; give it, or leave the row out")
-    if isinstance(truth, str) and truth.lstrip()[0] in "{[":
-        try:
-            return _without_arrays(json.loads(truth))
-        except ValueError as error:
-            raise ValueError(f"the right record is not valid JSON: {error}") from None
-    return to_jsonable_python(_without_arrays(truth), by_alias=True)
-
-
-def _without_arrays(data: Any) -> Any:
-    """With Python's own values for those of NumPy and pandas, and None for an empty cell."""
-    if hasattr(data, "tolist"):
-        data = data.to_dict() if hasattr(data, "to_dict") else data.tolist()
-    if isinstance(data, Mapping):
-        return {key: _without_arrays(each) for key, each in data.items()}
-    if isinstance(data, list | tuple):
-        return [_without_arrays(each) for each in data]
-    return None if not isinstance(data, str) and is_missing(data) else data
-
-
-def _truth_of_field(item: Item, record: Any) -> Any:
-    """Spelled as the answer spells it: a table does not keep the types of JSON."""
-    truth, listed = _at(record, item.name), item.answer.probabilities
-    if truth is None or any(is_same(value, truth) for value in listed):
-        return truth
-    meant = _meaning(truth)
-    for value in listed:
-        # As texts, "1.10" and "1.1" differ. A moment has many spellings.
-        are_texts = isinstance(value, str) and isinstance(truth, str)
-        if (isinstance(meant, datetime) or not are_texts) and is_same(_meaning(value), meant):
-            return plain(value)
-    return truth
-
-
-def _meaning(value: Any) -> Any:
-    """The moment, number, boolean or null that a text stands for, if any."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            if _DATE.match(value):
-                return datetime.fromisoformat(value)
-            return json.loads(value.strip().lower() or "null")
-    return value
-
-
-def _warn_of_unlabelled_keys(rows: Sequence[Labelled], known: Collection[str]) -> None:
-    written = (_steps(each.item.name)[:1] for each in rows)
-    if absent := [key for key in dict.fromkeys(itertools.chain(*written)) if key not in known]:
+def _warn_of_unmatched_keys(written: Collection[str], labelled: Collection[str]) -> None:
+    if absent := [key for key in written if key not in labelled]:
         warn(
             f"no truth has {reprlib.repr(absent)[1:-1]}, so null counts as right there; "
             "label every field, under the name that the schema gives it"
         )
-
-
-def _steps(pointer: str) -> list[str]:
-    return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
-
-
-def _at(record: Any, pointer: str) -> Any:
-    """What the record lacks counts as null. A bare value has no fields to lack."""
-    if pointer and not isinstance(record, dict | list):
-        raise TypeError(f"the truth of a JSON result is the right record, not {record!r:.60}")
-    for step in _steps(pointer):
-        if isinstance(record, list):
-            record = record[int(step)] if step.isdecimal() and int(step) < len(record) else None
-        elif isinstance(record, dict):
-            record = record.get(step)
-        else:
-            return None
-    return record
+    elif absent := [key for key in labelled if key not in written]:
+        warn(
+            f"no result has {reprlib.repr(absent)[1:-1]}, so every row that has it is wrong; "
+            "drop it from the truths if it is no field"
+        )

@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..batches import collect, lazily, only, rows_of
-from ..calibration import Calibration, Report, stored
+from ..calibration import Calibration, Drift, Report, stored
 from ..calibration.items import key_of
+from ..engine.hidden import Tap
 from ..errors import OutlinesMLXError
 from ..questions import Choice, Input, Predicate, Question, Score, Tags, Wording, label_of
 from ..results import Decision
 from ..results.decision import plain
+from .familiarity import Familiarity
 from .heads import Head
-from .predictor import Predictor
+from .predictor import Predictor, Watch
 from .reading import Reader
 
 _KINDS = {each.kind: each for each in (Choice, Predicate, Score, Tags)}
@@ -48,8 +50,12 @@ class Decider:
 
     @property
     def notes(self) -> list[str]:
-        """For each question of which nothing is accepted: why, and what would help."""
+        """Where nothing is accepted, or a label holds rows back: why, and what would help."""
         return self._calibration.notes
+
+    def drift(self) -> Drift:
+        """A new watch over a job: `add` each decision to it, and read its `notice`."""
+        return self._calibration.drift()
 
     def decide(self, input: Input) -> Decision:
         return only(self._decide([input]))
@@ -76,8 +82,7 @@ class Decider:
                 if isinstance(outcome, Exception):
                     yield outcome
                 else:
-                    answers = {it.name: self._calibration._answer(it) for it in outcome.items}
-                    yield Decision(answers, outcome.usage)
+                    yield self._calibration._decision(outcome.items, outcome.usage)
 
     def _tokens(self, given: Input) -> list[int] | Exception:
         try:
@@ -88,6 +93,7 @@ class Decider:
     def save(self, path: stored.PathLike) -> None:
         """As JSON, for `Model.load_decider`. It holds none of the labelled texts."""
         reader, heads = self._predictor.reader, self._predictor.heads
+        watch = self._predictor.watch
         content = {
             "questions": {name: _question_to_dict(it) for name, it in reader.questions.items()},
             "wording": dataclasses.asdict(reader.wording),
@@ -97,13 +103,14 @@ class Decider:
             "heads": {
                 name: {"asked": self._asked[name], **heads[name].to_dict()} for name in heads
             },
+            "familiarity": watch and _watch_to_dict(watch),
         }
         stored.save(path, "decider", content)
 
     def __repr__(self) -> str:
         depth, shown = self._predictor.reader.engine.network.depth, []
         for name, part in self._calibration._parts.items():
-            sources = ["label scores"] if "scores" in part.scaling.weights else []
+            sources = ["label scores"] if "scores" in part.signals else []
             if head := self._predictor.heads.get(name):
                 sources.insert(
                     0, f"a head on {max(it.layer for it in head.taps)} of {depth} layers"
@@ -125,6 +132,7 @@ def load_decider(
         options = {"chat": content["chat"], "template_kwargs": content["template_kwargs"] or None}
         asked = {name: str(head["asked"]) for name, head in content["heads"].items()}
         heads = {name: Head.from_dict(head) for name, head in content["heads"].items()}
+        watch = content["familiarity"] and _watch_from_dict(content["familiarity"])
 
     reader = make_reader(saved if questions is None else questions, wording, options)
     if reader.questions.keys() != saved.keys():
@@ -138,9 +146,26 @@ def load_decider(
                 f"{path} was fitted with other values for the options of {name!r}; "
                 "use the same, or fit it again"
             )
-    heads = {name: head.ending_in(reader.whole.ending(asked[name])) for name, head in heads.items()}
-    scored = [name for name, part in calibration._parts.items() if "scores" in part.scaling.weights]
-    return Decider(Predictor(reader, heads, scored), calibration, asked, {})
+    for name, head in heads.items():
+        heads[name] = head._replace(taps=_ending_in(head.taps, reader.whole.ending(asked[name])))
+    if watch:
+        watch = watch._replace(taps=_ending_in(watch.taps, reader.whole.ending(watch.asked)))
+    scored = [name for name, part in calibration._parts.items() if "scores" in part.signals]
+    return Decider(Predictor(reader, heads, scored, watch), calibration, asked, {})
+
+
+def _ending_in(taps: Iterable[Tap], ending: tuple[int, ...]) -> tuple[Tap, ...]:
+    return tuple(tap._replace(ending=ending) if tap.pooling == "last" else tap for tap in taps)
+
+
+def _watch_to_dict(watch: Watch) -> dict[str, Any]:
+    taps = [tap[:2] for tap in watch.taps]
+    return {"asked": watch.asked, "taps": taps, **watch.familiarity.to_dict()}
+
+
+def _watch_from_dict(stored: Mapping[str, Any]) -> Watch:
+    taps = tuple(Tap(int(layer), pooling) for layer, pooling in stored["taps"])
+    return Watch(Familiarity.from_dict(stored), taps, str(stored["asked"]))
 
 
 def _labels(question: Question) -> dict[str, str]:

@@ -1,12 +1,11 @@
 """Labelled rows: checked, and split into those that fit and those that certify."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..calibration.guarantees import Promise
 from ..calibration.truths import Pairs, by_name, folded, naming_row, own_value
-from ..errors import warn
 from ..questions import input_text
 from .reading import Reader
 
@@ -21,51 +20,62 @@ class Example(NamedTuple):
     truths: Mapping[str, Any]
 
 
-def split(
-    reader: Reader, rows: Pairs, to_certify: Pairs | None, promise: Promise
-) -> tuple[list[Example], list[Example]]:
-    """The rows to fit on, shuffled, and the rows to certify on."""
-    fitting = _examples(reader, rows, "texts")
+class Examples(NamedTuple):
+    """Each text fits once, but certifies as often as it came: the traffic has repeats too.
+
+    `new` has the certifying rows that are the first of a text which the decider has never seen.
+    """
+
+    fitting: list[Example]
+    certifying: list[Example]
+    new: set[int]
+
+
+def split(reader: Reader, rows: Pairs, to_certify: Pairs | None, promise: Promise) -> Examples:
+    """The rows to fit on are shuffled."""
+    fitting = _examples(reader, rows, "")
     random.Random(0).shuffle(fitting)
-    # The model is shown the answers of these, so they never certify.
     shown = {folded(text) for each in reader.questions.values() for text, _ in each.examples}
     if to_certify is None:
         # A third, or up to half if the promise would else have little room for mistakes.
         count = max(len(fitting) // 3, min(len(fitting) // 2, 5 * promise.rows_needed))
         kept = min(len(fitting) - count, MOST_TO_FIT)
-        return fitting[:kept], sorted(it for it in fitting[kept:] if _key(it) not in shown)
-
-    if len(fitting) > MOST_TO_FIT:
+        fitting, held_out = fitting[:kept], sorted(fitting[kept:])
+    else:
+        held_out = _examples(reader, to_certify, " to certify")
+    distinct, first = _by_text(fitting), _by_text(held_out)
+    if len(distinct) > MOST_TO_FIT:
         raise ValueError(f"at most {MOST_TO_FIT:,} rows can fit; certify on the others")
-    held_out = _examples(reader, to_certify, "texts to certify")
-    seen = shown.union(map(_key, fitting))
-    if both := [each for each in held_out if _key(each) in seen]:
+
+    seen = [each for key, each in first.items() if key in distinct or key in shown]
+    # Two samples of the same traffic share their common texts, but not most of them.
+    if to_certify is not None and len(seen) > len(first) / 2:
         raise ValueError(
-            f"{len(both):,} of the texts to certify on are also among those to fit on or the "
-            f"questions' examples, such as {both[0].text!r:.60}; that would void the promise, "
+            f"{len(seen):,} of the texts to certify on are also among those to fit on or the "
+            f"questions' examples, such as {seen[0].text!r:.60}; that would void the promise, "
             "so remove them from one part"
         )
-    return fitting, held_out
+    # The row that an example was picked from is no random draw.
+    picked = {first[key].row for key in shown & first.keys()}
+    new = {each.row for each in first.values()} - {each.row for each in seen}
+    return Examples([*distinct.values()], [it for it in held_out if it.row not in picked], new)
 
 
-def _examples(reader: Reader, pairs: Pairs, what: str) -> list[Example]:
-    questions = reader.questions
-    examples: dict[str, Example] = {}
+def _examples(reader: Reader, pairs: Pairs, which: str) -> list[Example]:
+    questions, examples = reader.questions, []
     for row, (given, truth) in pairs.items():
-        with naming_row(row, "" if what == "texts" else " to certify"):
+        with naming_row(row, which):
             truths = {
                 name: own_value(own, questions[name].kind, questions[name].options)
                 for name, own in zip(questions, by_name(truth, list(questions)), strict=True)
             }
-            example = Example(row, str(text := input_text(given)), reader.tokens(text), truths)
-        examples.setdefault(_key(example), example)
-    if repeats := len(pairs) - len(examples):
-        warn(
-            f"{repeats:,} of the {what} repeat an earlier one and are left out, "
-            "since a text that is counted twice would void the promise"
-        )
-    return list(examples.values())
+            text = input_text(given)
+            examples.append(Example(row, str(text), reader.tokens(text), truths))
+    return examples
 
 
-def _key(example: Example) -> str:
-    return folded(example.text)
+def _by_text(examples: Iterable[Example]) -> dict[str, Example]:
+    first: dict[str, Example] = {}
+    for each in examples:
+        first.setdefault(folded(each.text), each)
+    return first

@@ -4,7 +4,6 @@ Ridge regression gives every row's prediction as if that row had been left out, 
 fit. So each layer and pooling can be cross-validated in less time than it takes to read the rows.
 """
 
-import base64
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from ..calibration import scaling
 from ..calibration.extra import library
+from ..calibration.stored import pack_array, unpack_array
 from ..engine.hidden import Tap, unit
 
 _PENALTIES = (0.1, 0.3, 1.0, 3.0)
@@ -36,26 +36,15 @@ class Head(NamedTuple):
         features = _features(stack[None], self.centre, self.spread)[0]
         return (self.weights @ features + self.biases).astype(float)
 
-    def ending_in(self, ending: tuple[int, ...]) -> Self:
-        taps = (tap._replace(ending=ending if tap.pooling == "last" else ()) for tap in self.taps)
-        return self._replace(taps=tuple(taps))
-
     def to_dict(self) -> dict[str, Any]:
-        arrays = {name: getattr(self, name).astype("<f4") for name in _ARRAYS}
-        return {"taps": [tap[:2] for tap in self.taps]} | {
-            name: {"shape": array.shape, "float32": base64.b64encode(array.tobytes()).decode()}
-            for name, array in arrays.items()
-        }
+        arrays = {name: pack_array(getattr(self, name)) for name in _ARRAYS}
+        return {"taps": [tap[:2] for tap in self.taps], **arrays}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Its taps are still to be given their ending."""
-        taps = (Tap(int(layer), pooling) for layer, pooling in stored["taps"])
-        arrays = (
-            np.frombuffer(base64.b64decode(each["float32"]), "<f4").reshape(each["shape"])
-            for each in map(stored.__getitem__, _ARRAYS)
-        )
-        return cls(tuple(taps), *arrays)
+        taps = tuple(Tap(int(layer), pooling) for layer, pooling in stored["taps"])
+        return cls(taps, *(unpack_array(stored[name]) for name in _ARRAYS))
 
 
 class _Trial(NamedTuple):

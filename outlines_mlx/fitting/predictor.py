@@ -3,10 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ..calibration.items import Item
-from ..engine.hidden import States
+import numpy as np
+
+from ..calibration import reasons
+from ..calibration.items import Item, held_back
+from ..engine.hidden import States, Tap
 from ..engine.protocol import Progress
 from ..results import Decision, Usage
+from .familiarity import Familiarity
 from .heads import Head
 from .reading import Reader, finite
 
@@ -19,13 +23,28 @@ class Prediction(NamedTuple):
     usage: Usage
 
 
+class Watch(NamedTuple):
+    """The test for unfamiliar texts, with the states that it reads and the words that they end."""
+
+    familiarity: Familiarity
+    taps: tuple[Tap, ...]
+    asked: str
+
+
 class Predictor:
     """`scored` names the questions whose label scores are used."""
 
-    def __init__(self, reader: Reader, heads: Mapping[str, Head], scored: Collection[str]) -> None:
-        self.reader, self.heads = reader, heads
+    def __init__(
+        self,
+        reader: Reader,
+        heads: Mapping[str, Head],
+        scored: Collection[str],
+        watch: Watch | None = None,
+    ) -> None:
+        self.reader, self.heads, self.watch = reader, heads, watch
         self._survey = reader.survey(scored) if scored else None
         taps = dict.fromkeys(tap for head in heads.values() for tap in head.taps)
+        taps |= dict.fromkeys(watch.taps if watch else ())
         self._hidden = reader.hidden(taps, for_scheduler=bool(scored)) if taps else None
         self._asked = sum(map(len, {tap.ending for tap in taps}))
 
@@ -63,6 +82,9 @@ class Predictor:
             )
             for name in self.reader.questions
         ]
+        watch = self.watch
+        if watch and not watch.familiarity.knows(np.array([states[tap] for tap in watch.taps])):
+            items = [held_back(item, reasons.UNFAMILIAR) for item in items]
         scored = decision.usage if decision else Usage(length, 0, 0, 0, 1)
         cached = cost.cached_tokens if states else scored.cached_tokens
         passes = scored.forward_passes + cost.forward_passes

@@ -9,12 +9,14 @@ from tqdm import tqdm
 
 from ..batches import only
 from ..calibration import scaling
-from ..calibration.calibration import certify, check_enough
+from ..calibration.calibrating import check_enough
 from ..calibration.calibrator import Calibrator
+from ..calibration.certifying import Split, certify
 from ..calibration.extra import library
 from ..calibration.guarantees import Promise
 from ..calibration.items import stacked
-from ..calibration.truths import Labelled, Pairs, targets, warn_of_rare_classes
+from ..calibration.recall import MinRecall, recalls_of
+from ..calibration.truths import Labelled, Pairs, Row, targets, warn_of_rare_classes
 from ..compat import host
 from ..engine.hidden import Tap
 from ..errors import OutOfMemoryError, warn
@@ -24,8 +26,9 @@ from ..results import Decision
 from . import heads
 from .decider import Decider
 from .examples import Example, split
+from .familiarity import Familiarity
 from .heads import Head
-from .predictor import Predictor
+from .predictor import Predictor, Watch
 from .reading import Reader, finite
 
 T = TypeVar("T")
@@ -55,39 +58,66 @@ def fit(
     to_certify: Pairs | None,
     promise: Promise,
     show: ShowProgress = show_bar,
+    min_recall: MinRecall | None = None,
 ) -> Decider:
     library("sklearn.linear_model")  # Before any row is read.
-    fitting, held_out = split(reader, rows, to_certify, promise.shared_by(len(reader.questions)))
-    check_enough(len(fitting) + len(held_out) if to_certify is None else len(fitting))
+    recalls = recalls_of(min_recall, {name: it.options for name, it in reader.questions.items()})
+    shared = promise.shared_by(len(reader.questions))
+    fitting, held_out, new = split(reader, rows, to_certify, shared)
+    check_enough(len(fitting) + len(new) if to_certify is None else len(fitting))
     for name in reader.questions:
         warn_of_rare_classes(name, [_unread(reader, name, each) for each in fitting])
 
-    learnt = _train_heads(reader, fitting, show)
+    learnt, states = _train_heads(reader, fitting, show)
     # Scoring reads a text again. It is done for at most half of the rows, if there are heads.
     most = (len(fitting) + len(held_out)) // 2 if learnt else len(fitting)
     budget = _SCORING_SHARE * sum(len(each.tokens) for each in (*fitting, *held_out))
     decisions = _score_while_useful(reader, fitting[: max(most, _ROUNDS[0])], learnt, budget, show)
-    fitted = {}
+    parts, fitted = {}, dict[int, list[Labelled]]()
     for name in reader.questions:
         best = _best_signals(reader, name, fitting, learnt.get(name), decisions)
-        fitted[name] = Calibrator.fitted(best, best[0].item.options), best
-    uses = {name: calibrator.scaling.weights for name, (calibrator, _) in fitted.items()}
-    kept = {name: each.head for name, each in learnt.items() if "head" in uses[name]}
-    predictor = Predictor(reader, kept, [name for name in uses if "scores" in uses[name]])
+        parts[name] = Calibrator.raw(best[0].item, best[0].item.options).fitted(best)
+        for each in best:
+            fitted.setdefault(each.row, []).append(each)
+    kept = {name: each.head for name, each in learnt.items() if "head" in parts[name].signals}
+    scored = [name for name, part in parts.items() if "scores" in part.signals]
+    predictor = Predictor(reader, kept, scored, _watch(reader, kept, states) if states else None)
 
-    certifying = show(_predicted(predictor, held_out), "certifying", len(held_out), "row")
-    labelled = list(itertools.chain.from_iterable(certifying))
-    calibration = certify("decision", fitted, labelled, promise, reader.whole.origin)
+    certifying = list(show(_predicted(predictor, held_out), "certifying", len(held_out), "row"))
+    labelled = len(rows if to_certify is None else to_certify)
+    both = Split([Row(*each) for each in fitted.items()], certifying, new, labelled)
+    calibration = certify("decision", parts, both, promise, recalls, reader.whole.origin)
     asked = {name: reader.asked(name) for name in kept}
     texts = {each.row: without_marks(each.text, "[picture]") for each in held_out}
     return Decider(predictor, calibration, asked, texts)
+
+
+def _watch(reader: Reader, kept: Mapping[str, Head], states: Mapping[Tap, np.ndarray]) -> Watch:
+    """It reads three of the layers that are run anyway. The first would mind a full stop.
+
+    The mean over a text shows its topic, and the end of the question what kind of text it is.
+    """
+    used = [tap for head in kept.values() for tap in head.taps]
+    depth = max(tap.layer for tap in used or states)
+    layers = sorted({tap.layer for tap in states if tap.layer <= depth})
+    ended = (name for name, head in kept.items() if any(tap.ending for tap in head.taps))
+    asked = reader.asked(next(ended, next(iter(reader.questions))))
+    taps = tuple(
+        tap
+        for layer in sorted({layers[len(layers) // 3], layers[2 * len(layers) // 3], layers[-1]})
+        for tap in (Tap(layer, "mean"), Tap(layer, "last", reader.whole.ending(asked)))
+    )
+    return Watch(Familiarity.fitted(np.stack([states[tap] for tap in taps], axis=1)), taps, asked)
 
 
 def _unread(reader: Reader, name: str, example: Example) -> Labelled:
     return Labelled(example.row, reader.item(name, None, None), example.truths[name])
 
 
-def _train_heads(reader: Reader, rows: Sequence[Example], show: ShowProgress) -> dict[str, _Learnt]:
+def _train_heads(
+    reader: Reader, rows: Sequence[Example], show: ShowProgress
+) -> tuple[dict[str, _Learnt], dict[Tap, np.ndarray]]:
+    """A head for each question, and the hidden states of the rows."""
     depth = reader.engine.network.depth
     layers = sorted({-(-depth * step // _LAYERS_TRIED) for step in range(1, _LAYERS_TRIED + 1)})
     taps = {
@@ -106,7 +136,7 @@ def _train_heads(reader: Reader, rows: Sequence[Example], show: ShowProgress) ->
         (_, first, _), *_ = reader.hidden(everything).read([rows[0].tokens])
     except Exception as error:  # From the code of an architecture, which may raise anything.
         warn(f"no head can be fitted on this network ({error}); its label scores are calibrated")
-        return {}
+        return {}, {}
     if (size := len(rows) * sum(it.size for it in first.values()) * 2) > host.physical_memory() / 4:
         raise OutOfMemoryError(
             f"the hidden states of these rows would take {size / 1e9:.1f} GB; "
@@ -114,10 +144,11 @@ def _train_heads(reader: Reader, rows: Sequence[Example], show: ShowProgress) ->
         )
 
     states = _read(reader, [each.tokens for each in rows], everything, show)
-    return {
+    learnt = {
         name: _train_head(reader, name, rows, {tap: states[tap] for tap in taps[name]})
         for name in show(reader.questions, "fitting", len(reader.questions), "question")
     }
+    return learnt, states
 
 
 def _train_head(
@@ -242,10 +273,11 @@ def _best_signals(
     return _rows(reader, name, rows, learnt, None) if is_head_better else scores_alone
 
 
-def _predicted(predictor: Predictor, rows: Sequence[Example]) -> Iterator[list[Labelled]]:
+def _predicted(predictor: Predictor, rows: Sequence[Example]) -> Iterator[Row]:
     for start in range(0, len(rows), predictor.rows_at_once):
         chunk = rows[start : start + predictor.rows_at_once]
         for each, outcome in zip(
             chunk, predictor.predict([it.tokens for it in chunk]), strict=True
         ):
-            yield [Labelled(each.row, it, each.truths[it.name]) for it in only([outcome]).items]
+            items = only([outcome]).items
+            yield Row(each.row, [Labelled(each.row, it, each.truths[it.name]) for it in items])

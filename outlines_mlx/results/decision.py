@@ -26,7 +26,8 @@ class Answer:
     """A probability for every option of a question, by value and in the question's order.
 
     They sum to 1, except for tags, where each has its own. `coverage` is how much of the model's
-    probability went to the options at all. `accepted` and `plausible` are `None` unless calibrated.
+    probability went to the options at all. `accepted` and `plausible` are `None` unless calibrated,
+    and `reason` says why a calibrated answer is not accepted.
 
     A calibrated field of a record is an answer too. Its first option is the value that was written,
     and what its options leave over belongs to all other values.
@@ -41,6 +42,7 @@ class Answer:
     _origin: Mapping[str, str] = field(default_factory=dict, compare=False)
     # For a field, its JSON Pointer with `*` for each place in a list.
     _part: str = field(default="", compare=False)
+    reason: str | None = None
 
     @property
     def value(self) -> Any:
@@ -71,7 +73,7 @@ class Answer:
         """What the views say beside the bars."""
         remarks = [] if self.expected is None else [f"expected level {self.expected:.2f}"]
         if self.accepted is not None:
-            remarks.insert(0, "accepted" if self.accepted else "not accepted")
+            remarks.insert(0, _verdict(self))
         if hidden := len(self.probabilities) - len(self._bars()):
             remarks.append(f"{hidden:,} less likely options")
         low = "low " if self.coverage < LOW_COVERAGE else ""
@@ -108,10 +110,15 @@ class Answer:
 
 @dataclass(frozen=True, repr=False)
 class Decision(Mapping[str, Answer]):
-    """The answers by the names of their questions, in the order asked."""
+    """The answers by the names of their questions, in the order asked.
+
+    Once calibrated, `accepted` and `reason` are about the whole row: that no answer is wrong.
+    """
 
     _answers: Mapping[str, Answer] = field(hash=False)
     usage: Usage
+    accepted: bool | None = None
+    reason: str | None = None
 
     def __getitem__(self, name: str) -> Answer:
         if name not in self._answers:
@@ -126,7 +133,7 @@ class Decision(Mapping[str, Answer]):
 
     def to_row(self) -> dict[str, Any]:
         """For a data frame: `NAME` and `NAME_confidence`, for a score `NAME_expected`, and
-        if calibrated `NAME_accepted`.
+        if calibrated `NAME_accepted` and the whole row's `accepted`.
         """
         row: dict[str, Any] = {}
         for name, answer in self.items():
@@ -134,11 +141,15 @@ class Decision(Mapping[str, Answer]):
             for figure in ("confidence", "expected", "accepted"):
                 if getattr(answer, figure) is None:
                     continue
-                column = f"{name}_{figure}"
-                while column in self:  # Another question's name.
-                    column += "_"
-                row[column] = getattr(answer, figure)
+                row[self._column(f"{name}_{figure}")] = getattr(answer, figure)
+        if self.accepted is not None:
+            row[self._column("accepted")] = self.accepted
         return row
+
+    def _column(self, wanted: str) -> str:
+        while wanted in self:  # A question's name.
+            wanted += "_"
+        return wanted
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON that `from_dict` reloads without the model."""
@@ -187,12 +198,17 @@ def plain(value: Any) -> Any:
     return value.value if isinstance(value, enum.Enum) else value
 
 
+def _verdict(answer: Answer) -> str:
+    why = f" ({answer.reason})" if answer.reason else ""
+    return "accepted" if answer.accepted else f"not accepted{why}"
+
+
 def _summary(answer: Answer) -> str:
     summary = f"{brief(plain(answer.value))} {answer.confidence:.1%}"
     if answer.expected is not None:
         summary += f", expected {answer.expected:.2f}"
     if answer.accepted is not None:
-        summary += ", accepted" if answer.accepted else ", not accepted"
+        summary += f", {_verdict(answer)}"
     elif answer.coverage < LOW_COVERAGE:
         summary += f", low coverage {answer.coverage:.2g}"
     return summary

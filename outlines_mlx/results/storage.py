@@ -154,12 +154,14 @@ def _unpack_ranking(stored: Mapping[str, Any]) -> Ranking:
 
 def _pack_decision(decision: Decision) -> dict[str, Any]:
     answers = {name: _pack_answer(answer) for name, answer in decision.items()}
-    return {"answers": answers, "usage": dataclasses.asdict(decision.usage)}
+    stored = {"answers": answers, "usage": dataclasses.asdict(decision.usage)}
+    verdict = {"accepted": decision.accepted, "reason": decision.reason}
+    return stored | {key: value for key, value in verdict.items() if value is not None}
 
 
 def _unpack_decision(stored: Mapping[str, Any]) -> Decision:
     answers = {name: _unpack_answer(answer) for name, answer in stored["answers"].items()}
-    return Decision(answers, Usage(**stored["usage"]))
+    return Decision(answers, Usage(**stored["usage"]), stored.get("accepted"), stored.get("reason"))
 
 
 def _pack_answer(answer: Answer) -> dict[str, Any]:
@@ -167,6 +169,7 @@ def _pack_answer(answer: Answer) -> dict[str, Any]:
     optional = {
         "expected": answer.expected,
         "accepted": answer.accepted,
+        "reason": answer.reason,
         "plausible": plain(answer.plausible),
         "origin": dict(answer._origin) or None,
         "part": answer._part or None,
@@ -188,7 +191,7 @@ def _unpack_answer(stored: Mapping[str, Any]) -> Answer:
     plausible = tuple(map(option, stored["plausible"])) if "plausible" in stored else None
     shares = {option(value): share for value, share in stored["probabilities"]}
     details = stored.get("accepted"), plausible, stored.get("origin", {}), stored.get("part", "")
-    return Answer(stored["kind"], shares, stored["coverage"], *details)
+    return Answer(stored["kind"], shares, stored["coverage"], *details, stored.get("reason"))
 
 
 def _pack_token(token: Token) -> list[Any]:

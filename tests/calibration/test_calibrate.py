@@ -1,8 +1,10 @@
 import datetime
 import decimal
+import enum
 import json
 import subprocess
 import sys
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -222,7 +224,10 @@ def test_a_record_is_right_however_a_table_holds_it(model):
     assert sorted(mistakes(right | {"number": "1.1", "paid": 1})) == ["/number", "/paid"]
     assert mistakes(right, right | {"note": "null"}) == ["/note"]
     with pytest.warns(UserWarning, match="no truth has 'total', so null counts as right"):
-        assert mistakes({key.replace("to", "To"): right[key] for key in right}) == ["/total"]
+        assert mistakes({key.replace("to", "To"): right[key] for key in right}) == [
+            "/total",
+            "/Total",
+        ]
 
 
 def test_other_bad_input(model):
@@ -243,8 +248,8 @@ def test_other_bad_input(model):
 
 
 def test_without_a_promise_nothing_is_accepted_and_a_warning_says_why():
-    results, truths = simulated.labelled(60, spread=30)
-    with pytest.warns(UserWarning, match="takes 59 rows to certify on .* there are 42; label more"):
+    results, truths = simulated.labelled(50, spread=30, biases=0)
+    with pytest.warns(UserWarning, match="takes 59 rows to certify on .* there are 50; label more"):
         calibration = calibrate(results, truths)
     assert not any(calibration.apply(each).accepted for each in results)
     with pytest.warns(UserWarning, match=r"most confident answers, \d+ were wrong; improve"):
@@ -264,6 +269,7 @@ def test_a_file_is_applied_without_mlx_or_the_extra(calibration, tmp_path):
 import sys
 sys.modules.update(dict.fromkeys(["mlx", "scipy", "sklearn"]))
 from outlines_mlx import calibrate, from_dict, load_calibration
+load_calibration({str(Path(__file__).parents[1] / "fixtures/learnt_v1/decisions.json")!r})
 raw = from_dict({raw.to_dict()})
 print(load_calibration({str(path)!r}).apply(raw).to_dict())
 calibrate([raw] * 21, list("abc") * 7)
@@ -278,7 +284,7 @@ def test_a_file_that_cannot_be_used_says_why(calibration, tmp_path):
     assert outlines_mlx.load_calibration(path).report.to_dict() == calibration.report.to_dict()
     stored = json.loads(path.read_text())
     for content, message in [
-        (stored | {"version": 2}, "has version 2"),
+        (stored | {"version": 3}, "has version 3"),
         (stored | {"type": "decider"}, "is a decider, not a calibration"),
         (stored | {"parts": {"": {}}}, "is damaged"),
         ([1], "is no saved calibration"),
@@ -286,3 +292,50 @@ def test_a_file_that_cannot_be_used_says_why(calibration, tmp_path):
         path.write_text(json.dumps(content))
         with pytest.raises(ValueError, match=message):
             outlines_mlx.load_calibration(path)
+
+
+@quietly
+def test_a_file_holds_no_text_of_any_row(tmp_path):
+    sure = np.linspace(0.9, 1, 40)
+    choices = [Answer("choice", {f"Ann {it}": it, f"Bob {it}": 1 - it}, 1.0) for it in sure]
+    records = [{"total": 1, "by": {f"Ann {it}": "Bob"}} for it in sure]
+    for results, truths in [
+        (choices, [each.value for each in choices]),
+        (map(simulated.completion, records, sure), [it | {"by": {"Bob": 2}} for it in records]),
+    ]:
+        texts = [f"Ann wrote {it}" for it in sure]
+        calibration = calibrate(results, truths, texts=texts, max_error=0.2)
+        calibration.save(path := tmp_path / "it.json")
+        assert "Ann" not in path.read_text() and "Bob" not in path.read_text()
+        assert outlines_mlx.load_calibration(path).report.accuracy == calibration.report.accuracy
+
+
+def test_an_enum_that_was_renumbered_is_refused(tmp_path):
+    before, after = (enum.Enum("Level", names) for names in ("LOW HIGH", "HIGH LOW"))
+    shares = np.linspace([0.1, 0.9], [0.9, 0.1], 40)
+    results = simulated.answers(shares, list(before))
+    calibrate(results, [each.value for each in results], max_error=0.2).save(tmp_path / "it.json")
+    calibration = outlines_mlx.load_calibration(tmp_path / "it.json")
+    assert calibration.apply(results[0]).value is before.HIGH
+    with pytest.raises(ValueError, match="made when the Enum's HIGH was 2, and not 1"):
+        calibration.apply(simulated.answers(shares, list(after))[0])
+
+
+def test_tags_that_could_mean_two_things_are_refused():
+    results = [Answer("tags", {0: 0.1, 1: 0.2, 2: 0.9}, 1.0)]
+    for flags in [0, 0, 1], np.array([False, False, True]):
+        with pytest.raises(ValueError, match=r"a flag for each tag; .* as in \[2\]"):
+            evaluate(results, [flags])
+    with pytest.raises(ValueError, match=r"with \[\] if no tag applies"):
+        evaluate(results, [""])
+    assert evaluate(results * 3, [[2], [0, 1], [0, 1, 2]]).accuracy == 1 / 3
+
+
+def test_a_default_of_the_right_record_may_be_left_out():
+    class Order(BaseModel):
+        id: int
+        count: int = 1
+
+    results = [simulated.completion(each) for each in ({"id": 7}, {"id": 7}, {"id": 7, "count": 1})]
+    report = evaluate(results, [Order(id=7), Order(id=7, count=2), Order(id=7)])
+    assert [(each.row, each.name) for each in report.mistakes] == [(1, "/count")]

@@ -45,6 +45,11 @@ def rows(count, seed=0):
     return texts, truths
 
 
+def shuffled_rows(count):
+    """So that any part of them is a random sample of the rest."""
+    return zip(*random.Random(0).sample([*zip(*rows(count), strict=True)], count), strict=True)
+
+
 @pytest.fixture(scope="module")
 def decider(model):
     texts, truths = rows(300)
@@ -170,8 +175,10 @@ def test_the_held_out_scores_are_those_of_refitting_and_the_useful_layer_is_foun
 
 
 def test_every_row_that_is_named_to_certify_counts(model):
-    (texts, truths), held_out = rows(120), rows(29, seed=1)
-    assert model.fit(texts, COLOUR, truths, max_error=0.1, certify=held_out).notes == []
+    texts, truths = shuffled_rows(155)
+    held_out = texts[119:], truths[119:]  # One text fits too, as a common one would.
+    fitted = model.fit(texts[:120], COLOUR, truths[:120], max_error=0.1, certify=held_out)
+    assert fitted.notes == [] and fitted.report.count == 36
 
 
 def test_a_row_that_is_a_questions_example_does_not_certify(model):
@@ -203,5 +210,42 @@ def test_bad_rows(model):
     with pytest.warns(UserWarning) as caught:
         fitted = model.fit(texts * 2, COLOUR, labels * 2, certify=([], []))
     said = " ".join(str(each.message) for each in caught)
-    assert "20 of the texts repeat" in said and "one row or none has the label 'blue'" in said
+    assert "one row or none has the label 'blue'" in said
     assert "there are 0; label more" in said and fitted.decide("red")["colour"].accepted is False
+
+
+def test_texts_of_another_kind_are_not_accepted_and_a_job_of_them_is_noticed(model, tmp_path):
+    texts, truths = shuffled_rows(300)
+    model.fit(texts[:240], COLOUR, truths[:240], max_error=0.2).save(tmp_path / "it.json")
+    decider = model.load_decider(tmp_path / "it.json")
+    strangers = [" ".join(random.Random(n).choices(tiny._CORPUS.split(), k=8)) for n in range(30)]
+    own, others = decider.decide_batch(texts[240:]), decider.decide_batch(strangers)
+    assert sum(each.accepted for each in own) >= 54
+    assert sum(each.reason == each["colour"].reason == "unfamiliar" for each in others) >= 29
+    drift = decider.drift()
+    for part, is_noticed in (own, False), (others, True):
+        for each in part:
+            drift.add(each)
+        assert bool(drift.notice) == is_noticed
+
+
+def test_a_common_text_counts_as_often_as_it_comes(model):
+    texts, truths = rows(150)
+    labels = [each["colour"] for each in truths]
+    # A quarter of the traffic is one text, whose label cannot be told from it.
+    texts, labels = (
+        texts + [texts[0]] * 50,
+        labels + random.Random(0).choices(["red", "blue"], k=50),
+    )
+    fitted = model.fit(texts, COLOUR, labels, max_error=0.05)
+    assert fitted.report.count == 100 and not fitted.decide(texts[0]).accepted
+
+
+def test_min_recall_is_checked_first_and_then_kept(model):
+    texts, truths = rows(120)
+    with pytest.raises(ValueError, match="min_recall: the label 'pink' is none"):
+        model.fit(texts, QUESTIONS, truths, min_recall={"colour": {"pink": 0.9}})
+    with pytest.warns(UserWarning, match="no answer without 'red' is accepted"):
+        fitted = model.fit(texts, COLOUR, truths, max_error=0.3, min_recall={"red": 0.99})
+    decided = [each["colour"] for each in fitted.decide_batch(texts[:30])]
+    assert {each.value for each in decided if each.accepted} == {"red"}

@@ -1,0 +1,81 @@
+"""Calibrations and deciders of version 1, as version 2.
+
+Such a file has the verdict on each answer that certified it. That is enough to find the floor of
+its thresholds, the lengths of its lists and, for several questions, a promise for whole rows.
+"""
+
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import guarantees, reasons
+from .guarantees import Promise, Sample
+
+_NO_ROWS = "the file was saved before keys that a record lacks were counted; calibrate again"
+
+
+class _Verdict(NamedTuple):
+    row: int
+    name: str
+    kind: str
+    value: Any
+    truth: Any
+    confidence: float
+    accepted: bool
+    covered: bool
+
+
+def from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    if stored["type"] == "decider":
+        return stored | {"calibration": _calibration(stored["calibration"]), "familiarity": None}
+    return _calibration(stored)
+
+
+def _calibration(stored: dict[str, Any]) -> dict[str, Any]:
+    verdicts = [_Verdict(*each) for each in stored["report"]]
+    parts = {
+        name: _part(part, [each for each in verdicts if each.name == name])
+        for name, part in stored["parts"].items()
+    }
+    rows = {"threshold": None, "note": ""}
+    if stored["results"] == "record":
+        rows["note"] = _NO_ROWS
+    elif len(parts) > 1:
+        rows = _rows(verdicts, Promise.of(stored["max_error"], stored["confidence"]))
+    answers = [[*each, None if each.accepted else reasons.UNSURE] for each in verdicts]
+    return stored | {"parts": parts, "rows": rows, "report": {"answers": answers, "rows": []}}
+
+
+def _part(part: dict[str, Any], verdicts: list[_Verdict]) -> dict[str, Any]:
+    threshold = part["threshold"]
+    if accepted := [each.confidence for each in verdicts if each.accepted]:
+        threshold = max(threshold, guarantees.just_below(min(accepted)))
+    return part | {
+        "scaling": {"weights": part["weights"], "biases": part["biases"]},
+        "threshold": threshold,
+        "cutoffs": {},
+        "guards": {},
+        "longest": guarantees.usual_length(list(Counter(it.row for it in verdicts).values())),
+        "if_absent": 0.0,
+        "members": {},
+        "notes": [f"nothing is accepted: {part['note']}"] if part["note"] else [],
+    }
+
+
+def _rows(verdicts: list[_Verdict], promise: Promise) -> dict[str, Any]:
+    rows: dict[int, list[_Verdict]] = {}
+    for each in verdicts:
+        rows.setdefault(each.row, []).append(each)
+    sample = Sample.of(
+        [
+            (math.prod(it.confidence for it in row), any(it.value != it.truth for it in row), True)
+            for row in rows.values()
+        ]
+    )
+    counted = np.array([all(each.accepted for each in row) for row in rows.values()], bool)
+    least = guarantees.threshold(sample.confidences, sample, promise, counted)
+    has_note = least is None and counted.any()
+    note = guarantees.why_none(sample, promise, len(rows)) if has_note else ""
+    return {"threshold": least, "note": note}
