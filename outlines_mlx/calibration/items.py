@@ -159,9 +159,11 @@ def _leaves(fields: Mapping[str, Field]) -> Iterator[tuple[str, str]]:
 
 def _field_item(pointer: str, part: str, field: Field) -> Item:
     shares = {() if field.value == [] else field.value: field.confidence}
+    # The alternatives share what the discount took, so that an enum's values still sum to 1.
+    scale = (1 - field.confidence) / max(1 - field._share, _LEAST_PROBABILITY)
     for other in field.alternatives or ():
         if other.text != NOT_NULL and not isinstance(value := json.loads(other.text), list | dict):
-            shares.setdefault(value, other.probability or 0.0)
+            shares.setdefault(value, min(scale * (other.probability or 0.0), 1 - field.confidence))
     signals = {
         "confidence": _log_odds(field._share),
         "discount": math.log(max(field._discount, _LEAST_FIELD_PROBABILITY)),
