@@ -88,6 +88,14 @@ def test_fit_refuses_before_it_loads_the_model(cli, rows, no_model):
     assert cli(*FIT).refused("rows.csv, row 7", "did you mean 'refund'")
 
 
+def test_empty_cells_of_tags_alone_are_not_taken_for_labels(cli, rows, no_model):
+    Path("q.yaml").write_text(QUESTIONS.splitlines()[-1])
+    cli("decide", "--questions", "q.yaml", *files("rows.csv"))
+    no_model()
+    for command in FIT, [*EVALUATE, "about"]:
+        assert cli(*command).refused("its tags are empty", "write [] where none applies")
+
+
 def test_evaluate_and_calibrate_rankings(cli, rows, library, no_model):
     rankings = library.rank_batch([it["text"] for it in rows], COLOURS, by="byte_mean")
     # Labels that the calibrated model gets right.
@@ -214,7 +222,7 @@ def test_a_row_repeats_only_if_its_source_does_too(cli):
     rows = [{"text": "Who?", "page": f"Dana {n}", "name": "Dana"} for n in range(12)]
     write_rows([*rows, rows[0] | {"text": "WHO? "}])
     cli("generate", "--quote", "--source-column", "page", *files("rows.csv"))
-    assert "leaving out 1 rows that repeat" in cli(*EVALUATE, "name", "--max-error", 0.5).err
+    assert "there are 12;" in cli(*EVALUATE, "name", "--max-error", 0.1).err
 
 
 def test_what_evaluate_refuses(cli, reviews):

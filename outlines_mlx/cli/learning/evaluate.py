@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...calibration import Calibration, Report, load_calibration
-from ...calibration.calibration import calibrate_rows, origin_of
+from ...calibration.calibrating import calibrate_rows
+from ...calibration.calibration import origin_of
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
 from ...calibration.items import items_of, type_of
-from ...calibration.truths import folded, is_complete, label
+from ...calibration.report import evaluate_rows
+from ...calibration.truths import folded, is_complete
 from ...results import Decision, from_dict
 from ..console import progress, say
 from ..errors import CommandError, Status
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> Status:
             n: (saved.apply(r.result) if saved else r.result, r.truth) for n, r in rows.items()
         }
         with reporting.telling():
-            report = Report._of(label(decided)[1], texts)
+            report = evaluate_rows(decided.items(), [row.text for row in rows.values()])
         reporting.show(_above(report, args.min_probability), args)
         return Status.OK
 
@@ -60,12 +62,9 @@ def run(args: argparse.Namespace) -> Status:
 
 
 def _calibrate(rows: Mapping[int, _Row], settings: Cells, promise: Promise) -> Calibration:
-    first = {row.key or number: number for number, row in reversed(list(rows.items()))}
-    if repeats := len(rows) - len(first):
-        say(f"leaving out {repeats:,} rows that repeat a text, as that would void the promise")
-    pairs = {n: (rows[n].result, rows[n].truth) for n in sorted(first.values())}
+    pairs = ((number, (row.result, row.truth)) for number, row in rows.items())
     with reporting.telling():
-        calibration = calibrate_rows(pairs, promise)
+        calibration = calibrate_rows(pairs, promise, [row.key for row in rows.values()])
     known = dict(calibration._made_with)
     if settings:
         known |= made_with.of_settings(settings)
@@ -157,8 +156,9 @@ def _with_truth(result: Any, cells: Cells, columns: Mapping[str, str]) -> tuple[
         return result, None if is_blank else value_in(cells, columns[""])
     if isinstance(result, Decision):
         result = Decision({name: result[name] for name in columns}, result.usage)
-    truths = {}
-    for name, _, answer, _ in items_of(result):
+    truths, items = {}, items_of(result)
+    labels.refuse_unclear(cells, {columns[item.name]: item.answer.kind for item in items})
+    for name, _, answer, *_ in items:
         if labels.is_blank(cells, columns[name], answer.kind):
             return result, None
         options = answer.probabilities

@@ -56,6 +56,7 @@ def _read(
             skipped[row.number] = f"it has nothing in {blank[0]!r}" if blank else str(row.query)
             continue
         try:
+            labels.refuse_unclear(row.values, {c: questions[n].kind for n, c in columns.items()})
             truths = {
                 name: labels.truth_in(row.values, columns[name], question.kind, question.options)
                 for name, question in questions.items()

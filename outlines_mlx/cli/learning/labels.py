@@ -46,6 +46,18 @@ def is_blank(row: Cells, column: str, kind: Kind) -> bool:
     return value is None or (kind != "tags" and not as_text(value).strip())
 
 
+def refuse_unclear(row: Cells, kinds: Mapping[str, Kind]) -> None:
+    """An empty cell of tags says that none applies only beside a label. `kinds` is by column."""
+    values = [value_in(row, column) for column in kinds]
+    if set(kinds.values()) == {"tags"} and all(
+        isinstance(it, str) and not it.strip() for it in values
+    ):
+        raise ValueError(
+            "its tags are empty, so either none applies or it is not labelled; "
+            "write [] where none applies, and remove the rows that are not labelled"
+        )
+
+
 def truth_in(
     row: Cells, column: str, kind: Kind, options: Collection[Any], are_all: bool = True
 ) -> Any:
