@@ -43,7 +43,8 @@ class Screen:
         rows: list[Sequence[str | Text]] = []
         for name, answer in decision.items():
             for text, share, is_chosen in answer._bars():
-                rows.append((name, Text(printable(text), "bold" * is_chosen), *self._share(share)))
+                option = Text(printable(text), "bold" if is_chosen else "")
+                rows.append((name, option, *self._share(share)))
                 name = ""
             rows.append(("", "", Text("\n".join(answer._remarks()), "dim"), ""))
         self.table(["question", "option", "", "probability"], rows)
@@ -104,7 +105,8 @@ def _quoted(value: object) -> str:
 
 
 def _marked(value: object, answer: Answer) -> Text:
-    return Text(printable(_quoted(value))).append(" (not accepted)" * (not answer.accepted), "dim")
+    text = Text(printable(_quoted(value)))
+    return text if answer.accepted else text.append(" (not accepted)", "dim")
 
 
 def print_alternatives(completion: Completion, screen: Screen | None) -> None:

@@ -179,7 +179,7 @@ def test_weights_and_adapters_are_known_by_content(cli, reviews):
         ("out.jsonl", lambda lines: lines[:3] + lines[4:], "edited at row 3"),
         ("out.jsonl", lambda lines: [*lines, b"my notes"], "edited after its last row"),
         ("out.jsonl.job.json", lambda lines: lines[:3], "is damaged"),
-        ("out.jsonl.job.json", lambda lines: [b'{"version": 2}'], "has version 2"),
+        ("out.jsonl.job.json", lambda lines: [b'{"version": 3}'], "has version 3"),
     ],
 )
 def test_edited_files_are_left_alone(cli, reviews, name, edit, cause):

@@ -45,24 +45,26 @@ def resume(cli, output, *flags):
 @pytest.mark.parametrize("flags", [[], ["--retry-failed"]])
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
 @pytest.mark.parametrize("name", [*COMMANDS, *(f"05f3e33/{it}" for it in LATER_COMMANDS)])
-def test_a_stored_job_resumes_in_its_own_columns(cli, name, suffix, flags):
+def test_a_stored_job_resumes_with_all_that_it_held(cli, name, suffix, flags):
     output, job_file = name + suffix, Path(f"{name}{suffix}.job.json")
-    before, job_before = Path(output).read_bytes(), json.loads(job_file.read_text())
+    before, job_before = read_output(output), json.loads(job_file.read_text())
     summary = resume(cli, output, "--json", *flags).json
     assert (summary["rows"], summary["failed"], summary.pop("output")) == (4, 1, output)
-    assert Path(output).read_bytes().startswith(before)
-    if name == "05f3e33/records":
-        job_before["settings"]["rank_fields"] = False
-    assert json.loads(job_file.read_text()) == job_before | {
-        "finished": True,
-        "summary": summary,
-        "model": json.loads(job_file.read_text())["model"],
-    }
+    added = {"coverage": "", "warning": "", "guess": ""} if output == "labels.csv" else {}
+    assert [list(row.items()) for row in read_output(output)[:3]] == [
+        list((row | added).items()) for row in before
+    ]
+    job = json.loads(job_file.read_text())
+    assert job["settings"] == job["settings"] | job_before["settings"]
+    assert (job["version"], job["prior"], job["summary"]) == (2, job_before["prior"], summary)
+    assert resume(cli, output, "--json").json == summary | {"output": output}
 
     old, *_, new = read_output(output)
     assert list(new) == list(old)
     if suffix == ".csv":
-        always = old.keys() - {"label", "guess"} if "guess" in old else old.keys()
+        always = (
+            old.keys() - {"label", "coverage", "warning", "guess"} if "guess" in old else old.keys()
+        )
         assert {it for it in always if new[it]} == {it for it in always if old[it]}
         assert (new["row"], new.get("input_text", new["text"])) == ("3", "the dog")
     else:
@@ -115,7 +117,30 @@ def test_a_job_that_read_chats_as_text_is_refused(cli):
     Path("chats.jsonl").write_text('{"text": [{"role": "user", "content": "hi"}]}')
     command = ["choice", *files("chats.jsonl"), *CHOICES]
     assert cli(*command).status == 0
-    job = json.loads(Path("out.jsonl.job.json").read_text())
+    job = json.loads(Path("out.jsonl.job.json").read_text()) | {"version": 1}
     del job["settings"]["chats"]
     Path("out.jsonl.job.json").write_text(json.dumps(job))
     assert cli(*command).refused("another reading of chats")
+
+
+def test_a_table_is_migrated_only_for_its_own_job_and_also_if_it_was_cut(cli):
+    output = Path("labels.csv")
+    output.write_bytes(cut := output.read_bytes()[:-9])
+    assert resume(cli, "labels.csv", "--by", "byte_mean").refused("another --by")
+    assert output.read_bytes() == cut
+    assert resume(cli, "labels.csv").status == 3
+    assert [bool(row["coverage"]) for row in read_output(output)] == [False, False, True, True]
+
+
+def test_a_migrated_row_whose_guess_was_never_stored_can_be_run_again(cli):
+    assert resume(cli, "labels.csv", "--min-probability", 0.9).status == 3
+    output = Path("labels.csv")
+    assert [read_output(output)[0][it] for it in ("label", "guess")] == ["", "red"]
+    output.write_bytes(output.read_bytes().replace(b",,,red\r\n", b",,,\r\n"))
+    assert resume(cli, "labels.csv", "--json").json["failed"] == 2
+    assert resume(cli, "labels.csv", "--json", "--retry-failed").json["failed"] == 1
+
+
+@pytest.mark.parametrize("output", ["labels.jsonl", "05f3e33/labels.jsonl"])
+def test_a_stored_output_is_evaluated_as_it_is(cli, output):
+    assert cli("evaluate", output, "--label-column", "label", "--json").json["count"] == 2

@@ -75,12 +75,15 @@ def test_a_table_reads_the_same_however_it_was_saved(
     indent=st.sampled_from([None, 2]),
     block=st.integers(1, 200),
 )
-def test_json_reads_the_same_in_any_layout_and_window(rows, encoding, name, as_list, indent, block):
+def test_json_reads_the_same_in_either_layout_and_any_blocks(
+    rows, encoding, name, as_list, indent, block
+):
     objects = [{"id": first, " Text": second} for first, second in rows]
     parts = [objects] if as_list else objects
-    text = "\n\n".join(json.dumps(part, indent=indent, ensure_ascii=False) for part in parts)
+    text = "\n\n".join(
+        json.dumps(part, indent=indent if as_list else None, ensure_ascii=False) for part in parts
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "_BLOCK", block)
         patch.setattr("outlines_mlx.cli.readers.text._BLOCK_BYTES", block)
         assert read(saved(name, text.encode(encoding)), ["id", "text"]) == rows
 
@@ -156,19 +159,23 @@ def test_a_bad_line_spoils_only_its_own_row():
         ("a.csv", "body,kind\na,text\nb,image\n", "line 2 names the columns but may be a row"),
         ("a.csv", "body\na\ntext\nb\n", "line 3 names the columns but may be a row"),
         ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', "line 2: quotes make one row"),
-        ("a.json", '[\n"a",\n"b" "c"]', "line 3: not valid JSON"),
+        ("a.json", '[\n"a",\n"b" "c"]', "line 3, column 5: not valid JSON"),
         ("a.json", '["a", "b', "unterminated string"),
         ("a.json", '{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("a.json", '{"id": [1, 2], "text": ["a", "b"]}', "not a list of rows"),
         ("a.csv", "id,body,kind\n1,a,image\n2,b,text\n", "line 3 names the columns but may"),
-        ("a.xlsx", b"\xd0\xcf\x11\xe0", "save it as plain .xlsx"),
-        ("a.xlsx", "text", "cannot be read as a workbook"),
+        ("a.xlsx", b"\xd0\xcf\x11\xe0", "workbook without a password"),
+        ("a.xlsx", "text", "cannot be read as an .xlsx workbook"),
+        ("a.csv.gz", b"\x1f\x8b", "unpack or convert it"),
+        ("a.jsonl", '{\n  "text": "a"\n}\n{\n  "text": "b"\n}', "not a row a line"),
+        ("a.jsonl", '["text", "label"]\n["hi", "red"]\n', "line 2, column 1: not valid JSON"),
+        ("a.json", '[{"text": 1, "text": 2}]', "the key 'text' appears twice"),
         ("a.parquet", "text", "cannot be read as Parquet"),
         ("a.dat", "text", "--input-format"),
         (
             "a.json",
-            '[\n"a",\n' + "[" * 5000 + "]" * 5001,
-            "line 3: the row is nested more than 100",
+            '[\n"a",\n' + "[" * 100_000,
+            "nested too deeply",
         ),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -178,9 +185,11 @@ def test_what_cannot_be_read_names_its_cause(name, content, cause):
         read(saved(name, content))
 
 
-def test_the_cells_of_a_json_line_are_not_rows():
-    problems = read(saved("a.jsonl", '["text", "label"]\n["hi", "red"]\n'))
-    assert [problem[:26] for problem in problems] == [f"line {n}: a row is an object" for n in "12"]
+def test_a_json_list_past_the_limit_points_to_json_lines(monkeypatch):
+    monkeypatch.setattr(json_records, "LIST_BYTES", 10)
+    assert read(saved("a.json", '["a", "b"]')) == read(saved("b.json", '"a"\n"b"' + "\n" * 9))
+    with pytest.raises(CommandError, match=r"over 10 bytes.*save it as JSON Lines"):
+        read(saved("a.json", '["a", "bb"]'))
 
 
 def test_a_repeated_column_does_not_take_the_name_of_another():
@@ -272,7 +281,6 @@ def test_a_missing_extra_is_named(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "start", "row", "end"),
     [
-        ("a.json", "[", '{"text": "%s"},', '"a"]'),
         ("a.jsonl", "", '{"text": "%s"}\n', '"a"'),
         ("a.csv", "id,text\n", "1,%s\n", "1,a"),
     ],

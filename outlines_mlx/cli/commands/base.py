@@ -48,8 +48,7 @@ class Command(abc.ABC):
 
     accepted: ClassVar[type]  # The TypedDict of the library call's options.
     columns: list[str]  # The spreadsheet columns that a result fills.
-    # Further columns, which a job that was begun without them goes on without.
-    newer_columns: tuple[str, ...] = ()
+    last_columns: tuple[str, ...] = ()  # Those that follow the column `error`.
     takes_prompts = True
     model: Model
 

@@ -30,7 +30,7 @@ _UNKNOWN = "not a choice"
 
 class ChoiceCommand(Command):
     accepted = RankOptions
-    newer_columns = ("coverage", "warning", "guess")
+    last_columns = ("coverage", "warning", "guess")
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
@@ -53,8 +53,11 @@ class ChoiceCommand(Command):
         }
         places = range(2, min(args.top or 1, len(self.choices)) + 1)
         others = [f"{name}_{place}" for place in places for name in ("label", "probability")]
-        self.columns = ["label", "probability", *others, *["correct"] * bool(args.label_column)]
-        self.columns += ["accepted", "plausible"] * bool(self.calibration)
+        self.columns = ["label", "probability", *others]
+        if args.label_column:
+            self.columns.append("correct")
+        if self.calibration:
+            self.columns += ["accepted", "plausible"]
 
     def prepare(self, model: Model) -> None:
         super().prepare(model)
@@ -165,7 +168,7 @@ class ChoiceCommand(Command):
         for cells in rows:
             verdict = cells.get("correct")
             totals["abstained"] += not cells["label"]
-            totals["low_coverage"] += bool(cells.get("warning"))
+            totals["low_coverage"] += bool(cells["warning"])
             totals["labelled"] += bool(verdict)
             totals["answered"] += bool(verdict and cells["label"])
             totals["correct"] += verdict == "yes"

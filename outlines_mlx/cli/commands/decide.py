@@ -45,16 +45,18 @@ class DecideCommand(Command):
 
         # For each column, its question and the attribute of the answer.
         self._accepts = bool(self._decider_path or self.calibration)
-        sources = [
-            (name, figure)
-            for name, kind in kinds.items()
-            for figure in ("value", "confidence", "expected")[: 2 + (kind == "score")]
-            + ("accepted", "plausible") * self._accepts
-        ]
+        sources = [(name, it) for name, kind in kinds.items() for it in self._figures(kind)]
         wanted = [name if figure == "value" else f"{name}_{figure}" for name, figure in sources]
         names = distinct(wanted, taken=["row", "error", "warning"])
         self._sources = dict(zip(names, sources, strict=True))
         self.columns = [*names, "warning"]
+
+    def _figures(self, kind: str) -> Iterator[str]:
+        yield from ("value", "confidence")
+        if kind == "score":
+            yield "expected"
+        if self._accepts:
+            yield from ("accepted", "plausible")
 
     def _read_questions(self, args: argparse.Namespace) -> None:
         self.questions = read_questions(args.questions)
@@ -104,11 +106,11 @@ class DecideCommand(Command):
         if screen:
             screen.decision(self.calibrated(result))
         else:
-            print_rows(
-                [name, as_text(plain(it.value)), f"{it.confidence:.6g}"]
-                + ["accepted" if it.accepted else "not accepted"] * self._accepts
-                for name, it in self.calibrated(result).items()
-            )
+            for name, answer in self.calibrated(result).items():
+                cells = [name, as_text(plain(answer.value)), f"{answer.confidence:.6g}"]
+                if self._accepts:
+                    cells.append("accepted" if answer.accepted else "not accepted")
+                print_rows([cells])
         if warning := self._warning(result):
             say(f"{warning}; the model expected none of the options, so see --show-prompt")
 

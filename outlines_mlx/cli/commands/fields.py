@@ -20,7 +20,7 @@ class FieldColumns:
         figures = ["value", "probability", *(each for each in extras if each != "spans")]
         sources = [(pointer, figure) for pointer in fields for figure in figures]
         count = len(sources)
-        wanted = [fields[at] + f"_{figure}" * (figure != "value") for at, figure in sources]
+        wanted = [fields[at] if it == "value" else f"{fields[at]}_{it}" for at, it in sources]
         if "spans" in extras and schema is not None:
             # A record without properties, such as a list, has one column for all of it.
             spans = {at: f"{name}_spans" for at, name in fields.items()} or {"": "spans"}

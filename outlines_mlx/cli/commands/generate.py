@@ -40,26 +40,24 @@ class GenerateCommand(Command):
         }
         self._constraint: Constraint | None = None
         self.settings |= {"regex": args.regex, "schema": self._schema, "grammar": self._grammar}
-        self.settings |= self._style
+        self.settings |= {**self._style, "quote": args.quote}
         self.resume({"rank_fields": not made_with.has_unranked_fields(self.calibration)})
 
-        if args.quote:
-            self.settings["quote"] = True
-
-        extras = ["accepted"] * bool(self.calibration)
-        wants_spans = args.spans or has_quotes(self._schema)
+        extras = ["accepted"] if self.calibration else []
         self._own = ["logprob", "finish_reason"]
         # The whole text is kept wherever the fields' columns might not hold all of it.
         if args.extra_keys or not FieldColumns(self._schema, (), ()).hold_all:
             self._own.insert(0, "text")
         taken = [*self._own, *extras]
-        self._fields = FieldColumns(self._schema, extras + ["spans"] * bool(wants_spans), taken)
+        if args.spans or has_quotes(self._schema):
+            extras.append("spans")
+        self._fields = FieldColumns(self._schema, extras, taken)
         self.columns = [*self._fields.names, *taken]
-        self.newer_columns = ("spans",) if args.quote else self._fields.of_spans
+        self.last_columns = ("spans",) if args.quote else self._fields.of_spans
 
     def resume(self, earlier: Mapping[str, Any]) -> None:
-        if self._schema is not None and self.args.rank_fields is None:
-            self.options["rank_fields"] = bool(earlier.get("rank_fields"))
+        if self._schema is not None and self.args.rank_fields is None and "rank_fields" in earlier:
+            self.options["rank_fields"] = earlier["rank_fields"]
             self.settings["rank_fields"] = self.options["rank_fields"]
 
     def prepare(self, model: Model) -> None:

@@ -23,8 +23,7 @@ class ScoreCommand(Command):
         self.settings |= {"prompt": args.prompt, "prompt_column": args.prompt_column}
         self.takes_prompts = args.prompt is not None or args.prompt_column is not None
         self._schema = args.schema and read_schema(args.schema)
-        if self._schema is not None:
-            self.settings["schema"] = self._schema
+        self.settings["schema"] = self._schema
         own = list(_figures(Corpus()))
         self._fields = FieldColumns(self._schema, ["spans"], own)
         self.columns = [*own, *self._fields.names, *self._fields.of_spans]

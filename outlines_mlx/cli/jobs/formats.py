@@ -10,13 +10,12 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from ...results import from_dict
 from ..commands import ChoiceCommand
 from ..commands.base import Command, Result
-from ..errors import describe
+from ..errors import CommandError, describe
 from ..readers.records import Cells, TypedNumber, as_json, as_text, distinct, fold
 from .input import InputRow
 
@@ -77,26 +76,14 @@ def _raw_result(line: Cells) -> Any:
 class CsvFormat:
     """With the byte-order mark by which Excel knows UTF-8."""
 
-    def __init__(
-        self, command: Command, input_columns: Sequence[str], is_older: bool = False
-    ) -> None:
-        """If `is_older`, it lacks the command's newer columns."""
+    def __init__(self, command: Command, input_columns: Sequence[str]) -> None:
         self._command, self._inputs = command, input_columns
         own = ["row", *command.columns, "error"]
         taken = set(map(fold, own))
         renamed = (f"input_{name}" if fold(name) in taken else name for name in input_columns)
         names = ["row", *distinct(renamed, own), *own[1:]]
-        self._own, self.header = own[1:], codecs.BOM_UTF8 + _csv_line(names)
-        if not is_older:
-            # They come last, so that every other column keeps its place and its name.
-            self._own += command.newer_columns
-            names += distinct(command.newer_columns, names)
-            self.header = codecs.BOM_UTF8 + _csv_line(names)
-
-    def is_in(self, path: Path) -> bool:
-        """Whether the file starts with this header."""
-        with path.open("rb") as file:
-            return file.read(len(self.header)) == self.header
+        self._own = [*own[1:], *command.last_columns]
+        self.header = codecs.BOM_UTF8 + _csv_line(names + distinct(command.last_columns, names))
 
     def start(self, row: InputRow) -> bytes:
         return (
@@ -111,15 +98,18 @@ class CsvFormat:
         return _csv_line(map(cells.get, self._own))
 
     def can_decide_anew(self, changed: Collection[str]) -> bool:
-        """It keeps only the best choice and its probability, and an older one not even that."""
-        return "guess" in self._own and "calibration" not in changed
+        """It keeps only the best choice and its probability."""
+        return isinstance(self._command, ChoiceCommand) and "calibration" not in changed
 
     def decided_anew(self, row: InputRow, stored: OutputRow) -> bytes:
         command, cells = self._command, stored.cells
         assert isinstance(command, ChoiceCommand)
         written = cells["label"] or cells["guess"]
-        best = next(each for each in command.choices if _inert(each) == written)
-        verdict = command.verdict(best, command.is_sure(float(cells["probability"])), row.values)
+        is_sure = command.is_sure(float(cells["probability"]))
+        best = next((each for each in command.choices if _inert(each) == written), "")
+        if is_sure and not best:
+            return self.rest(row, CommandError("the row's best choice is not in the output"))
+        verdict = command.verdict(best, is_sure, row.values)
         return _csv_line(map({**cells, **verdict}.get, self._own))
 
     def split(self, file: BinaryIO) -> Iterator[bytes]:

@@ -16,10 +16,10 @@ from ..readers import open_table
 from ..readers.records import (
     DEFAULT_COLUMN,
     Cells,
-    Unreadable,
     as_text,
     fold,
     require_columns,
+    require_value,
     text_in,
     value_in,
 )
@@ -36,6 +36,7 @@ _CHUNK_CHARACTERS = 4 * ROW_CHARACTERS
 # {name}, or {{name}} for the braces themselves. Braces around anything else, such as an example
 # of JSON, are text.
 _PLACEHOLDER = re.compile(r'\{(\{[^{}"\n]+\})\}|\{(\s*[^{}"\s][^{}"\n]*)\}')
+_FLAGS = ("template", "input_format", "encoding", "sheet", "source_column", "image_column")
 _URL = re.compile(r"data:|\w+://")
 _SPELT_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
@@ -102,15 +103,10 @@ class InputFile:
             sheet=args.sheet,
         )
         self._stamp = self._current_stamp()
-        how = ("template", "input_format", "encoding", "sheet")
-        self.settings = {"column": self._template.columns} | {n: getattr(args, n) for n in how}
-        self.settings |= {
-            n: it for n in ("source_column", "image_column") if (it := vars(args).get(n))
-        }
-        self.settings["input"] = digest(self.path)
         self._pictures: dict[str, str | None] = {}  # Their digests, by the path as it was typed.
-        if self._image_column:
-            self.settings["pictures"] = self._pictures
+        self.settings = {name: getattr(args, name, None) for name in _FLAGS}
+        self.settings |= {"column": self._template.columns, "input": digest(self.path)}
+        self.settings |= {"pictures": self._pictures, "chats": False}
         self.total, self.columns = self._survey()
 
     def _survey(self) -> tuple[int, list[str]]:
@@ -126,7 +122,7 @@ class InputFile:
                     self._pictures[name] = _picture_digest(self._picture_path(name))
             for name in filter(None, [self._text_column, self._prompt_column]):
                 if _is_chat(value := value_in(record.values, name)):
-                    self.settings["chats"] = True  # A job file without it read them as text.
+                    self.settings["chats"] = True
                 spells_chats |= isinstance(value, str) and bool(_SPELT_CHAT.match(value))
         if not columns:
             raise CommandError(
@@ -153,11 +149,9 @@ class InputFile:
 
     def _query(self, values: Cells) -> Query:
         for name in self._wanted:
-            value = value_in(values, name, default=...)
-            if value is ... and name in self._needed:
+            if name in self._needed and value_in(values, name, default=...) is ...:
                 raise CommandError(f"the row has no column {name!r}")
-            if isinstance(value, Unreadable):
-                raise CommandError(f"the cell in {name!r} {value.reason}")
+            require_value(values, name)
         if self._text_column:
             text = _prompt_in(values, self._text_column)
         elif self._image_column or any(text_in(values, n).strip() for n in self._template.columns):
@@ -186,19 +180,13 @@ class InputFile:
         named = value if isinstance(value, list) else [value]
         return [each for each in named if isinstance(each, str) and not _URL.match(each)]
 
-    def replaced_pictures(self, earlier: Cells) -> set[str]:
-        """Those whose content is not what the `earlier` settings recorded."""
-        then = earlier.get("pictures", {})
+    def replaced_pictures(self, then: Cells) -> set[str]:
+        """Those whose content is not what an earlier run recorded."""
         return {name for name, now in self._pictures.items() if then.get(name, now) != now}
 
     def check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
             raise CommandError(f"{self.path} changed while the job was running")
-
-    def has_same_content(self) -> bool:
-        if not self.path.is_file():
-            return False
-        return self._current_stamp() == self._stamp or digest(self.path) == self.settings["input"]
 
     def _current_stamp(self) -> tuple[int, int]:
         status = self.path.stat()

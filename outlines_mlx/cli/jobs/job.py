@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
 import json
 import math
 import random
@@ -26,14 +25,15 @@ from ..learning import made_with
 from ..readers.records import Cells
 from .formats import CsvFormat, JsonLinesFormat, OutputFormat
 from .input import InputFile, InputRow, chunks
-from .output import OutputChanged, OutputFile, Settings
+from .job_file import Settings
+from .output import HOW_ROWS_ARE_READ, OutputChanged, OutputFile
 from .processes import ProcessGroup
 
 T = TypeVar("T")
 
 PRIOR_SAMPLE_ROWS = 1000
 _PRIOR_SAMPLE_SEED = 0
-_LOADER_FLAGS = ("dtype", "end_token", "context_length")
+_LOADER_FLAGS = ("dtype", "end_token", "context_length", "reasoning_markers")
 
 
 def run(command: Command, args: argparse.Namespace) -> Status:
@@ -60,43 +60,32 @@ class FileJob:
         self.command, self.args, self.group = command, args, group
         labels = list(filter(None, [getattr(args, "label_column", None)]))
         self.input = InputFile(args.input, args, command.query, labels)
-        self.format = self._format()
+        self.format: OutputFormat = JsonLinesFormat(command)
+        if args.output.suffix.lower() == ".csv":
+            self.format = CsvFormat(command, self.input.columns)
         self.output: OutputFile | None = None
         self.has_begun = False
+        self._earlier: Settings = {}  # Those of the run that this one goes on from.
         self._done = 0
         self._to_retry: list[int] = []
         self._first_failure = ""
         # The rankings of the prior's sample by row, compressed, to save computing them again.
         self._sampled: dict[int, bytes] = {}
 
-    def _format(self) -> OutputFormat:
-        command, path = self.command, self.args.output
-        if path.suffix.lower() != ".csv":
-            return JsonLinesFormat(command)
-        older = CsvFormat(command, self.input.columns, is_older=True)
-        is_resumed = self.group.leads and not self.args.overwrite and path.is_file()
-        if self.group.from_leader(is_resumed and older.is_in(path)):
-            return older
-        return CsvFormat(command, self.input.columns)
-
     def prepare(self, resources: contextlib.ExitStack) -> None:
         """Check all that can be checked, quickest first, and only then touch the output."""
-        command, args, begun = self.command, self.args, None
+        command, args = self.command, self.args
         if self.group.leads:
             self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))
-            begun = self.output.earlier_settings()
-        if begun := self.group.from_leader(begun):
-            command.resume(begun)
+            self._earlier = self.output.find_earlier_work()
+        if earlier := self.group.from_leader(self._earlier):
+            command.resume(earlier)
         settings = {"command": args.command, **self.input.settings, **command.settings}
         settings |= {name: getattr(args, name) for name in _LOADER_FLAGS}
-        if args.reasoning_markers:
-            settings["reasoning_markers"] = args.reasoning_markers
-        if vision := models.vision(args):
-            settings["vision"] = vision
-        settings["chat_template"] = models.chat_template(args)
+        settings |= {"vision": models.vision(args), "chat_template": models.chat_template(args)}
         if self.output:
             self.output.check(settings, partly=True)
-            if earlier := self._settings_if_only_thresholds_change(self.output):
+            if self._needs_no_model(self.output):
                 settings |= {name: earlier[name] for name in made_with.OF_FILES}
                 used = settings | {"prior": self.output.prior or settings.get("prior")}
                 command.check_calibration(
@@ -120,43 +109,25 @@ class FileJob:
             if self.output:
                 self.output.save_prior(command.prior, made_with=command.scale | fingerprint)
 
-    def _settings_if_only_thresholds_change(self, output: OutputFile) -> Settings | None:
-        """If so, and all rows are there, the model is not needed."""
-        earlier, args = output.settings_if_finished, self.args
-        if not (earlier and output.changed_thresholds) or args.retry_failed or self.group.size > 1:
-            return None
-        is_whole = sum(1 for _ in output.rows()) == self.input.total
-        return earlier if is_whole and earlier["adapter_path"] == models.adapter(args) else None
+    def _needs_no_model(self, output: OutputFile) -> bool:
+        """Whether all rows are there, and only the thresholds have changed."""
+        return (
+            bool(output.changed_thresholds)
+            and output.is_finished_under_this_name
+            and not (self.args.retry_failed or self.group.size > 1)
+            and self._earlier["adapter_path"] == models.adapter(self.args)
+            and sum(1 for _ in output.rows()) == self.input.total
+        )
 
     def _take_over(self, output: OutputFile, settings: Settings) -> None:
         """Go on from the rows that an earlier run left."""
         output.check(settings)
-        earlier = output.earlier_settings() or settings
-        replaced = self.input.replaced_pictures(earlier)
-        if replaced and not self.args.retry_failed:
-            raise output.refusal(
-                f"the picture {min(replaced)} has changed since {output.path} was begun "
-                "(if its row has no result yet, --retry-failed goes on)"
-            )
-        may_differ = self.args.retry_failed or earlier["encoding"] != settings["encoding"]
-        for stored, row in zip(
-            output.rows(), self.input if may_differ else itertools.repeat(None), strict=False
-        ):
-            self._done += 1
-            if row is None:
-                continue
-            if stored.error is None:  # Only the failed rows may have been mended.
-                is_same = stored.encoded.startswith(self.format.start(row))
-                if not is_same or replaced.intersection(self.input.pictures_in(row.values)):
-                    raise output.refusal(
-                        f"row {row.number} has a result, but its input has changed"
-                    )
-            elif self.args.retry_failed:
-                self._to_retry.append(row.number)
+        if self._earlier:
+            self._count_rows(output, settings)
         if self._done > len(self._to_retry):
             # A calibration is bound to these, and they are what made the rows that are kept.
             settings = {name: it for name, it in settings.items() if name not in PENALTIES}
-            settings |= {name: earlier[name] for name in PENALTIES if name in earlier}
+            settings |= {name: self._earlier[name] for name in PENALTIES if name in self._earlier}
         self.input.check_unchanged()
         if self._done and output.changed_thresholds:
             self._decide_anew(output)
@@ -164,6 +135,27 @@ class FileJob:
         self.has_begun = True
         if self._done:
             say(f"{output.path} already has {self._done:,} of {self.input.total:,} rows")
+
+    def _count_rows(self, output: OutputFile, settings: Settings) -> None:
+        """And refuse if the input of one that has a result is no longer the same."""
+        retries, inputs = self.args.retry_failed, iter(self.input)
+        replaced = self.input.replaced_pictures(self._earlier["pictures"])
+        if replaced and not retries:
+            raise output.refusal(
+                f"the picture {min(replaced)} has changed since {output.path} was begun "
+                "(if its row has no result yet, --retry-failed goes on)"
+            )
+        may_differ = retries or any(self._earlier[it] != settings[it] for it in HOW_ROWS_ARE_READ)
+        for stored in output.rows():
+            self._done += 1
+            if retries and stored.error is not None:
+                self._to_retry.append(stored.number)
+            row = next(inputs) if may_differ else None
+            if row is None or stored.error is not None:
+                continue
+            is_same = stored.encoded.startswith(self.format.start(row))
+            if not is_same or replaced.intersection(self.input.pictures_in(row.values)):
+                raise output.refusal(f"row {row.number} has a result, but its input has changed")
 
     def _decide_anew(self, output: OutputFile) -> None:
         inputs = iter(self.input)
@@ -280,16 +272,12 @@ class FileJob:
         return Status.ROWS_FAILED
 
     def how_to_go_on(self) -> str:
-        command = "the same command" + " without --overwrite" * bool(self.args.overwrite)
-        remedy = f"{command} resumes it"
-        if not self.input.has_same_content():
-            remedy = (
-                f"if those rows are still the same in {self.input.path}, {command} with "
-                "--retry-failed resumes it, and if not, --overwrite starts again"
-            )
+        command = (
+            "the same command without --overwrite" if self.args.overwrite else "the same command"
+        )
         return (
             f"the job is unfinished, with {self._done:,} of {self.input.total:,} rows in "
-            f"{self.args.output}; {remedy}"
+            f"{self.args.output}; {command} resumes it"
         )
 
 

@@ -1,4 +1,4 @@
-"""A job's output, and beside it the job file, which records what made it.
+"""A job's output.
 
 Rows are appended in order. The output is thus its own log: a job resumes after its last whole row,
 and no second file has to be kept in step with it.
@@ -11,24 +11,24 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from ...files import naming, replacing, write_text
+from ...files import naming, replacing
 from ...options import PENALTIES
 from ..console import say
 from ..errors import CommandError, flag
-from ..readers.small_files import PRIOR_VERSION, read_json
+from ..readers.small_files import PRIOR_VERSION
+from . import job_file, migration
 from .formats import OutputFormat, OutputRow
+from .job_file import Settings
 
-# All that decides a job's results, as JSON data by the name of a flag.
-Settings = Mapping[str, object]
-
-VERSION = 1
 _SECONDS_BETWEEN_SYNCS = 5
 # Settings that no single flag stands for.
 _SPOKEN = {"choice": "list of choices", "command": "command", "chats": "reading of chats"}
+# A job goes on under others of these, if each row that has a result is still the same.
+HOW_ROWS_ARE_READ = ("encoding", "input_format", "pictures")
 # What may differ under --retry-failed: the settings that mend a failed row.
 _REMEDIES = {"input", "max_tokens", "on_limit", "retries", "context_length", *PENALTIES}
 # What only decides which results to act on. If it changes, the stored results are decided anew.
@@ -40,15 +40,15 @@ class OutputChanged(CommandError):
 
 
 class OutputFile:
-    """Holds a lock, so that two jobs cannot write one file. Nothing is changed before `begin`."""
+    """Holds a lock, so that two jobs cannot write one file. No row is changed before `begin`."""
 
     def __init__(self, args: argparse.Namespace, format: OutputFormat, total: int) -> None:
         self.path: Path = args.output
-        self._job_path = self.path.with_name(self.path.name + ".job.json")
-        self._prior_path = self.path.with_name(self.path.name + ".prior.json")
+        self._job_path = job_file.path_of(self.path)
+        self._prior_path = job_file.path_of(self.path, "prior")
         self._args, self._format, self._total = args, format, total
         self._makes_prior = getattr(args, "prior", None) == "batch"
-        self._job: dict[str, Any] = {}  # What the job file holds, if it is this job's.
+        self._job: dict[str, Any] = {}  # What the job file holds; empty if the job starts anew.
         self.changed_thresholds: list[str] = []
         self._kept_bytes = 0  # What an earlier run left that is sound, and all written since.
         self._synced = time.monotonic()
@@ -78,65 +78,56 @@ class OutputFile:
             f"{problem}; name another --output, or pass --overwrite to start again"
         )
 
-    def _earlier_work(self) -> Path | None:
-        """The file that the job would go on from, if there is one."""
+    def find_earlier_work(self) -> Settings:
+        """The settings of the rows or the prior that an earlier run left. Empty if it left none."""
+        if self._args.overwrite:
+            return {}
         with self.path.open("rb") as file:
             has_rows = file.read(len(self._format.header) + 1) not in (b"", self._format.header)
-        if self._args.overwrite:
-            return None
-        if has_rows:
-            return self.path
-        return self._prior_path if self._makes_prior and self._prior_path.exists() else None
-
-    def earlier_settings(self) -> Settings | None:
-        """Those that the rows so far were made with."""
-        if earlier := self._earlier_work():
-            if not self._job_path.exists():
-                raise self.refusal(f"{earlier} exists, and no record says what made it")
-            return self._read_job()["settings"]
-        if self._job_path.exists() and not self._args.overwrite:
-            self._read_job()  # A file of that name that is no job's is not written over.
-        return None
+        has_work = has_rows or (self._makes_prior and self._prior_path.exists())
+        if not self._job_path.exists():
+            if has_work:
+                found = self.path if has_rows else self._prior_path
+                raise self.refusal(f"{found} exists, and no record says what made it")
+            return {}
+        try:  # Also without work, so that another program's file of that name is spared.
+            job = job_file.read(self._job_path)
+        except CommandError as error:
+            raise self.refusal(str(error)) from None
+        self._job = job if has_work else {}
+        return self._job.get("settings", {})
 
     def check(self, settings: Settings, *, partly: bool = False) -> None:
         """Refuse to touch what was not made with `settings`, or `partly` those known so far."""
-        self._job, earlier = {}, self._earlier_work()
-        if earlier is None:
+        if not self._job:
             return
-        job = self._read_job()
-        # These two are checked row by row.
-        old, free = job["settings"], {"encoding", "pictures"}
+        old, free = self._job["settings"], {*HOW_ROWS_ARE_READ}
         if self._args.retry_failed:
             free |= _REMEDIES
         self.changed_thresholds = [it for it in _THRESHOLDS if old.get(it) != settings.get(it)]
         if self._format.can_decide_anew(self.changed_thresholds):
-            free = free | {*_THRESHOLDS}
+            free |= {*_THRESHOLDS}
         for name in settings if partly else {**settings, **old}:
             # As text, because the order of a schema's keys decides that of the output.
             if name not in free and json.dumps(old.get(name)) != json.dumps(settings.get(name)):
                 what = _SPOKEN.get(name, flag(name))
-                raise self.refusal(f"{earlier} was made with another {what}")
-        if job.get("rows") != self._total and not self._args.retry_failed:
-            raise self.refusal(f"{earlier} was made by a release that found other rows in --input")
-        self._job = job
+                problem = f"{self.path} was made with another {what}"
+                if name == "input":
+                    problem += " (if its finished rows are still the same, --retry-failed goes on)"
+                raise self.refusal(problem)
+        if self._job["rows"] != self._total and not self._args.retry_failed:
+            raise self.refusal(f"{self.path} was made by a run that found other rows in --input")
+        if self._job["version"] == 1:
+            self._migrate()
 
-    def _read_job(self) -> dict[str, Any]:
-        try:
-            job = read_json(self._job_path)
-            if (version := job["version"]) == VERSION and isinstance(job["settings"], dict):
-                if (
-                    job["settings"].get("command") == "generate"
-                    and job["settings"].get("schema") is not None
-                ):
-                    job["settings"].setdefault("rank_fields", False)  # As it once was by default.
-                return job
-            problem = f"has version {version!r}, and this release resumes version {VERSION}"
-        except (CommandError, KeyError, TypeError):
-            problem = "is damaged"
-        raise self.refusal(f"{self._job_path} {problem}")
+    def _migrate(self) -> None:
+        with self.path.open("rb") as file:
+            rows, header = self._format.split(file), self._format.header
+            if missing := migration.missing_columns(next(rows, b""), header):
+                self._rewrite(migration.padded(rows, missing))
 
     def rows(self) -> Iterator[OutputRow]:
-        """The whole rows so far, if `check` has found them to be this job's."""
+        """The whole rows so far, once `check` has found them to be this job's."""
         if not self._job:
             return
         header, count = self._format.header, 0
@@ -169,7 +160,12 @@ class OutputFile:
             self._prior_path.unlink(missing_ok=True)
         self._is_placeholder = False
         prior = self.prior
-        self._job = {"version": VERSION, "type": "job", "finished": False, "rows": self._total}
+        self._job = {
+            "version": job_file.VERSION,
+            "type": "job",
+            "finished": False,
+            "rows": self._total,
+        }
         self.note(model=self._args.model, settings=settings, prior=prior, summary=None)
         if not self._kept_bytes:
             self.append(self._format.header)
@@ -183,12 +179,12 @@ class OutputFile:
         self.note(prior=scores)
         if not self._prior_path.exists():
             stamp = {"version": PRIOR_VERSION, "type": "prior"}
-            _write_json(self._prior_path, {**stamp, "made_with": made_with, "scores": scores})
+            job_file.write(self._prior_path, {**stamp, "made_with": made_with, "scores": scores})
             say(f"saved the prior; for other files, pass --prior {self._prior_path}")
 
     def note(self, **facts: object) -> None:
         self._job |= facts
-        _write_json(self._job_path, self._job)
+        job_file.write(self._job_path, self._job)
 
     def append(self, encoded: bytes) -> None:
         with naming(self.path):
@@ -200,10 +196,9 @@ class OutputFile:
                 self.sync()
 
     @property
-    def settings_if_finished(self) -> Settings | None:
-        """Those of the earlier run, if it finished and named its model as this one does."""
-        is_same = self._job.get("finished") and self._job.get("model") == self._args.model
-        return self._job["settings"] if is_same else None
+    def is_finished_under_this_name(self) -> bool:
+        """Whether the earlier run finished, and named its model as this one does."""
+        return bool(self._job.get("finished")) and self._job["model"] == self._args.model
 
     def decide_anew(self, revised: Callable[[int, bytes], bytes]) -> None:
         # If this is interrupted, no threshold may pass for that of the rows.
@@ -213,9 +208,16 @@ class OutputFile:
 
     def replace(self, revised: Callable[[int, bytes], bytes]) -> None:
         """Put in the place of each row what `revised` makes of its number and its bytes."""
-        with replacing(self.path) as draft, self.path.open("rb") as old:
-            draft.write(old.read(len(self._format.header)))
-            draft.writelines(itertools.starmap(revised, enumerate(self._format.split(old))))
+        self.sync()
+        with self.path.open("rb") as file:
+            file.seek(len(self._format.header))
+            self._rewrite(itertools.starmap(revised, enumerate(self._format.split(file))))
+
+    def _rewrite(self, rows: Iterable[bytes]) -> None:
+        self._kept_bytes = self.path.stat().st_size
+        with replacing(self.path) as draft:
+            draft.write(self._format.header)
+            draft.writelines(rows)
             self.sync()
             self._kept_bytes = draft.tell()
         with self._file:  # The lock is on the old file, so take one on the new.
@@ -231,7 +233,3 @@ class OutputFile:
                 "the same command goes on from the rows that it holds now"
             )
         self._synced = time.monotonic()
-
-
-def _write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")

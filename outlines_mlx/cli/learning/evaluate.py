@@ -17,9 +17,9 @@ from ...calibration.truths import folded, is_complete
 from ...results import Decision, from_dict
 from ..console import progress, say
 from ..errors import CommandError, Status
+from ..jobs import job_file
 from ..readers import json_records
 from ..readers.records import DEFAULT_COLUMN, Cells, require_columns, text_in, value_in
-from ..readers.small_files import read_json
 from ..readers.text import TextFile
 from . import labels, made_with, reporting
 
@@ -83,17 +83,16 @@ def _above(report: Report, least: float | None) -> Report:
 
 def _settings_of_job(path: Path) -> Cells:
     """Empty if the results have been moved without their job file."""
-    job_path = path.with_name(path.name + ".job.json")
-    job = read_json(job_path) if job_path.exists() else {}
-    if not (isinstance(job, dict) and isinstance(job.get("settings"), dict)):
+    if not (job_path := job_file.path_of(path)).exists():
         return {}
-    return job["settings"] | {"prior": job.get("prior") or job["settings"].get("prior")}
+    job = job_file.read(job_path)
+    return job["settings"] | {"prior": job["prior"] or job["settings"].get("prior")}
 
 
 def _lines(path: Path) -> Iterator[Cells]:
     if path.suffix.lower() == ".csv":
         raise CommandError(f"{path} lacks most probabilities; run the job with a .jsonl --output")
-    for line, problem in json_records.read(TextFile(path, None), by_line=True):
+    for line, problem in json_records.read(TextFile(path, None)):
         is_row = isinstance(line.get("input"), dict) and isinstance(line.get("row"), int)
         if problem or not (is_row and line.keys() & {"result", "error"}):
             cause = problem or "a line lacks the keys row, input and result"

@@ -10,8 +10,8 @@ from typing import Any
 from ...calibration.truths import own_value
 from ...results.decision import Kind
 from ..console import say
-from ..errors import CommandError, UsageError
-from ..readers.records import Cells, Unreadable, as_text, matches, value_in
+from ..errors import UsageError
+from ..readers.records import Cells, as_text, matches, require_value, value_in
 
 
 def label_columns(given: Sequence[str], names: Sequence[str]) -> dict[str, str]:
@@ -62,8 +62,7 @@ def truth_in(
     row: Cells, column: str, kind: Kind, options: Collection[Any], are_all: bool = True
 ) -> Any:
     value = value_in(row, column)
-    if isinstance(value, Unreadable):
-        raise CommandError(f"the cell in {column!r} {value.reason}")
+    require_value(row, column)
     if kind == "tags" and isinstance(value, str):
         value = [value] if value in options else _tags_in(value)
     return own_value(value, kind, options, are_all)

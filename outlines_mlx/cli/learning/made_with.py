@@ -39,5 +39,7 @@ def check(path: Path, calibration: Calibration, now: Mapping[str, object]) -> No
     if has_unranked_fields(calibration):  # With --no-rank-fields, or before it was the default.
         then["--rank-fields"] = digest(None)
     if other := stored.difference(then, now):
-        hint = " (a job under --prior batch saves it as OUTPUT.prior.json)" * (other == "--prior")
-        raise CommandError(f"{path} was made with another {other}; use the same{hint}")
+        remedy = "use the same"
+        if other == "--prior":
+            remedy += " (a job under --prior batch saves it as OUTPUT.prior.json)"
+        raise CommandError(f"{path} was made with another {other}; {remedy}")

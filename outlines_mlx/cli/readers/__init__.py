@@ -20,11 +20,6 @@ _BY_SUFFIX = {
     ".csv": "csv",
     ".parquet": "parquet",
 }
-_BY_SIGNATURE = {b"PK\x03\x04": "xlsx", b"PAR1\x15": "parquet"}
-_UNREADABLE = {
-    b"\xd0\xcf\x11\xe0": "an .xls or password-protected workbook; save it as plain .xlsx or CSV",
-    b"\x1f\x8b": "compressed; unpack it first",
-}
 
 
 def open_table(
@@ -38,7 +33,11 @@ def open_table(
     """The records of `path`. The `wanted` columns tell the header from a title above it."""
     if path.exists() and not path.is_file():
         raise CommandError(f"{path} is not a regular file, which a job needs in order to resume")
-    kind = kind or _kind_of(path)
+    if (kind := kind or _BY_SUFFIX.get(path.suffix.lower())) is None:
+        raise CommandError(
+            f"{path} is none of {', '.join(_BY_SUFFIX)}; unpack or convert it, "
+            "or if only its name differs, pass --input-format"
+        )
 
     @functools.cache  # Once, however often the file is read.
     def notify(remark: str) -> None:
@@ -53,7 +52,7 @@ def open_table(
 
     file = TextFile(path, encoding)
     if kind in ("json", "jsonl"):
-        return functools.partial(json_records.read, file, kind == "jsonl")
+        return functools.partial(json_records.read, file)
     if kind == "lines":
         if list(map(fold, wanted)) == [DEFAULT_COLUMN] and not _has_tabbed_header(file):
             return lambda: (
@@ -63,19 +62,6 @@ def open_table(
             )
         kind = "tsv"  # Spreadsheets save tab-separated tables as .txt.
     return delimited.table(file, wanted, kind == "tsv", notify)
-
-
-def _kind_of(path: Path) -> str:
-    with path.open("rb") as file:
-        head = file.read(8)
-    for signature, what in _UNREADABLE.items():
-        if head.startswith(signature):
-            raise CommandError(f"{path} is {what}")
-    signed = (kind for signature, kind in _BY_SIGNATURE.items() if head.startswith(signature))
-    kind = next(signed, _BY_SUFFIX.get(path.suffix.lower()))
-    if kind is None:
-        raise CommandError(f"the name {path} does not tell its format; pass --input-format")
-    return kind
 
 
 def _has_tabbed_header(file: TextFile) -> bool:
@@ -100,5 +86,5 @@ def _binary_records(
     except CommandError:
         raise
     except Exception as error:  # A damaged file fails in the zip, XML or Thrift layer.
-        what = "a workbook" if kind == "xlsx" else "Parquet"
+        what = "an .xlsx workbook without a password" if kind == "xlsx" else "Parquet"
         raise CommandError(f"{path} cannot be read as {what}: {error}") from error

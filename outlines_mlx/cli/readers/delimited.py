@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -31,10 +30,8 @@ def table(file: TextFile, wanted: Sequence[str], is_tsv: bool, notify: Notify) -
     # With one column, a comma in a line is part of the text.
     dialect: Dialect = {"delimiter": "\t" if is_tsv else _NO_SEPARATOR}
     if len(header.cells) > 1:
-        # The sniffer sees the header without quotes, since it takes apostrophes for quotes too.
-        end = header.number + "".join(header.cells).count("\n")
-        sample = re.sub("[\"'\n]", "_", "".join(top[header.number - 1 : end]))
-        is_padded = csv.Sniffer().sniff(sample, separator).skipinitialspace
+        typed = top[header.number - 1]
+        is_padded = typed.count(separator) == typed.count(separator + " ") > 0
         dialect = {"delimiter": separator, "skipinitialspace": is_padded}
     if dialect["delimiter"] == "\t" and not _uses_quoting(file, dialect, notify):
         dialect["quoting"] = csv.QUOTE_NONE

@@ -78,15 +78,13 @@ def named_records(
     """The lines below `header`. Cells past its end are an error unless `open_ended`."""
     named, folded = header.names, list(map(fold, header.cells))
     names = distinct(name or f"column_{place}" for place, name in enumerate(named, 1))
-    is_fenced = False
     for line in lines:
         cells, problem = line.cells, line.problem
         if line.number < header.number and line.filled:
-            is_fenced |= cells[0].startswith("```")  # It was pasted from a page or a chat.
             notify(f"line {header.number}: taking this for the header, and skipping all above it")
         if line.number <= header.number or not line.filled:
             continue
-        if is_fenced and line.filled == 1 and cells[0].strip() == "```":
+        if cells == ["```"]:  # It was pasted from a page or a chat.
             continue
         if header.filled > 1 and list(map(fold, cells)) == folded:  # Files joined end to end.
             continue

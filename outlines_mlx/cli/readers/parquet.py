@@ -1,13 +1,13 @@
 """Parquet files, which need the `tables` extra."""
 
-import math
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .records import Record, Unreadable, distinct, require_columns, tidy
+from .records import Record, distinct, require_columns, tidy
 
 # Few, since rows can share one huge value, and so the file does not tell the size of a batch.
 _BATCH_ROWS = 8
@@ -19,39 +19,23 @@ def read(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         require_columns(given, wanted, str(path))
         names = distinct(given)
         for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-            for cells in zip(*map(_short_floats, batch.columns), strict=True):
-                yield Record(dict(zip(names, map(_cell, cells), strict=True)))
+            for cells in zip(*map(_as_typed, batch.columns), strict=True):
+                yield Record(dict(zip(names, map(_plain, cells), strict=True)))
 
 
-def _short_floats(column: pa.Array) -> pa.Array:
-    """Widened directly, a 32-bit 0.1 would become 0.10000000149."""
-    return column.cast("string").cast("float64") if column.type == pa.float32() else column
+def _as_typed(column: pa.Array) -> pa.Array:
+    if column.type == pa.float32():  # Widened directly, 0.1 would become 0.10000000149.
+        return column.cast("string").cast("float64")
+    if getattr(column.type, "unit", None) == "ns":  # Finer than Python's own types go.
+        return column.cast("string")
+    return column
 
 
-def _cell(scalar: pa.Scalar) -> object:
-    try:
-        return _plain(scalar)
-    except (ValueError, ArithmeticError, LookupError, pa.ArrowException) as error:
-        return Unreadable(f"<unreadable {scalar.type}>").because(f"cannot be read: {error}")
+def _plain(cell: pa.Scalar) -> object:
+    """`cell` as strict JSON data."""
+    text = json.dumps(cell.as_py(), default=_text)
+    return json.loads(text, parse_constant=lambda word: None if word == "NaN" else str(float(word)))
 
 
-def _plain(scalar: pa.Scalar) -> object:
-    """`scalar` as strict JSON data."""
-    if not scalar.is_valid:
-        return None
-    if isinstance(scalar, pa.ExtensionScalar) and scalar.type.storage_type.num_fields:
-        return _plain(scalar.value)
-    if isinstance(scalar, pa.StructScalar):
-        return {key: _plain(each) for key, each in scalar.items()}
-    if isinstance(scalar, pa.MapScalar):
-        return [list(map(_plain, pair.values())) for pair in scalar.values]
-    if isinstance(scalar, pa.ListScalar):
-        return list(map(_plain, scalar.values))
-    if getattr(scalar.type, "unit", None) == "ns":  # Finer than Python's own types go.
-        scalar = scalar.cast("string")
-    value = scalar.as_py()
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    return value if isinstance(value, str | int | float) else str(value)
+def _text(value: object) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

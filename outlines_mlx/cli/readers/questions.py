@@ -66,7 +66,7 @@ def _question(entry: object) -> Question:
     make, key = _TYPES[kind]
     key = "options" if "options" in entry and key not in entry and kind != "predicate" else key
     _check_keys(entry, ["type", "question", key, "examples"])
-    for needed in ["question", key][: 1 + (kind != "predicate")]:
+    for needed in ["question"] if kind == "predicate" else ["question", key]:
         if needed not in entry:
             raise ValueError(f"the key {needed!r} is missing")
 
@@ -130,7 +130,7 @@ def _read(path: Path) -> object:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = "; a text that holds ': ' needs quotes" * ("mapping values" in str(error.problem))
+        hint = "; a text that holds ': ' needs quotes" if "mapping values" in str(error) else ""
         raise CommandError(f"{path}{place}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise CommandError(f"{path}: not valid YAML: {error}") from None

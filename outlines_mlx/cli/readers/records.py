@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from ..errors import CommandError
 
@@ -26,14 +26,8 @@ class Record(NamedTuple):
 Table = Callable[[], Iterator[Record]]
 
 
-class Unreadable(str):
-    """Text that stands in for a cell's value. It fails its row only if its column is used."""
-
-    reason: str
-
-    def because(self, reason: str) -> Self:
-        self.reason = reason
-        return self
+class UnsavedFormula(str):
+    """A workbook's formula in place of the value that it lacks."""
 
 
 class TypedNumber(float):
@@ -62,6 +56,14 @@ def value_in(values: Cells, column: str, default: object = None) -> Any:
     """`default` if the row has no such column, or several that it might be."""
     found = [column] if column in values else matches(values, column)
     return values[found[0]] if len(found) == 1 else default
+
+
+def require_value(values: Cells, column: str) -> None:
+    if isinstance(value_in(values, column), UnsavedFormula):
+        raise CommandError(
+            f"the cell in {column!r} is a formula with no saved value; "
+            "open the workbook in a spreadsheet and save it"
+        )
 
 
 def text_in(values: Cells, column: str) -> str:
@@ -107,8 +109,9 @@ def require_columns(names: Sequence[str], wanted: Iterable[str], source: str) ->
                 f"{source} has {len(found)} columns named {name!r}; rename all but one"
             )
         if not found:
-            listed = ", ".join(f"{each!r:.40}" for each in names[:20]) + ", ..." * (len(names) > 20)
-            hint = "; --column or --template says which to read" * (name == DEFAULT_COLUMN)
-            raise CommandError(
-                f"{source} has no column {name!r}, only {listed or 'unnamed ones'}{hint}"
-            )
+            listed = ", ".join(f"{each!r:.40}" for each in names[:20]) or "unnamed ones"
+            if len(names) > 20:
+                listed += ", ..."
+            if name == DEFAULT_COLUMN:
+                listed += "; --column or --template says which to read"
+            raise CommandError(f"{source} has no column {name!r}, only {listed}")

@@ -19,25 +19,30 @@ _HEADERS = {"label", "labels", "choice", "choices", "category", "categories", "c
 
 
 def read_json(path: Path) -> Any:
-    return _parse_json(read_text(path), path)
+    return parse_json(read_text(path), path)
 
 
-def _parse_json(text: str, path: Path, **hooks: Any) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if (key := repeated(key for key, _ in pairs)) is not None:
-            raise CommandError(f"{path}: the key {key!r} appears twice in one object")
-        return dict(pairs)
-
-    if not text.strip():
-        raise CommandError(f"{path} is empty")
+def parse_json(text: str, path: Path, **hooks: Any) -> Any:
     try:
         return json.loads(text, object_pairs_hook=without_repeats, **hooks)
     except json.JSONDecodeError as error:
         where = f"{path}, line {error.lineno}, column {error.colno}"
         raise CommandError(f"{where}: {json_problem(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{path}: {json_problem(error)}") from None
 
 
-def json_problem(error: json.JSONDecodeError) -> str:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {repeated(key for key, _ in pairs)!r} appears twice")
+    return values
+
+
+def json_problem(error: ValueError | RecursionError) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error).partition(";")[0]  # What follows is advice to programmers.
     found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
     place = repr(found) if found else "the end"
     return f"not valid JSON: {error.msg.removesuffix(' at').lower()} at {place}"
@@ -81,7 +86,7 @@ def read_choices(path: Path) -> list[str]:
     """A JSON list, a one-column CSV file, or one choice a line."""
     text, suffix = read_text(path), path.suffix.lower()
     if suffix == ".json" or "".join(text.split()).startswith('["'):
-        choices = _parse_json(text, path, parse_int=str, parse_float=str)
+        choices = parse_json(text, path, parse_int=str, parse_float=str)
         if not isinstance(choices, list) or not all(isinstance(each, str) for each in choices):
             raise CommandError(f'{path}: expected a list of choices, like ["yes", "no"]')
     else:

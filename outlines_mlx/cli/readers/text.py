@@ -57,19 +57,16 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path, self._encoding = path, encoding
 
-    def pieces(self) -> Iterator[str]:
-        with self.path.open("rb") as file:
-            blocks = iter(functools.partial(file.read, _BLOCK_BYTES), b"")
-            yield from filter(None, decode(blocks, self._encoding, str(self.path)))
-
     def lines(self) -> Iterator[str]:
         """Without byte-order marks, which joined files have several of, or DOS's final Ctrl-Z."""
         begun: list[str] = []
-        for piece in self.pieces():
-            *ends, rest = piece.split("\n")
-            for end in ends:
-                yield "".join([*begun, end, "\n"]).lstrip("\ufeff")
-                begun.clear()
-            begun.append(rest)
+        with self.path.open("rb") as file:
+            blocks = iter(functools.partial(file.read, _BLOCK_BYTES), b"")
+            for piece in decode(blocks, self._encoding, str(self.path)):
+                *ends, rest = piece.split("\n")
+                for end in ends:
+                    yield "".join([*begun, end, "\n"]).lstrip("\ufeff")
+                    begun.clear()
+                begun.append(rest)
         if last := "".join(begun).lstrip("\ufeff").removesuffix("\x1a"):
             yield last
