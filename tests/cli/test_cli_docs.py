@@ -23,7 +23,7 @@ def test_the_examples_print_what_is_shown(smollm, cli, monkeypatch):
     examples = re.findall(r"```sh\noutlines-mlx ([^`]*)```\n\n```text\n([^`]*)```", MANUAL)
     assert len(examples) == 2
     monkeypatch.setenv("NO_COLOR", "1")
-    for (command, shown), is_terminal in zip(examples, [False, True], strict=True):
+    for (command, shown), is_terminal in zip(examples, [True, False], strict=True):
         monkeypatch.setattr(sys.stdout, "isatty", lambda answer=is_terminal: answer)
         assert cli(*shlex.split(command.replace("\\\n", ""))).out == shown
     for row, shown in zip(
