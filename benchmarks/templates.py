@@ -20,6 +20,10 @@ import mlx.nn as nn
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from outlines_mlx.batches import only
+from outlines_mlx.running import run
+from outlines_mlx.tasks import Rank
+
 THOUGHT, ANSWER = "because", "Paris"
 TAG = r"<[^<>\s'\"{}=]+>|\[/?[A-Z_]+\]"
 CHATS = {
@@ -64,11 +68,11 @@ def load(source, base):
 
 def fed(model, messages, thinking):
     """The ids after which a ranking reads the first token of its choices, and that token."""
-    moves, add = [], model._request
+    moves = []
 
-    def recording(policy, *args, **details):
-        def spy(task):
-            steps, reply = policy(task), None
+    class Recording(Rank):
+        def policy(self, *args):
+            steps, reply = super().policy(*args), None
             try:
                 while True:
                     move = steps.send(reply)
@@ -77,13 +81,8 @@ def fed(model, messages, thinking):
             except StopIteration as stop:
                 return stop.value
 
-        return add(spy, *args, **details)
-
-    model._request = recording
-    try:
-        best = model.rank(messages, [ANSWER, "Rome"], thinking=int(thinking))[ANSWER]
-    finally:
-        del model._request
+    task = Recording(model, [ANSWER, "Rome"], thinking=int(thinking))
+    best = only(run(task, [messages]))[ANSWER]
     return moves[-1] + [token.id for token in best.completion.tokens]
 
 

@@ -35,7 +35,6 @@ from .results import (
 
 if TYPE_CHECKING:
     from . import generate, questions, samplers
-    from .batches import TokenStream
     from .calibration import (
         CalibratedRecord,
         Calibration,
@@ -51,6 +50,7 @@ if TYPE_CHECKING:
     from .loading import from_mlxlm, load
     from .model import Model
     from .policies.custom import Probe
+    from .running import TokenStream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -107,7 +107,7 @@ _LAZY_NAMES = {
     "Decider": ".fitting",
     "Model": ".model",
     "Probe": ".policies.custom",
-    "TokenStream": ".batches",
+    "TokenStream": ".running",
     "from_mlxlm": ".loading",
     "load": ".loading",
 }

@@ -23,7 +23,10 @@ from .model import Model
 from .options import is_integer
 from .pictures import has_picture
 from .results import Completion, Ranking
+from .running import TokenStream, run, run_requests
 from .samplers import BeamSearchSampler, MultinomialSampler, Sampler
+from .tasks import Generate, Search
+from .texts import refuse_tools, stream_text, text_of
 
 __all__ = ["cfg", "choice", "format", "fsm", "json", "regex", "text"]
 
@@ -58,7 +61,7 @@ class Generator:
         **options: Any,
     ) -> Any:
         """The parsed values. Raises `TruncatedError` if an output was cut short."""
-        batches.refuse_tools(options)
+        refuse_tools(options)
         options |= _given(max_tokens=max_tokens, stop_at=stop_at, seed=seed)
         return self._run(prompts, options, parse=True)
 
@@ -85,14 +88,13 @@ class Generator:
         """Pieces of text. Several outputs advance side by side, with "" for those that are over."""
         if isinstance(self.sampler, BeamSearchSampler):
             raise ValueError("a beam search has no output before it ends, so it cannot stream")
-        batches.refuse_tools(options)
+        refuse_tools(options)
         options |= _given(max_tokens=max_tokens, stop_at=stop_at, seed=seed)
         options, samples = self._sampling(options)
         is_batch, prompts = _is_batch(prompts), _trusted(prompts)
+        task = Generate(self.model, self.constraint, **options)
         streams = [
-            batches.stream_text(
-                self.model._stream(prompt, self.constraint, options, sample), options
-            )
+            stream_text(TokenStream(task, prompt, sample=sample), options)
             for prompt in (prompts if is_batch else [prompts])
             for sample in range(samples)
         ]
@@ -114,7 +116,7 @@ class Generator:
         if not is_batch:
             return self.model.search(prompts, self.constraint, k=k, **options)
         return_errors = options.pop("return_errors", False)
-        outcomes = self.model._search(prompts, self.constraint, k, options)
+        outcomes = run(Search(self.model, self.constraint, k, **options), prompts)
         return batches.collect(outcomes, len(prompts), return_errors)
 
     def _sampling(self, options: dict[str, Any]) -> tuple[dict[str, Any], int]:
@@ -130,13 +132,20 @@ class Generator:
         if isinstance(self.sampler, BeamSearchSampler):
             count = self.sampler.beams
             options.pop("seed", None)  # As under greedy, nothing is drawn.
-            rankings = self.model._search(rows, self.constraint, count, options)
+            rankings = run(Search(self.model, self.constraint, count, **options), rows)
             groups = (
                 [c.completion for c in r] if isinstance(r, Ranking) else [r] for r in rankings
             )
         else:
             options, count = self._sampling(options)
-            outcomes = self.model._complete(rows, self.constraint, options, count)
+            shared, own = batches.split_sources(options)
+            task = Generate(self.model, self.constraint, **shared)
+            requests = (
+                task.request(row, sample=sample, **keywords)
+                for row, keywords in batches.in_step(rows, own)
+                for sample in range(count)
+            )
+            outcomes = run_requests(task, requests)
             groups = (list(itertools.islice(outcomes, count)) for _ in rows)
 
         def result(group: list[Completion | Exception]) -> Any:
@@ -161,7 +170,7 @@ class Generator:
             raise outcome
         if not parse:
             return outcome
-        return outcome.value if self.constraint else batches.text_of(outcome, options)
+        return outcome.value if self.constraint else text_of(outcome, options)
 
 
 def text(model: MLXLM, sampler: Sampler | None = None) -> Generator:

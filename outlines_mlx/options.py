@@ -9,6 +9,7 @@ it as a field of a request.
 
 import dataclasses
 import difflib
+import enum
 import functools
 import math
 import numbers
@@ -129,11 +130,15 @@ class Declaration(NamedTuple):
     default: Any
     rule: Rule
     help: str
-    served: bool
+    served: bool = False
+    # A calibration holds for one value of each option that affects the "odds", and a job for one
+    # of each that affects the "output" too, unless it is a `remedy` for rows that failed.
+    affects: Literal["odds", "output", "speed"] = "odds"
+    remedy: bool = False
 
 
-def _option(default: Any, rule: Rule, help: str, *, served: bool = False) -> Any:
-    metadata = {"option": Declaration(default, rule, help, served)}
+def _option(default: Any, rule: Rule, help: str, **facts: Any) -> Any:
+    metadata = {"option": Declaration(default, rule, help, **facts)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -222,28 +227,50 @@ _BUDGET = Rule(
 class Options:
     """Checked options, each with its default, its rule and its help. `docs/api.md` says more."""
 
-    max_tokens: int = _option(1024, at_least(1), "the most tokens to write")
-    stop_at: tuple[str, ...] = _option((), _STOP_STRINGS, "end before this text")
+    max_tokens: int = _option(
+        1024, at_least(1), "the most tokens to write", affects="output", remedy=True
+    )
+    stop_at: tuple[str, ...] = _option((), _STOP_STRINGS, "end before this text", affects="output")
     temperature: float = _option(0.0, _NOT_NEGATIVE, "0 is greedy")
     top_k: int = _option(0, at_least(0), "draw among the N likeliest tokens")
     top_p: float = _option(1.0, _POSITIVE_SHARE, "draw among the likeliest that add up to X")
     min_p: float = _option(0.0, SHARE, "draw among those at least X times the best", served=True)
-    seed: int | None = _option(None, _INTEGER, "make the draws repeatable", served=True)
-    repetition_penalty: float = _option(
-        1.0, _POSITIVE, "weaken the logit of a token already written by this factor", served=True
+    seed: int | None = _option(
+        None, _INTEGER, "make the draws repeatable", served=True, affects="output"
     )
-    frequency_penalty: float = _option(0.0, _FINITE, "lower a logit by X for each use of its token")
-    presence_penalty: float = _option(0.0, _FINITE, "lower a logit by X once its token is used")
+    repetition_penalty: float = _option(
+        1.0,
+        _POSITIVE,
+        "weaken the logit of a token already written by this factor",
+        served=True,
+        remedy=True,
+    )
+    frequency_penalty: float = _option(
+        0.0, _FINITE, "lower a logit by X for each use of its token", remedy=True
+    )
+    presence_penalty: float = _option(
+        0.0, _FINITE, "lower a logit by X once its token is used", remedy=True
+    )
     logit_bias: Mapping[int, float] = _option({}, _BIASES, "shift a token's logit")
     sampler: Sampler | None = _option(None, _FUNCTION, "pick each token with this")
     logits_processors: Sequence[LogitsProcessor] = _option((), _FUNCTIONS, "change the logits")
-    top_logprobs: int = _option(0, at_least(0), "report N alternatives for each token")
+    top_logprobs: int = _option(
+        0, at_least(0), "report N alternatives for each token", affects="output"
+    )
     chat: bool | None = _option(None, SWITCH, "use the chat template (default: if there is one)")
     template_kwargs: Mapping[str, object] = _option({}, _VARIABLES, "set the template's variables")
     thinking: int | None = _option(None, _BUDGET, "reason freely before answering")
-    on_limit: OnLimit = _option("stop", _one_of(OnLimit), "close: end validly at the token limit")
-    retries: int = _option(8, at_least(0), "attempts after a rejected output")
-    fast_forward: bool = _option(True, SWITCH, "feed forced tokens together")
+    on_limit: OnLimit = _option(
+        "stop",
+        _one_of(OnLimit),
+        "close: end validly at the token limit",
+        affects="output",
+        remedy=True,
+    )
+    retries: int = _option(
+        8, at_least(0), "attempts after a rejected output", affects="output", remedy=True
+    )
+    fast_forward: bool = _option(True, SWITCH, "feed forced tokens together", affects="speed")
     rank_fields: bool | None = _option(
         None, SWITCH, "decide JSON values with few options whole (default: on)", served=True
     )
@@ -257,11 +284,28 @@ class Options:
     by: By = _option("sum", _one_of(By), "what to rank by", served=True)
     prior: Prior = _option(None, _PRIOR, "correct the model's bias to a label")
     source: str | None = _option(
-        None, _TEXT, "the text that values are taken from (default: the prompt)", served=True
+        None,
+        _TEXT,
+        "the text that values are taken from (default: the prompt)",
+        served=True,
+        affects="output",
     )
-    k: int | None = _option(None, at_least(1), "rank only the best N")
-    stride: int | None = _option(None, at_least(1), "step between the windows of a long text")
-    budget: int = _option(1000, at_least(1), "the most prefixes that a search expands")
+    k: int | None = _option(None, at_least(1), "rank only the best N", affects="output")
+    stride: int | None = _option(
+        None, at_least(1), "step between the windows of a long text", affects="output"
+    )
+    budget: int = _option(
+        1000, at_least(1), "the most prefixes that a search expands", affects="output"
+    )
+
+    def changed(self) -> dict[str, Any]:
+        """As JSON data, those that are not at their defaults and affect more than the speed."""
+        changed = {
+            name: getattr(self, name)
+            for name, option in OPTIONS.items()
+            if option.affects != "speed" and getattr(self, name) != option.default
+        }
+        return _as_json(changed)
 
     @property
     def ranks_fields(self) -> bool:
@@ -305,3 +349,19 @@ class Options:
 OPTIONS: dict[str, Declaration] = {
     field.name: field.metadata["option"] for field in dataclasses.fields(Options)
 }
+
+
+def _as_json(value: Any) -> Any:
+    """A tool is known by its definition, and a function by its name."""
+    value = getattr(value, "definition", getattr(value, "messages", value))
+    if isinstance(value, enum.Enum) or hasattr(value, "tolist"):
+        return _as_json(value.value if isinstance(value, enum.Enum) else value.tolist())
+    if isinstance(value, Mapping):
+        return {str(_as_json(key)): _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    return getattr(value, "__qualname__", type(value).__qualname__)

@@ -262,3 +262,14 @@ def _placeholders(text: str) -> set[str]:
         return {name for _, name, _, _ in string.Formatter().parse(text) if name is not None}
     except ValueError:  # A lone brace.
         return set()
+
+
+def question_to_dict(question: Question) -> dict[str, Any]:
+    options = [
+        # The model knows an Enum's member by its name, unless its value is text.
+        {"value": plain(value), "description": about}
+        | ({"name": value.name} if isinstance(value, enum.Enum) else {})
+        for value, about in question.options.items()
+    ]
+    examples = plain(question.examples)
+    return {"kind": question.kind, "text": question.text, "options": options, "examples": examples}

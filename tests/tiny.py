@@ -18,8 +18,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import outlines_mlx
-from outlines_mlx.options import CompleteOptions, Options
 from outlines_mlx.policies.generate import generate
+from outlines_mlx.tasks import Generate
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -172,8 +172,13 @@ def set_limits(model, **limits):
 
 def add_job(scheduler, model, prompt, output_type=None, policy=generate, **options):
     """As `complete`, or another `policy`, but on a scheduler that the test steps itself."""
-    language, parsed = model._prepare(output_type, Options.parse(options, CompleteOptions))
-    return scheduler.add(model._request(lambda task: policy(task, language), prompt, parsed))
+    task = Generate(model, output_type, **options)
+    encoded = task.encode(prompt)
+
+    def start(progress):
+        return (yield from policy(task.context(encoded, progress), task.language))
+
+    return scheduler.add(start)
 
 
 def save_checkpoint(folder, tokenizer=None, architecture="llama", **overrides):

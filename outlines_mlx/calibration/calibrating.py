@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from ..errors import warn
-from . import guarantees, reasons, stored
+from ..origins import difference
+from . import guarantees, reasons
 from .calibration import Calibration, check_raw, origin_of
 from .calibrator import Calibrator
 from .certifying import Split, certify, longest, one_a_row
@@ -69,7 +70,7 @@ def calibrate_rows(
     def noting_origins() -> Numbered:
         for number, (result, truth) in pairs:
             yield number, (result, truth)
-            if other := stored.difference(origin, own := origin_of(result)):
+            if other := difference(origin, own := origin_of(result)):
                 raise ValueError(
                     f"row {number} was made with another {other} than the rows before it"
                 )

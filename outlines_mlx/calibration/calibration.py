@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
+from ..origins import difference
 from ..results import Answer, Completion, Decision, Ranking, Usage
 from ..results.decision import named_origins
 from . import reasons, stored
@@ -97,7 +98,7 @@ class Calibration:
         for item in items:
             if item.part in self._parts:
                 self._parts[item.part].check(item)
-        if other := stored.difference(self._made_with, origin):
+        if other := difference(self._made_with, origin):
             raise ValueError(f"it was made with another {other}")
 
     def _decision(self, items: Iterable[Item], usage: Usage) -> Decision:

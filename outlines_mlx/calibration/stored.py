@@ -1,4 +1,4 @@
-"""Calibrations and deciders as versioned JSON files, and what each of them was made with."""
+"""Calibrations and deciders as versioned JSON files."""
 
 import base64
 import contextlib
@@ -48,10 +48,3 @@ def pack_array(array: np.ndarray) -> dict[str, Any]:
 
 def unpack_array(packed: Mapping[str, Any]) -> np.ndarray:
     return np.frombuffer(base64.b64decode(packed["float32"]), "<f4").reshape(packed["shape"])
-
-
-def difference(made_with: Mapping[str, object], now: Mapping[str, object]) -> str | None:
-    """The name of the first thing that both know of, and that is not the same."""
-    return next(
-        (name for name in made_with if now.get(name, made_with[name]) != made_with[name]), None
-    )

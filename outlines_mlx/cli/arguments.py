@@ -188,7 +188,7 @@ def _options(parser: argparse.ArgumentParser, accepted: type, without: Sequence[
     title = "of the reasoning only" if accepted is options.RankOptions else "greedy by default"
     general, sampling = map(parser.add_argument_group, ["decoding", f"sampling, {title}"])
     for name in (name for name in accepted.__annotations__ if name not in without):
-        default, rule, about, _ = OPTIONS[name]
+        default, rule, about, *_ = OPTIONS[name]
         group = sampling if name in options.SamplingOptions.__annotations__ else general
         add = functools.partial(group.add_argument, flag(name))
         about += f" (default: {default})" if default else ""

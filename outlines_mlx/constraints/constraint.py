@@ -104,6 +104,8 @@ class Language:
     parse_foreign: Callable[[str], Any] | None = None
     # Whether the model makes up keys, and so could write one twice.
     has_free_keys: bool = False
+    # The output type as JSON data, for a task's settings.
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
     def held_to(self, source: str | None) -> Language:
         if not self.for_source:

@@ -57,6 +57,35 @@ OutputType: TypeAlias = (
 
 
 def to_language(output_type: Any, style: JsonStyle, backend: str | None) -> Language:
+    language = _language(output_type, style, backend)
+    spelling = {
+        "extra_keys": style.extra_keys or None,
+        "whitespace_pattern": style.whitespace_pattern,
+    }
+    settings = _described(output_type, language) | spelling | {"backend": backend}
+    return dataclasses.replace(
+        language, settings={name: it for name, it in settings.items() if it is not None}
+    )
+
+
+def _described(output_type: Any, language: Language) -> dict[str, Any]:
+    if language.is_quote:
+        return {"quote": True}
+    if found := json_type(output_type):
+        return {"schema": load_schema(found.schema)}
+    if language.choices:
+        return {"choice": list(language.choices)}
+    if isinstance(output_type, interegular.fsm.FSM):
+        return {"output type": repr(output_type)}
+    match term := term_of(output_type):
+        case dsl.Regex():
+            return {"regex": term.pattern}
+        case dsl.CFG():
+            return {"grammar": term.definition}
+    return {"output type": term.display_ascii_tree()}
+
+
+def _language(output_type: Any, style: JsonStyle, backend: str | None) -> Language:
     if output_type is Quote and style == JsonStyle():
         return Language(_ANY_TEXT, for_source=_whole_quote, is_quote=True)
     if found := json_type(output_type):

@@ -54,6 +54,11 @@ class Feed:
         self.unfinished -= isinstance(item, Finished)
         return index, item
 
+    async def results(self) -> list[Any]:
+        """Of requests that stream nothing, in their order."""
+        finished = dict([await self.get() for _ in range(self.unfinished)])
+        return [finished[index].result for index in sorted(finished)]
+
 
 class _Run:
     """A request. It leaves the scheduler for a long step, and comes back as a new job."""
@@ -109,10 +114,8 @@ class Worker:
                 self._post(lambda: self._cancel(runs))
 
     async def results(self, requests: Sequence[Request]) -> list[Any]:
-        """Of requests that stream nothing."""
         with self.running(requests) as feed:
-            finished = dict([await feed.get() for _ in requests])
-        return [finished[index].result for index in range(len(requests))]
+            return await feed.results()
 
     def settle(self) -> None:
         """Wait until what has been cancelled has stopped, and the thread too if it has no work."""

@@ -5,7 +5,7 @@ picks the better of the two or both, and a `Decider` answers with what was picke
 """
 
 from .decider import Decider, load_decider
-from .reading import Reader, decisions
+from .reading import Reader
 from .training import fit
 
-__all__ = ["Decider", "Reader", "decisions", "fit", "load_decider"]
+__all__ = ["Decider", "Reader", "fit", "load_decider"]

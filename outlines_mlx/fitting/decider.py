@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..batches import collect, lazily, only, rows_of
@@ -11,9 +11,21 @@ from ..calibration import Calibration, Drift, Report, stored
 from ..calibration.items import key_of
 from ..engine.hidden import Tap
 from ..errors import OutlinesMLXError
-from ..questions import Choice, Input, Predicate, Question, Score, Tags, Wording, label_of
+from ..origins import difference
+from ..questions import (
+    Choice,
+    Input,
+    Predicate,
+    Question,
+    Score,
+    Tags,
+    Wording,
+    label_of,
+    question_to_dict,
+)
 from ..results import Decision
-from ..results.decision import plain
+from ..runtime import Runtime
+from ..tasks import Decide
 from .familiarity import Familiarity
 from .heads import Head
 from .predictor import Predictor, Watch
@@ -95,7 +107,7 @@ class Decider:
         reader, heads = self._predictor.reader, self._predictor.heads
         watch = self._predictor.watch
         content = {
-            "questions": {name: _question_to_dict(it) for name, it in reader.questions.items()},
+            "questions": {name: question_to_dict(it) for name, it in reader.questions.items()},
             "wording": dataclasses.asdict(reader.wording),
             "chat": reader.options.chat,
             "template_kwargs": reader.options.template_kwargs,
@@ -121,9 +133,7 @@ class Decider:
 
 
 def load_decider(
-    path: stored.PathLike,
-    questions: Mapping[str, Question] | None,
-    make_reader: Callable[[object, Wording, Mapping[str, object]], Reader],
+    model: Runtime, path: stored.PathLike, questions: Mapping[str, Question] | None
 ) -> Decider:
     with stored.opened(path, "decider") as content:
         calibration = Calibration._from_dict(content["calibration"])
@@ -134,10 +144,10 @@ def load_decider(
         heads = {name: Head.from_dict(head) for name, head in content["heads"].items()}
         watch = content["familiarity"] and _watch_from_dict(content["familiarity"])
 
-    reader = make_reader(saved if questions is None else questions, wording, options)
+    reader = Reader(Decide(model, saved if questions is None else questions, wording, **options))
     if reader.questions.keys() != saved.keys():
         raise ValueError(f"{path} was fitted on other questions: {', '.join(map(repr, saved))}")
-    if other := stored.difference(calibration._made_with, reader.whole.origin):
+    if other := difference(calibration._made_with, reader.whole.origin):
         raise ValueError(f"{path} was fitted with another {other}; use the same, or fit it again")
     for name, question in reader.questions.items():
         # The model sees only labels, but what was learnt goes by the values behind them.
@@ -170,17 +180,6 @@ def _watch_from_dict(stored: Mapping[str, Any]) -> Watch:
 
 def _labels(question: Question) -> dict[str, str]:
     return {key_of(value): label_of(value) for value in question.options}
-
-
-def _question_to_dict(question: Question) -> dict[str, Any]:
-    options = [
-        # The model knows an Enum's member by its name, unless its value is text.
-        {"value": plain(value), "description": about}
-        | ({"name": value.name} if isinstance(value, enum.Enum) else {})
-        for value, about in question.options.items()
-    ]
-    examples = plain(question.examples)
-    return {"kind": question.kind, "text": question.text, "options": options, "examples": examples}
 
 
 def _question_from_dict(stored: Mapping[str, Any]) -> Question:

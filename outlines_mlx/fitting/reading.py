@@ -3,21 +3,22 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from .. import batches
 from ..calibration.items import Item, item_of
 from ..engine.engine import Engine
 from ..engine.hidden import HiddenReader, States, Tap
 from ..engine.protocol import Progress
 from ..errors import NumericalError
 from ..options import Options
-from ..policies.decide import BranchCache, Survey
-from ..policies.decide.views import fill, views_of
+from ..policies.decide import QuestionSet
+from ..policies.decide.variants import fill, variants_of
 from ..questions import Input, Question, Wording
 from ..results import Answer, Decision
+from ..running import run_requests
+from ..tasks import Decide
 
 # A head reads the question without a longer list than this, which is most of its speed.
 _MOST_LISTED = 6
@@ -27,19 +28,32 @@ _MOST_LISTED = 6
 class Reader:
     """A model, with the questions that it is asked."""
 
-    engine: Engine
-    branches: BranchCache
-    questions: Mapping[str, Question]
-    wording: Wording
-    options: Options
+    task: Decide
 
-    def survey(self, names: Collection[str]) -> Survey:
+    @property
+    def engine(self) -> Engine:
+        return self.task.model._engine
+
+    @property
+    def questions(self) -> Mapping[str, Question]:
+        return self.task.questions
+
+    @property
+    def wording(self) -> Wording:
+        return self.task.wording
+
+    @property
+    def options(self) -> Options:
+        return self.task.options
+
+    @property
+    def whole(self) -> QuestionSet:
+        return self.task.prompts
+
+    def survey(self, names: Collection[str]) -> Decide:
         asked = {name: question for name, question in self.questions.items() if name in names}
-        return Survey(self.branches, asked, self.wording, self.options)
-
-    @functools.cached_property
-    def whole(self) -> Survey:
-        return self.survey(self.questions)
+        given = {"chat": self.options.chat, "template_kwargs": self.options.template_kwargs}
+        return Decide(self.task.model, asked, self.wording, **given)
 
     def tokens(self, given: Input) -> list[int]:
         return self.whole.context(given)
@@ -50,15 +64,13 @@ class Reader:
         question.examples = ()
         if question.kind == "tags" or len(question.options) > _MOST_LISTED:
             return fill(self.wording.open, question=question.text)
-        return views_of(question, self.wording)[0].text
+        return variants_of(question, self.wording)[0].text
 
     def hidden(self, taps: Collection[Tap], for_scheduler: bool = False) -> HiddenReader:
         return HiddenReader(self.engine, self.whole.beginning(), taps, for_scheduler)
 
-    def decisions(
-        self, survey: Survey, texts: Sequence[list[int]]
-    ) -> Iterator[Decision | Exception]:
-        return decisions(self.engine, survey, (text.copy for text in texts))
+    def decisions(self, task: Decide, texts: Sequence[list[int]]) -> Iterator[Decision | Exception]:
+        return run_requests(task, (functools.partial(task.policy, text) for text in texts))
 
     def item(self, name: str, scored: Answer | None, by_head: np.ndarray | None) -> Item:
         """A head gives all its probability to the options, so alone its coverage is 1."""
@@ -67,15 +79,6 @@ class Reader:
         item = item_of(name, scored or Answer(question.kind, even, 1.0))
         signals = {**(item.signals if scored else {})}
         return item._replace(signals=signals if by_head is None else signals | {"head": by_head})
-
-
-def decisions(
-    engine: Engine, survey: Survey, contexts: Iterable[Callable[[], list[int]]]
-) -> Iterator[Decision | Exception]:
-    for outcome in batches.in_order(engine, survey.prior_requests()):
-        batches.only([outcome])
-    for outcome in batches.in_order(engine, map(survey.request, contexts)):
-        yield outcome if isinstance(outcome, Exception) else survey.decision(outcome)
 
 
 def finite(

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from ..engine.protocol import NODES_AT_ONCE, NODES_KEPT, Move, Policy, Read, Result
 from ..options import is_integer
 from ..tokens.vocabulary import shared_length
-from .task import Task
+from .context import RequestContext
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ CustomPolicy: TypeAlias = Callable[
 ]
 
 
-def run_custom(task: Task, policy: CustomPolicy[Result]) -> Policy[Result]:
-    steps = policy(list(task.prompt.tokens))
+def run_custom(ctx: RequestContext, policy: CustomPolicy[Result]) -> Policy[Result]:
+    steps = policy(list(ctx.prompt.tokens))
     if not isinstance(steps, Generator):
         raise TypeError("a policy must be a generator function, which yields lists of Probes")
     try:
         probes = next(steps)
         while True:
-            readings = yield _move(task, probes)
+            readings = yield _move(ctx, probes)
             replies = [
                 {token: reading.logprob(token) for token in (*reading.top, *map(int, probe.tokens))}
                 for probe, reading in zip(probes, readings, strict=True)
@@ -48,15 +48,15 @@ def run_custom(task: Task, policy: CustomPolicy[Result]) -> Policy[Result]:
         steps.close()
 
 
-def _move(task: Task, probes: Sequence[Probe]) -> Move:
+def _move(ctx: RequestContext, probes: Sequence[Probe]) -> Move:
     if not (isinstance(probes, Sequence) and all(isinstance(each, Probe) for each in probes)):
         raise TypeError(f"a policy yields a list of Probes, not {probes!r:.60}")
     if not probes:
         return Move([], [])
-    prompt, check_ids = task.prompt.tokens, task.encoder.check_ids
+    prompt, check_ids = ctx.prompt.tokens, ctx.encoder.check_ids
     paths = [prompt[-1:] + check_ids(each.after) for each in probes]
     depth = max(map(len, paths))
-    task.encoder.check_fits("the prompt with its longest probe", len(prompt) - 1 + depth)
+    ctx.encoder.check_fits("the prompt with its longest probe", len(prompt) - 1 + depth)
     # What all probes share is a plain sequence, and the rest a tree that later moves can extend.
     shared = min(min(shared_length(paths[0], path), len(path) - 1) for path in paths)
     trunk = prompt[:-1] + paths[0][:shared]

@@ -19,7 +19,7 @@ from ..constraints.constraint import FreeText, Source, State
 from ..constraints.walks import next_bytes
 from ..errors import ConstraintError
 from ..tokens.vocabulary import BYTES, Mask, Vocabulary, allows, shared_length, tokens_in
-from .task import Task
+from .context import RequestContext
 
 # A prompt that ends in one of these has ended a sentence or a line, and no token.
 _FINISHED = (b".", b"!", b"?", b"\n")
@@ -42,14 +42,14 @@ class Start(NamedTuple):
         return shared_length(self.echo, tuple(output[: len(self.echo)]))
 
 
-def start_of(task: Task, source: Source | None) -> Start:
+def start_of(ctx: RequestContext, source: Source | None) -> Start:
     """Where to write a text of `source`, or free text."""
-    vocabulary, prompt = task.vocabulary, task.prompt
+    vocabulary, prompt = ctx.vocabulary, ctx.prompt
     state = source.start(vocabulary) if source else FreeText(vocabulary.free_mask)
     unhealed = Start(prompt.tokens, state)
     # Free text needs no help to write a lead. A logits processor would take an echo for output.
     lead = vocabulary.encode(prompt.lead.encode()) if source else []
-    if not (echo := lead or _open_tail(task)) or task.options.logits_processors:
+    if not (echo := lead or _open_tail(ctx)) or ctx.options.logits_processors:
         return unhealed
     try:
         first_bytes = bytes(next_bytes(source.start(BYTES))) if source else bytes(range(256))
@@ -67,9 +67,9 @@ def start_of(task: Task, source: Source | None) -> Start:
     return Start(context, _Healing(vocabulary, steps, state), tuple(echo))
 
 
-def _open_tail(task: Task) -> list[int]:
+def _open_tail(ctx: RequestContext) -> list[int]:
     """The prompt's last tokens, as far back as a longer token could stand for them."""
-    vocabulary, prompt = task.vocabulary, task.prompt
+    vocabulary, prompt = ctx.vocabulary, ctx.prompt
     if prompt.text is None or prompt.is_at_answer:
         return []
     tail = retokenisable_tail(vocabulary, prompt.tokens[1:])

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..results import Ranking
+from ..results import Completion, Ranking
 from ..results.logspace import log_sum, softmax
 
 
@@ -30,13 +30,21 @@ def prior_scores(prior: Mapping[Any, float] | None, choices: Mapping[str, Any]) 
     return scores
 
 
-def with_prior(ranking: Ranking, prior: Mapping[str, float], k: int | None) -> Ranking:
-    """A complete ranking without a prior, as `rank` would have made it with one."""
+def with_prior(
+    ranking: Ranking, prior: Mapping[str, float], k: int | None, stamp: object
+) -> Ranking:
+    """A complete ranking without a prior, as `rank` would have made it with `prior=stamp`."""
+
+    def stamped(completion: Completion) -> Completion:
+        return dataclasses.replace(completion, _origin={**completion._origin, "prior": stamp})
+
     scores = [each.score - prior[each.text] for each in ranking]
     k = min(k or len(ranking), len(ranking))
     shares: list[Any] = softmax(scores) if k == len(ranking) else [None] * len(ranking)
     candidates = [
-        dataclasses.replace(each, score=score, probability=share)
+        dataclasses.replace(
+            each, score=score, probability=share, completion=stamped(each.completion)
+        )
         for each, score, share in zip(ranking, scores, shares, strict=True)
     ]
     best = sorted(candidates, key=lambda each: -each.score)[:k]

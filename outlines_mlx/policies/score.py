@@ -12,47 +12,47 @@ from ..options import TextLike, is_integer
 from ..results import Completion, Token
 from ..tokens.speller import Speller
 from ..tokens.vocabulary import Mask
-from .task import Task
+from .context import RequestContext
 
 
-def score(task: Task, text: TextLike) -> Policy[Completion]:
-    """`text` as the answer to the task's prompt, or as a document if that has no tokens."""
-    encoder, context = task.encoder, task.prompt.tokens
+def score(ctx: RequestContext, text: TextLike) -> Policy[Completion]:
+    """`text` as the answer to the prompt, or as a document if that has no tokens."""
+    encoder, context = ctx.encoder, ctx.prompt.tokens
     given: Any = text.tolist() if hasattr(text, "tolist") else text
     is_ids = isinstance(given, list | tuple) and all(map(is_integer, given[:1]))
     if not (is_ids or isinstance(given, str)):
         raise PromptError(f"only text or token ids can be scored, not {given!r:.60}")
-    if not given and not (task.options.end and context):
+    if not given and not (ctx.options.end and context):
         raise PromptError("the text to score is empty")
-    if not context and (task.options.chat or task.options.template_kwargs):
-        other = "chat=True" if task.options.chat else "template_kwargs"
+    if not context and (ctx.options.chat or ctx.options.template_kwargs):
+        other = "chat=True" if ctx.options.chat else "template_kwargs"
         raise ValueError(f"a text without a prompt is scored raw, so it excludes {other}")
 
     if is_ids:
         tokens, overlap = encoder.check_ids(given), 0
     elif context:
-        context, (path,), overlap = join(task.vocabulary, task.prompt, [given])
+        context, (path,), overlap = join(ctx.vocabulary, ctx.prompt, [given])
         tokens = list(path)
     else:
         context, tokens, overlap = _split_document(encoder, given)
-        task = dataclasses.replace(task, prompt=Prompt(context))
+        ctx = dataclasses.replace(ctx, prompt=Prompt(context))
     bos = encoder.start if (context + tokens)[:1] == encoder.start else []
-    return (yield from _read_windows(task, context, tokens, overlap, bos))
+    return (yield from _read_windows(ctx, context, tokens, overlap, bos))
 
 
-def score_record(task: Task, text: TextLike, language: Language) -> Policy[Completion]:
+def score_record(ctx: RequestContext, text: TextLike, language: Language) -> Policy[Completion]:
     """As `score`, with the fields of a record that something else wrote.
 
     No mask is applied, so any order of keys and any spacing will do, and a quote may be invented.
     """
-    scored = yield from score(task, text)
+    scored = yield from score(ctx, text)
     try:
         value = (language.parse_foreign or language.parse)(scored.text.strip())
     except Violation as violation:
         raise ConstraintError(f"the record is not valid under output_type: {violation}") from None
     is_json, is_quote = language.has_fields(scored.text.strip()), language.is_quote
     return dataclasses.replace(
-        scored, _value=value, _source=task.source, _is_json=is_json, _is_quote=is_quote
+        scored, _value=value, _source=ctx.source, _is_json=is_json, _is_quote=is_quote
     )
 
 
@@ -68,16 +68,16 @@ def _split_document(encoder: PromptEncoder, text: str) -> tuple[list[int], list[
 
 
 def _read_windows(
-    task: Task, context: list[int], given: list[int], overlap: int, bos: list[int]
+    ctx: RequestContext, context: list[int], given: list[int], overlap: int, bos: list[int]
 ) -> Policy[Completion]:
     """Score `given` after `context`. Its first `overlap` bytes are not part of the text.
 
     A text longer than the context is read in windows that start `stride` tokens apart, each led by
     `bos`. A token is scored in the first window that holds it.
     """
-    vocabulary, options = task.vocabulary, task.options
+    vocabulary, options = ctx.vocabulary, ctx.options
     tokens = context + given
-    size = task.encoder.context_length or len(tokens) + 1
+    size = ctx.encoder.context_length or len(tokens) + 1
     stride = options.stride or max(1, size // 2)
 
     speller = Speller(skip=overlap)
@@ -110,8 +110,8 @@ def _read_windows(
         ]
         for at, reading in zip(places, (yield Move(window, reads)) if reads else (), strict=True):
             if at < len(tokens):
-                speller.add(task.describe(tokens[at], reading))
+                speller.add(ctx.describe(tokens[at], reading))
             else:
-                end = task.describe_end(reading)
+                end = ctx.describe_end(reading)
         done, begin = max(done, stop), start + stride
-    return task.completion(speller, end)
+    return ctx.completion(speller, end)

@@ -16,40 +16,40 @@ from ..errors import ConstraintError
 from ..results import Candidate, Ranking
 from ..tokens.speller import Speller
 from ..tokens.vocabulary import BYTES, Vocabulary
+from .context import RequestContext
 from .generate import think
 from .healing import start_of
-from .path_tree import Path
 from .rank import rank
-from .task import Task
+from .scorer import Path
 
 _SMALL_LANGUAGE = 256  # strings
 _NODES_PER_PASS = 12
 _FIRST_CHILDREN = 16
 
 
-def search(task: Task, language: Language, k: int) -> Policy[Ranking]:
-    task = yield from think(task)
-    language = yield from task.held(language)
-    if choices := _all_strings(task, language):
-        options = dataclasses.replace(task.options, end=True)
-        task = dataclasses.replace(task, options=options)
-        ranking = yield from rank(task, dataclasses.replace(language, choices=choices), k)
+def search(ctx: RequestContext, language: Language, k: int) -> Policy[Ranking]:
+    ctx = yield from think(ctx)
+    language = yield from ctx.held(language)
+    if choices := _all_strings(ctx, language):
+        options = dataclasses.replace(ctx.options, end=True)
+        ctx = dataclasses.replace(ctx, options=options)
+        ranking = yield from rank(ctx, dataclasses.replace(language, choices=choices), k)
         candidates = (dataclasses.replace(each, probability=None) for each in ranking)
         return dataclasses.replace(ranking, candidates=tuple(candidates))
-    return (yield from _Search(task, language, k).run())
+    return (yield from _Search(ctx, language, k).run())
 
 
-def _all_strings(task: Task, language: Language) -> dict[str, Any]:
+def _all_strings(ctx: RequestContext, language: Language) -> dict[str, Any]:
     """A small language is ranked outright, which is quicker and always exact."""
     strings = [text.encode() for text in language.choices]
     try:
         strings = strings or walks.list_strings(language.source.start(BYTES), _SMALL_LANGUAGE) or []
     except ConstraintError:  # The grammar names tokens.
         return {}
-    vocabulary, choices = task.vocabulary, {}
+    vocabulary, choices = ctx.vocabulary, {}
     for data in strings:
         tokens = vocabulary.encode(data)
-        if len(tokens) > _most_tokens(task):
+        if len(tokens) > _most_tokens(ctx):
             return {}
         try:
             if vocabulary.decode(tokens) == data:
@@ -59,8 +59,8 @@ def _all_strings(task: Task, language: Language) -> dict[str, Any]:
     return choices
 
 
-def _most_tokens(task: Task) -> float:
-    return min(task.options.max_tokens, task.room(len(task.prompt.tokens)))
+def _most_tokens(ctx: RequestContext) -> float:
+    return min(ctx.options.max_tokens, ctx.room(len(ctx.prompt.tokens)))
 
 
 @dataclass(order=True)
@@ -76,10 +76,10 @@ class _Node:
 
 
 class _Search:
-    def __init__(self, task: Task, language: Language, k: int) -> None:
-        self._task, self._language, self._k = task, language, k
-        self._start = start = start_of(task, language.source)
-        self._overlap = len(task.vocabulary.decode(start.echo))
+    def __init__(self, ctx: RequestContext, language: Language, k: int) -> None:
+        self._ctx, self._language, self._k = ctx, language, k
+        self._start = start = start_of(ctx, language.source)
+        self._overlap = len(ctx.vocabulary.decode(start.echo))
         # The last prompt token starts every branch, so that the root can be read more than once.
         self._trunk, self._stem = start.context[:-1], tuple(start.context[-1:])
         self._frontier = [_Node(0.0, (), 0.0, start.state)]
@@ -91,7 +91,7 @@ class _Search:
         return self._found[-1][0] if len(self._found) == self._k else -math.inf
 
     def run(self) -> Policy[Ranking]:
-        budget = self._task.options.budget
+        budget = self._ctx.options.budget
         newest: list[_Node] = []
         while budget > 0:
             # Until k outputs set a bar, dive as a beam: best-first alone might finish none.
@@ -131,7 +131,7 @@ class _Search:
                         break
                     state.advance(forced)
                     path += (forced,)
-            if not _may_be_canonical(self._task.vocabulary, path):
+            if not _may_be_canonical(self._ctx.vocabulary, path):
                 continue
             if self._is_too_long(path):
                 self._best_cut_short = max(self._best_cut_short, -node.cost)
@@ -141,11 +141,11 @@ class _Search:
 
     def _is_too_long(self, path: Path) -> bool:
         length = len(path) - self._start.echoed(path)
-        room = self._task.room(len(self._start.context) + len(path))
-        return length > self._task.options.max_tokens or room < 0
+        room = self._ctx.room(len(self._start.context) + len(path))
+        return length > self._ctx.options.max_tokens or room < 0
 
     def _expand(self, nodes: list[tuple[_Node, Path]]) -> Policy[list[_Node]]:
-        ends, reads = self._task.vocabulary.end_tokens, []
+        ends, reads = self._ctx.vocabulary.end_tokens, []
         for node, path in nodes:
             reads += [self._read(path[:n], (path[n],)) for n in range(len(node.path), len(path))]
             top = max(_FIRST_CHILDREN, 4 * len(node.taken))
@@ -157,7 +157,7 @@ class _Search:
             logprob = node.logprob + sum(next(readings).logprob(t) for t in path[len(node.path) :])
             reading = next(readings)
             if node.state.accepting() and not node.taken:
-                self._finish(path, logprob + self._task.end_logprob(reading))
+                self._finish(path, logprob + self._ctx.end_logprob(reading))
             for token in reading.top:
                 if token not in ends and token not in node.taken:
                     total = logprob + reading.logprob(token)
@@ -179,8 +179,8 @@ class _Search:
         return Read(at, self._stem + path, tokens, state.mask if state else None, top)
 
     def _finish(self, path: Path, logprob: float) -> None:
-        data = self._task.vocabulary.decode(path)[self._overlap :]
-        if logprob > self._bar and _is_canonical(self._task.vocabulary, path):
+        data = self._ctx.vocabulary.decode(path)[self._overlap :]
+        if logprob > self._bar and _is_canonical(self._ctx.vocabulary, path):
             try:
                 self._found.append((logprob, path, self._language.parse(data.decode())))
             except Violation:
@@ -189,7 +189,7 @@ class _Search:
 
     def _describe(self) -> Policy[list[Candidate]]:
         """Read the winners once more, for the ranks and alternatives that the search skipped."""
-        task, ends = self._task, self._task.vocabulary.end_tokens
+        ctx, ends = self._ctx, self._ctx.vocabulary.end_tokens
         named: dict[Path, tuple[State, set[int]]] = {}
         for _, path, _ in self._found:
             state = self._start.state.fork()
@@ -197,7 +197,7 @@ class _Search:
                 named.setdefault(path[:depth], (state.fork(), set()))[1].add(token)
                 state.advance(token)
             named.setdefault(path, (state, set()))[1].update(ends)
-        top = task.options.top_logprobs
+        top = ctx.options.top_logprobs
         reads = [self._read(node, tuple(tokens), at, top) for node, (at, tokens) in named.items()]
         readings: dict[Path, Reading] = dict(zip(named, (yield self._move(reads)), strict=True))
 
@@ -205,11 +205,11 @@ class _Search:
         shared = min(self._start.echoed(path) for _, path, _ in self._found)
         candidates = []
         for _, path, value in self._found:
-            speller = Speller(skip=len(task.vocabulary.decode(self._start.echo[shared:])))
+            speller = Speller(skip=len(ctx.vocabulary.decode(self._start.echo[shared:])))
             for depth, token in enumerate(path[shared:], shared):
-                speller.add(task.describe(token, readings[path[:depth]]))
-            end = task.describe_end(readings[path])
-            whole = task.completion(speller, end, language=self._language, _value=value)
+                speller.add(ctx.describe(token, readings[path[:depth]]))
+            end = ctx.describe_end(readings[path])
+            whole = ctx.completion(speller, end, language=self._language, _value=value)
             candidates.append(
                 Candidate(value, whole.text, whole.logprob, whole.logprob, None, whole)
             )

@@ -43,8 +43,8 @@ class Completion:
     # The whole text is one quote; and what its values were taken from.
     _is_quote: bool = False
     _source: str | None = None
-    # Digests of the model, so that a calibration can refuse the results of another.
-    _origin: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # Of the task's settings, so that a calibration can refuse the results of another.
+    _origin: Mapping[str, object] = field(default_factory=dict, compare=False)
     # By JSON Pointer, what is left of a value's confidence where the mask overruled the model.
     _discounts: Mapping[str, float] = field(default_factory=dict, hash=False)
 

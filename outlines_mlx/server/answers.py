@@ -1,46 +1,28 @@
-"""The policy behind a reply's choices: score the prompt, think, and write or rank."""
+"""The task behind a reply's choices: score the prompt, think, and write or rank."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from .. import results
 from ..chat.prompts import Prompt
-from ..constraints.constraint import Language
+from ..constraints.constraint import Constraint
 from ..engine.protocol import Policy, Progress
-from ..options import Options
+from ..options import CompleteOptions
+from ..policies.context import RequestContext, pause_before_ranking
 from ..policies.generate import generate, think
-from ..policies.priors import mean_scores
 from ..policies.rank import pick, rank
-from ..policies.task import Task, pause_before_ranking
-from ..results import Completion, Ranking, Token, ToolCall
+from ..results import Answer, Completion, Ranking, Token, ToolCall
 from ..results.calls import CallStart, Thought
+from ..tasks import Score, Task
 from .backend import Backend
 
 
-@dataclass(frozen=True)
-class Question:
-    """One prompt with all that is asked of it, tokenised and compiled."""
+class SentPrompt(NamedTuple):
+    """A prompt as it is fed, and as it is echoed and scored."""
 
-    prompt: Prompt
-    options: Options
-    language: Language | None = None
-    # The prompt as it was sent, and how many alternatives to list if it is to be scored.
-    given: str | list[int] = ""
-    prompt_top: int | None = None
-    echo: bool = False
-    streams: bool = False
-    # The content-free prompt whose scores are the prior.
-    prior: Prompt | None = None
-
-    @property
-    def is_ranked(self) -> bool:
-        return bool(self.language and self.language.choices and not self.options.tools)
-
-    @property
-    def shares_ranking(self) -> bool:
-        """Whether one ranking serves every sample. Those that reason first each have their own."""
-        return self.is_ranked and not self.prompt.is_thinking
+    encoded: Prompt
+    given: str | list[int]
 
 
 @dataclass(frozen=True)
@@ -52,14 +34,14 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Output:
     """One that has a `ranking` was picked whole, and its tokens were not streamed."""
 
     opening: Opening
     completion: Completion
     ranking: Ranking | None
     # What a served calibration makes of the ranking, or of the fields.
-    verdicts: Mapping[str, results.Answer]
+    verdicts: Mapping[str, Answer]
 
     @property
     def reasoning_tokens(self) -> int:
@@ -82,58 +64,68 @@ class Answer:
 
 
 # What a choice's stream is made from, in this order. The tokens of a call follow its start.
-Event = Opening | Thought | Token | CallStart | ToolCall | Answer
+Event = Opening | Thought | Token | CallStart | ToolCall | Output
 
 
-def answer(
-    backend: Backend, question: Question, samples: range, progress: Progress
-) -> Policy[list[Answer]]:
-    """`samples` holds one, unless they share a ranking."""
-    task = Task.begin(backend.encoder, question.prompt, question.options, progress)
-    task = dataclasses.replace(task, sample=samples[0], streams=question.streams)
-    given, language = question.given, question.language
-    echo, scored = "", tuple[Token, ...]()
-    if question.prompt_top is not None:
-        scored = yield from backend.score(given, question.prompt_top, progress)
-        echo = "".join(token.text for token in scored)
-    elif question.echo:
-        echo = given if isinstance(given, str) else backend.spell(given)
-    opening = Opening(echo if question.echo else "", scored)
-    if question.streams:
-        progress.stream.append(opening)
+class Respond(Task[list[Output]]):
+    """`limit` counts reasoning too, and may be 0. With `prompt_top` the prompt is scored."""
 
-    if language and question.prior:
-        task = yield from _with_prior(task, language, question.prior)
-    task = yield from _think(task)
-    if not (language and question.is_ranked):
-        completion = yield from generate(task, language)
-        return [Answer(opening, completion, None, backend.learnt.verdicts(completion))]
-    yield from pause_before_ranking(language)
-    ranking = yield from rank(task, language)
-    verdicts = backend.learnt.verdicts(ranking)
-    fields = {"": ranking} if task.options.ranks_fields and language.is_json else {}
-    picks = (pick(dataclasses.replace(task, sample=it, streams=False), ranking) for it in samples)
-    return [
-        Answer(opening, dataclasses.replace(it, _field_rankings=fields), ranking, verdicts)
-        for it in picks
-    ]
+    accepts = CompleteOptions
+    is_constrained = False
 
+    def __init__(
+        self,
+        backend: Backend,
+        constraint: Constraint | None,
+        limit: int,
+        prompt_top: int | None,
+        echoes: bool,
+        streams: bool,
+        **given: Any,
+    ) -> None:
+        super().__init__(backend.model, constraint, **given)
+        self.limit, self.prompt_top = limit, prompt_top
+        self._backend, self._echoes, self._streams = backend, echoes, streams
 
-def _with_prior(task: Task, language: Language, prompt: Prompt) -> Policy[Task]:
-    yield from pause_before_ranking(language)
-    plain = dataclasses.replace(task.options, prior=None, top_logprobs=0)
-    ranking = yield from rank(dataclasses.replace(task, prompt=prompt, options=plain), language)
-    options = dataclasses.replace(task.options, prior=mean_scores([ranking]))
-    return dataclasses.replace(task, options=options)
+    @property
+    def is_ranked(self) -> bool:
+        return bool(self.language and self.language.choices and not self.options.tools)
 
+    @property
+    def shares_ranking(self) -> bool:
+        """Whether one ranking serves every sample. Those that reason first each have their own."""
+        return self.is_ranked and not self.options.thinking
 
-def _think(task: Task) -> Policy[Task]:
-    """A request's token limit covers reasoning, whereas the library's is for the answer alone."""
-    options = task.options
+    def policy(
+        self, prompt: SentPrompt, progress: Progress, /, samples: range = range(1)
+    ) -> Policy[list[Output]]:
+        """`samples` holds one, unless they share a ranking."""
+        opening = yield from self._opening(prompt.given, progress)
+        if self._streams:
+            progress.stream.append(opening)
+        ctx = self.context(prompt.encoded, progress, sample=samples[0], streams=self._streams)
+        ctx = yield from think(self._after(ctx, self.options.thinking or 0))
+        ctx, language = self._after(ctx, ctx.reasoning_tokens), self.language
+        verdicts = self._backend.learnt.verdicts
+        if not (language and self.is_ranked):
+            completion = yield from generate(ctx, language)
+            return [Output(opening, completion, None, verdicts(completion))]
+        yield from pause_before_ranking(language)
+        ranking = yield from rank(ctx, language)
+        picks = (dataclasses.replace(ctx, sample=it, streams=False) for it in samples)
+        judged = verdicts(ranking)
+        return [Output(opening, pick(it, ranking, language), ranking, judged) for it in picks]
 
-    def after(task: Task, reasoning_tokens: int) -> Task:
-        left = max(0, options.max_tokens - reasoning_tokens)
-        return dataclasses.replace(task, options=dataclasses.replace(options, max_tokens=left))
+    def _after(self, ctx: RequestContext, reasoning_tokens: int) -> RequestContext:
+        options = dataclasses.replace(ctx.options, max_tokens=max(0, self.limit - reasoning_tokens))
+        return dataclasses.replace(ctx, options=options)
 
-    task = yield from think(after(task, options.thinking or 0))
-    return after(task, task.reasoning_tokens)
+    def _opening(self, given: str | list[int], progress: Progress) -> Policy[Opening]:
+        if self.prompt_top is None:
+            return Opening(self._backend.spell(given) if self._echoes else "", ())
+        score = Score(self.model, top_logprobs=self.prompt_top)
+        tokens = (yield from score.policy(given, progress)).tokens
+        if not tokens or tokens[0].logprob is not None:
+            (bos,) = self._backend.encoder.start  # The library leaves out a BOS that it has added.
+            tokens = Token(bos, b"", "", 0, None, None, None, None, False, ()), *tokens
+        return Opening("".join(token.text for token in tokens) if self._echoes else "", tokens)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -54,6 +55,7 @@ class Service:
         ticket.hold_pictures(body.picture_count)
         reply = await ticket.prepare(lambda: body.reply(self._backend))
         ticket.hold_scores(reply.size)
+        await self._results(reply.setup)
         with self._running(reply.requests) as feed:
             if body.stream:
                 return await send_events(send, _stream(reply, feed, ticket), reply.failure)
@@ -65,15 +67,21 @@ class Service:
         ticket.hold_choices(min(len(body.asked()), self.load.choices.most))
         ticket.hold_pictures(body.picture_count)
         reply = await ticket.prepare(lambda: DecisionReply(self._backend, body))
-        with self._running(reply.requests) as feed:
-            await reply.wait(feed)
-        await send_json(send, await ticket.present(lambda: encoded(reply.whole())))
+        await self._results(reply.setup)
+        decisions = await self._results(reply.requests)
+        await send_json(send, await ticket.present(lambda: encoded(reply.whole(decisions))))
 
     async def convert(
         self, body: TokenizeBody | DetokenizeBody, ticket: Ticket, send: Send
     ) -> None:
         ticket.hold_choices(1)
         await send_json(send, await ticket.prepare(lambda: encoded(body.reply(self._backend))))
+
+    async def _results(self, requests: Sequence[protocol.Request]) -> list[Any]:
+        if not requests:
+            return []
+        with self._running(requests) as feed:
+            return await feed.results()
 
     @contextlib.contextmanager
     def _running(self, requests: Sequence[protocol.Request]) -> Iterator[Feed]:

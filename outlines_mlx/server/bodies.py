@@ -1,7 +1,6 @@
 """What the request bodies share. A field that is not listed is refused, so none is ignored."""
 
 import contextlib
-import dataclasses
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -10,10 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from outlines.types import CFG, Regex
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
-from ..chat.prompts import Prompt
-from ..constraints.constraint import Language
-from ..options import OPTIONS, PENALTIES, Options, Rule
+from ..constraints.constraint import Constraint, language_of
+from ..options import OPTIONS, PENALTIES, Rule
 from . import limits
+from .answers import Respond
 from .backend import Backend
 from .contents import count_pictures
 from .errors import ApiError, blaming
@@ -237,39 +236,32 @@ class Generation(_ServedOptions):
         wants_draws = self.n > 1 or self.seed is not None or narrows_draws
         return 0.0 if self.is_constrained and not wants_draws else 1.0
 
-    def options(self, backend: Backend, prompt: Prompt, limit: int, top: int) -> Options:
+    def task(
+        self,
+        backend: Backend,
+        constraint: Constraint | None,
+        limit: int,
+        prompt_top: int | None,
+        echoes: bool = False,
+        **more: Any,
+    ) -> Respond:
+        """With the options that all routes share, and `more` of the library's."""
+        ranks_fields = backend.ranks_fields if self.rank_fields is None else self.rank_fields
         given = {name: getattr(self, name) for name in (*_SERVED, *PENALTIES)} | {
             "temperature": self.used_temperature if self.top_p else 0.0,  # 0 keeps one token.
             "top_p": self.top_p or None,
             "top_k": max(self.top_k, 0),
             "stop_at": [stop for stop in self.stop if stop],
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-            "top_logprobs": top,
-            "chat": prompt.is_chat,
             "prior": self.prior,
+            "rank_fields": None if ranks_fields else False,  # Without JSON it changes nothing.
         }
         try:
-            # The limit is set afterwards, because only a request may have one of zero.
-            return dataclasses.replace(backend.options(given), max_tokens=limit)
+            return Respond(
+                backend, constraint, limit, prompt_top, echoes, self.stream, **given | more
+            )
         except ValueError as error:
             raise ApiError(str(error)) from None
-
-    def checked(self, backend: Backend, options: Options, language: Language | None) -> Options:
-        """`options` for an answer in `language`. Without JSON, `rank_fields` changes nothing."""
-        is_asked = backend.ranks_fields if self.rank_fields is None else self.rank_fields
-        has_fields = bool(options.tools or (language and language.is_json))
-        options = dataclasses.replace(options, rank_fields=is_asked and has_fields)
-        try:
-            backend.check(options, language)
-        except ValueError as error:
-            raise ApiError(str(error)) from None
-        return options
-
-    def prior_prompt(self, backend: Backend, rendering: Options) -> Prompt | None:
-        if not isinstance(self.prior, str):
-            return None
-        with blaming("prior"):
-            return backend.encoder.encode(self.prior, rendering, constrained=True)
 
     def json_format(self) -> tuple[str, object]:
         """The field in which OpenAI's API asks for JSON, and the output type there, if any."""
@@ -281,7 +273,7 @@ class Generation(_ServedOptions):
         """A schema that was sent in OpenAI's way."""
         return self.response_format.json_schema
 
-    def _constraints(self) -> dict[str, object]:
+    def _constraints(self) -> dict[str, Any]:
         """The output types that are asked for, by their fields."""
         given = {
             "structured_outputs": self.structured_outputs and self.structured_outputs.output_type,
@@ -293,7 +285,7 @@ class Generation(_ServedOptions):
         pairs = [*given.items(), self.json_format()]
         return {param: kind for param, kind in pairs if kind is not None}
 
-    def language(self, backend: Backend) -> Language | None:
+    def constraint(self, backend: Backend) -> Constraint | None:
         if not (constraints := self._constraints()):
             return None
         ((param, output_type),) = constraints.items()
@@ -301,14 +293,15 @@ class Generation(_ServedOptions):
         if self.structured_outputs and self.structured_outputs.whitespace_pattern is not None:
             whitespace_pattern = self.structured_outputs.whitespace_pattern
         with compiling(param, param):
-            language = backend.language(output_type, whitespace_pattern)
+            constraint = backend.model.compile(output_type, whitespace_pattern=whitespace_pattern)
+        language = language_of(constraint)
         if len(language.choices) > limits.RANKED_CHOICES:
             raise ApiError(f"{param}: past the limit of {limits.RANKED_CHOICES:,} choices", param)
         with blaming(param):
             backend.encoder.check_size("a choice", max(language.choices, key=len, default=""))
         if language.choices and (penalty := self._penalty):
             raise ApiError(f"{penalty} works token by token, but choices are ranked whole", penalty)
-        return language
+        return constraint
 
 
 @contextlib.contextmanager

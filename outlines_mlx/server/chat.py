@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ..results import Token
 from ..results.calls import CallStart, Thought
 from . import limits
-from .answers import Answer, Event
+from .answers import Event, Output
 from .bodies import Body, Unused
 from .choices import ChoicesBody, ChoiceWriter
 from .contents import Content, content_of, picture
@@ -136,7 +136,7 @@ class ChatBody(Conversation, ChoicesBody):
     def writer(self) -> ChoiceWriter:
         return ChatWriter(self.logprobs)
 
-    def beside_choices(self, first: Answer) -> Json:
+    def beside_choices(self, first: Output) -> Json:
         return prompt_logprobs(first.opening.prompt_tokens, self.prompt_logprobs)
 
 
@@ -147,7 +147,7 @@ class ChatWriter(ChoiceWriter):
         self._has_begun = False
         self._calls = 0
 
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: Output) -> Json:
         completion = answer.completion
         message = completion.to_message() | {"refusal": None}
         if completion.reasoning is not None:
@@ -175,7 +175,7 @@ class ChatWriter(ChoiceWriter):
                 if role := self._role():
                     yield {"delta": role | {"content": ""}}
                 yield {"delta": {"content": text}, "logprobs": self._logprobs([event], None)}
-            case Answer(completion=completion):
+            case Output(completion=completion):
                 if not (completion.tokens or self._calls):
                     yield {"delta": self._role() | {"content": ""}}
                 logprobs = self._logprobs(

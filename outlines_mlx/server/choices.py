@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import ClassVar
 
-from .answers import Answer, Event
+from .answers import Event, Output
 from .backend import Backend
 from .errors import ApiError
 from .figures import Json, call_confidences, confidences
@@ -20,11 +20,11 @@ class ChoiceWriter(abc.ABC):
     """One choice of a reply in a wire format."""
 
     @abc.abstractmethod
-    def whole(self, answer: Answer) -> Json: ...
+    def whole(self, answer: Output) -> Json: ...
 
     @abc.abstractmethod
     def pieces(self, event: Event) -> Iterator[Json]:
-        """Its part in the chunks of a stream. An `Answer` gives at least one."""
+        """Its part in the chunks of a stream. An `Output` gives at least one."""
 
 
 class ChoicesBody(WireFormat):
@@ -38,7 +38,7 @@ class ChoicesBody(WireFormat):
     @abc.abstractmethod
     def writer(self) -> ChoiceWriter: ...
 
-    def beside_choices(self, first: Answer) -> Json:
+    def beside_choices(self, first: Output) -> Json:
         """More fields for the top level of a whole reply."""
         return {}
 
@@ -70,10 +70,10 @@ class _ChoicesReply(Reply):
     def streamed(self, index: int, event: Event) -> bytes:
         blank = {"index": index, "logprobs": None, "finish_reason": None}
         pieces = [blank | piece for piece in self._writers[index].pieces(event)]
-        if isinstance(event, Answer):
+        if isinstance(event, Output):
             pieces[-1] |= _outcome(event)
         chunks = [self._head | {"choices": [piece]} for piece in self._in_order(index, pieces)]
-        is_over = isinstance(event, Answer) and len(self.answers) == len(self._writers)
+        is_over = isinstance(event, Output) and len(self.answers) == len(self._writers)
         if is_over and "usage" in self._head:
             chunks.append(self._head | {"choices": [], "usage": self._usage()})
         return b"".join(map(server_sent, chunks)) + _DONE * is_over
@@ -103,7 +103,7 @@ class _ChoicesReply(Reply):
         }
 
 
-def _outcome(answer: Answer) -> Json:
+def _outcome(answer: Output) -> Json:
     completion, calls = answer.completion, answer.completion.tool_calls
     has_called = calls and completion.finish_reason == "stop"
     outcome: Json = {

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from ..options import Options
 from ..results import Token
-from .answers import Answer, Event, Opening, Question
+from .answers import Event, Opening, Output, Respond, SentPrompt
 from .backend import Backend
 from .bodies import TopCount
 from .choices import ChoicesBody, ChoiceWriter
@@ -60,30 +60,27 @@ class CompletionBody(ChoicesBody):
             raise ApiError("suffix is not supported", "suffix")
         return self
 
-    def questions(self, backend: Backend) -> list[Question]:
-        language = self.language(backend)
+    def prepare(self, backend: Backend) -> tuple[Respond, list[SentPrompt]]:
+        constraint = self.constraint(backend)
         limit = Options.max_tokens if self.max_tokens is None else self.max_tokens
         tops = [self.prompt_logprobs, self.logprobs if self.echo else None]
         prompt_top = max((top for top in tops if top is not None), default=None)
-        prior = self.prior_prompt(backend, Options(chat=False))
-
-        def question(index: int, given: str | list[int]) -> Question:
+        task = self.task(
+            backend,
+            constraint,
+            limit,
+            prompt_top,
+            self.echo,
+            top_logprobs=self.logprobs,
+            chat=False,
+        )
+        prompts = []
+        for index, given in enumerate(self.prompt):
             with blaming(f"prompt[{index}]" if len(self.prompt) > 1 else "prompt"):
-                prompt = backend.raw_prompt(given, constrained=language is not None)
+                prompt = backend.raw_prompt(given, constrained=constraint is not None)
                 backend.check_fits(len(prompt.tokens), is_answered=limit > 0)
-            options = self.options(backend, prompt, limit, self.logprobs or 0)
-            return Question(
-                prompt,
-                self.checked(backend, options, language),
-                language,
-                given=given,
-                prompt_top=prompt_top,
-                echo=self.echo,
-                streams=self.stream,
-                prior=prior,
-            )
-
-        return [question(index, given) for index, given in enumerate(self.prompt)]
+            prompts.append(SentPrompt(prompt, given))
+        return task, prompts
 
     def writer(self) -> ChoiceWriter:
         return TextWriter(self)
@@ -96,7 +93,7 @@ class TextWriter(ChoiceWriter):
         self._body = body
         self._offset = 0
 
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: Output) -> Json:
         opening, completion = answer.opening, answer.completion
         echoed = opening.prompt_tokens if self._body.echo else ()
         tokens = [*echoed, *completion.tokens, completion.end]
@@ -109,7 +106,7 @@ class TextWriter(ChoiceWriter):
                 yield self._text(echo, tokens)
             case Token(text=text):
                 yield self._text(text, [event])
-            case Answer(completion=completion):
+            case Output(completion=completion):
                 yield self._text("", [completion.end])
 
     def _text(self, text: str, given: Sequence[Token | None]) -> Json:

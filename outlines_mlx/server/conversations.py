@@ -1,7 +1,6 @@
-"""What chat completions and responses share: messages, tools and reasoning become a question."""
+"""What chat completions and responses share: messages, tools and reasoning become a task."""
 
 import abc
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -12,9 +11,11 @@ from ..chat.prompts import PromptEncoder
 from ..chat.reasoning import nearest_effort
 from ..chat.template import Variables, check_variables
 from ..chat.tools import with_instruction
+from ..errors import ConstraintError
 from ..options import DEFAULT_THINKING_BUDGET, Options
+from ..tasks import Generate
 from . import limits
-from .answers import Question
+from .answers import Respond, SentPrompt
 from .backend import Backend
 from .bodies import Body, TopCount, Unused
 from .errors import ApiError, blaming
@@ -78,47 +79,38 @@ class Conversation(WireFormat):
     def is_constrained(self) -> bool:
         return super().is_constrained or bool(self.tools and self.tool_choice != "none")
 
-    def questions(self, backend: Backend) -> list[Question]:
-        asked, language = self.asked(), self.language(backend)
-        tools = backend.tools(self._tool_options(asked.functions))
-        if language and tools.tool_choice == "required":
+    def prepare(self, backend: Backend) -> tuple[Respond, list[SentPrompt]]:
+        asked, constraint = self.asked(), self.constraint(backend)
+        tools = self._tool_options(asked.functions)
+        _check_tools(backend, tools)
+        if constraint and tools["tool_choice"] == "required":
             if not self.keeps_format_beside_calls:
                 message = "a required tool call excludes response_format and structured_outputs"
                 raise ApiError(message, "tools")
-            language = None
+            constraint = None
         budget, variables = self._reasoning(backend.encoder, asked.effort)
         if asked.verbosity and "verbosity" in backend.encoder.template.words:
             variables = {"verbosity": asked.verbosity, **variables}
-        rendering = dataclasses.replace(tools, chat=True, template_kwargs=variables)
+        # A limit covers reasoning too. Half of it is kept for the answer.
+        thinking = max(1, min(budget, asked.limit // 2)) if asked.limit and budget else budget
+        task = self.task(
+            backend,
+            constraint,
+            asked.limit or Options.max_tokens + budget,
+            self.prompt_logprobs,
+            top_logprobs=self.top_logprobs,
+            chat=True,
+            template_kwargs=variables,
+            thinking=thinking,
+            **tools,
+        )
         with blaming(self.messages_param):
             messages = as_messages(self._checked(asked.messages))
-            if language and (schema := self.named_schema()) and schema.instruction:
+            if constraint and (schema := self.named_schema()) and schema.instruction:
                 messages = with_instruction(messages, schema.instruction)
-            prompt = backend.encoder.encode(
-                messages, dataclasses.replace(rendering, thinking=budget or None)
-            )
+            prompt = task.encode(messages)
             backend.check_fits(len(prompt.tokens), is_answered=True)
-
-        # A limit covers reasoning too. Half of it is kept for the answer.
-        thinking = min(budget, asked.limit // 2) if asked.limit else budget
-        limit = asked.limit or Options.max_tokens + budget
-        options = dataclasses.replace(
-            self.options(backend, prompt, limit, self.top_logprobs),
-            thinking=thinking or None,
-            tools=tools.tools,
-            tool_choice=tools.tool_choice,
-            parallel_tool_calls=tools.parallel_tool_calls,
-        )
-        question = Question(
-            prompt,
-            self.checked(backend, options, language),
-            language,
-            given=prompt.tokens,
-            prompt_top=self.prompt_logprobs,
-            streams=self.stream,
-            prior=self.prior_prompt(backend, rendering),
-        )
-        return [question]
+        return task, [SentPrompt(prompt, prompt.tokens)]
 
     def _tool_options(self, functions: Sequence[Function]) -> Json:
         """As the library takes them. The shapes of both formats are understood."""
@@ -188,6 +180,17 @@ class Conversation(WireFormat):
             level = nearest_effort(template, format.switch.on, effort)
             variables.setdefault("reasoning_effort", level)
         return _THINKING_BUDGETS[effort], variables
+
+
+def _check_tools(backend: Backend, given: Json) -> None:
+    """So that an error names its field. What is compiled here stays compiled for the task."""
+    try:
+        Generate(backend.model, **given)
+    except ConstraintError as error:
+        raise ApiError(f"tools: {error}", "tools", code="invalid_constraint") from None
+    except ValueError as error:
+        is_choice = str(error).startswith("tool_choice")
+        raise ApiError(str(error), "tool_choice" if is_choice else "tools") from None
 
 
 def _name_in(tool: object) -> str:

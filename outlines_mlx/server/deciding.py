@@ -5,9 +5,10 @@ import functools
 from typing import Any, ClassVar
 
 from ..engine.protocol import Policy, Progress, Request
-from ..engine.worker import PAUSE, Feed
+from ..engine.worker import PAUSE
 from ..questions import Question
 from ..results import Decision
+from ..tasks import Decide
 from . import limits
 from .backend import Backend
 from .bodies import Body
@@ -40,7 +41,7 @@ class QuestionsBody(Body, abc.ABC):
 
 
 class DecisionReply:
-    """Making one tokenises, and runs any decider. Run its `requests`, and `wait` for their feed."""
+    """Making one tokenises, and runs any decider. Run its `setup`, and then its `requests`."""
 
     def __init__(self, backend: Backend, body: QuestionsBody) -> None:
         self._body, self._name, self._learnt = body, backend.name, backend.learnt
@@ -59,24 +60,23 @@ class DecisionReply:
             questions,
             {p: it for p, it in names.items() if it is not None},
         )
+        self.setup: list[Request] = []
         self.requests: list[Request] = []
         if self._fitted and (decider := self._learnt.decider):
             with blaming(body.input_param):
                 self._decided = decider.decide(body.subject())
         if others := {param: it for param, it in questions.items() if param not in self._fitted}:
             with blaming("questions"):
-                self._survey = backend.survey(others)
+                task = Decide(backend.model, others)
             with blaming(body.input_param):
-                context = self._survey.context(body.subject())
-            self.requests = [self._survey.request(lambda: context), *self._survey.prior_requests()]
+                self.requests = [functools.partial(task.policy, task.encode(body.subject()))]
+            self.setup = task.setup()
         if options > _MANY_OPTIONS:
+            self.setup = [functools.partial(_after_pause, each) for each in self.setup]
             self.requests = [functools.partial(_after_pause, each) for each in self.requests]
 
-    async def wait(self, feed: Feed) -> None:
-        self._finished = dict([await feed.get() for _ in self.requests])
-
-    def whole(self) -> Json:
-        asked = self._survey.decision(self._finished[0].result) if self.requests else self._decided
+    def whole(self, decisions: list[Decision]) -> Json:
+        asked = decisions[0] if decisions else self._decided
         answers = {
             param: as_asked(self._decided[self._fitted[param]], question)
             if param in self._fitted

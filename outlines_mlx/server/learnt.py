@@ -5,10 +5,11 @@ import copy
 import dataclasses
 from collections.abc import Mapping
 
-from ..calibration import Calibration, stored
+from ..calibration import Calibration
 from ..calibration.items import item_of
 from ..fitting import Decider
-from ..policies.decide.survey import question_digest
+from ..origins import difference
+from ..policies.decide.question_set import question_digest
 from ..questions import Question, label_of
 from ..results import Answer, Completion, Ranking
 from ..results.decision import named_origins
@@ -21,9 +22,9 @@ class Learnt:
     def __init__(
         self, decider: Decider | None, calibration: Calibration | None, origin: Mapping[str, str]
     ) -> None:
-        if calibration and (other := stored.difference(calibration._made_with, origin)):
+        if calibration and (other := difference(calibration._made_with, origin)):
             raise ValueError(f"the calibration was made with another {other}")
-        if decider and (other := stored.difference(decider._calibration._made_with, origin)):
+        if decider and (other := difference(decider._calibration._made_with, origin)):
             raise ValueError(f"the decider was fitted with another {other}")
         self.decider, self._calibration = decider, calibration
         fitted = decider.questions if decider else {}
@@ -41,7 +42,7 @@ class Learnt:
             return answer
         for own, part in calibration._parts.items():
             origin = named_origins({own: answer._origin}) if own else answer._origin
-            other = stored.difference(calibration._made_with, origin)
+            other = difference(calibration._made_with, origin)
             if not other and origin.keys() <= calibration._made_with.keys():
                 return part.apply(item_of(own, answer))
             if own == name:

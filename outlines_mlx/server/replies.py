@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ..engine.protocol import Request
 from ..engine.worker import Feed, Finished
 from . import limits
-from .answers import Answer, Event, Question, answer
+from .answers import Event, Output, Respond, SentPrompt
 from .backend import Backend
 from .bodies import Generation
-from .errors import ApiError
+from .errors import ApiError, blaming
 from .figures import Json
 
 _CHARACTERS_PER_TOKEN = 4
@@ -21,7 +21,7 @@ class WireFormat(Generation, abc.ABC):
     """A request's body, which knows what to ask the model and how to write the reply."""
 
     @abc.abstractmethod
-    def questions(self, backend: Backend) -> list[Question]: ...
+    def prepare(self, backend: Backend) -> tuple[Respond, list[SentPrompt]]: ...
 
     @abc.abstractmethod
     def reply(self, backend: Backend) -> "Reply": ...
@@ -39,12 +39,15 @@ class Usage(NamedTuple):
 
 
 class Reply(abc.ABC):
-    """Making one tokenises and compiles. Run its `requests`, then read their feed through it."""
+    """Making one tokenises and compiles. Run its `setup` and `requests`, and read their feed."""
 
     def __init__(self, backend: Backend, body: WireFormat) -> None:
-        questions = body.questions(backend)
+        task, prompts = body.prepare(backend)
+        with blaming("prior"):
+            self.setup = task.setup()
+        self._prompt_lengths = [len(each.encoded.tokens) for each in prompts]
         # How many log-probabilities it may come to hold.
-        self.size = sum(_size(each, body, backend.context_length) for each in questions)
+        self.size = sum(_size(task, length, body) for length in self._prompt_lengths)
         if self.size > limits.SCORES_PER_REQUEST:
             raise ApiError(
                 f"the request asks for up to {self.size:,} log-probabilities, past the limit of "
@@ -52,14 +55,13 @@ class Reply(abc.ABC):
                 "alternatives or choices",
                 code="too_many_logprobs",
             )
-        self.answers: dict[int, Answer] = {}
+        self.answers: dict[int, Output] = {}
         self._samples = body.n
-        self._prompt_lengths = [len(question.prompt.tokens) for question in questions]
-        self._choices_per_job = size = body.n if questions[0].shares_ranking else 1
+        self._choices_per_job = size = body.n if task.shares_ranking else 1
         self._streams = body.stream
         self.requests: list[Request] = [
-            functools.partial(answer, backend, question, range(first, first + size))
-            for question in questions
+            functools.partial(task.policy, prompt, samples=range(first, first + size))
+            for prompt in prompts
             for first in range(0, body.n, size)
         ]
 
@@ -70,7 +72,7 @@ class Reply(abc.ABC):
             job, item = await feed.get()
             given = item.result if isinstance(item, Finished) else [item] * size
             for index, event in enumerate(given, job * size):
-                if isinstance(event, Answer):
+                if isinstance(event, Output):
                     self.answers[index] = event
                     for token in event.completion.tokens if event.ranking and self._streams else ():
                         yield index, token
@@ -100,13 +102,15 @@ class Reply(abc.ABC):
         """The end of a stream that has failed."""
 
 
-def _size(question: Question, body: WireFormat, context_length: int | None) -> int:
-    options, length = question.options, len(question.prompt.tokens)
-    size = 0 if question.prompt_top is None else body.n * length * (1 + question.prompt_top)
-    choices: Iterable[str] = question.language.choices if question.language else ()
+def _size(task: Respond, length: int, body: WireFormat) -> int:
+    """For a prompt of `length` tokens."""
+    size = 0 if task.prompt_top is None else body.n * length * (1 + task.prompt_top)
+    choices: Iterable[str] = task.language.choices if task.language else ()
     tokens = sum(map(len, choices)) // _CHARACTERS_PER_TOKEN
-    tokens *= 1 if question.shares_ranking else body.n
-    if body.lists_logprobs and not question.is_ranked:
-        room = context_length - length if context_length else options.max_tokens
-        tokens += body.n * min(options.max_tokens, room)
-    return size + tokens * (1 + options.top_logprobs)
+    tokens *= 1 if task.shares_ranking else body.n
+    if body.lists_logprobs and not task.is_ranked:
+        context_length = task.model.context_length
+        tokens += body.n * min(
+            task.limit, context_length - length if context_length else task.limit
+        )
+    return size + tokens * (1 + task.options.top_logprobs)

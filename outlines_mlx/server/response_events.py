@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 
 from ..results import Token, ToolCall
 from ..results.calls import CallStart, Thought
-from .answers import Answer, Event, Opening
+from .answers import Event, Opening, Output
 from .backend import Backend
 from .errors import ApiError
 from .figures import Entries, Json, call_confidences, confidences
@@ -79,10 +79,10 @@ class ResponseReply(Reply):
                 yield item.add(event.text, event if self._has_logprobs else None)
             case ToolCall():
                 yield from self._close(not event.completion.truncated, call_confidences(event))
-            case Answer():
+            case Output():
                 yield from self._last(event)
 
-    def _last(self, answer: Answer) -> Iterator[Json]:
+    def _last(self, answer: Output) -> Iterator[Json]:
         completion = answer.completion
         is_whole = completion.finish_reason == "stop"
         if not completion.tool_calls:

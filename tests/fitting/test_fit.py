@@ -12,8 +12,9 @@ from sklearn.linear_model import Ridge
 
 import outlines_mlx
 from outlines_mlx.engine.hidden import Tap
-from outlines_mlx.fitting import heads
+from outlines_mlx.fitting import Reader, heads
 from outlines_mlx.questions import Choice, Predicate, Score, Tags
+from outlines_mlx.tasks import Decide
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nothing is accepted")
 
@@ -132,7 +133,7 @@ def test_a_head_is_dropped_where_the_calibrated_scores_are_better(model):
 def test_a_head_with_label_scores_reads_a_long_text_once(model):
     from outlines_mlx.fitting.predictor import Predictor
 
-    reader = model._reader(COLOUR, None, {})
+    reader = Reader(Decide(model, COLOUR))
     flat = np.ones((1, 32), "f4")
     head = heads.Head((Tap(1, "mean"),), flat * 0, flat, np.ones((1, 3, 32)), np.zeros((1, 3)))
     texts = [f"{n} the quick brown fox " * 20 for n in range(3)]

@@ -232,7 +232,7 @@ class FileJob:
             return None
         assert isinstance(self.command, ChoiceCommand) and self.command.prior
         plain = Ranking.from_dict(json.loads(zlib.decompress(self._sampled.pop(number))))
-        return with_prior(plain, self.command.prior, k=None)
+        return with_prior(plain, self.command.prior, None, self.command.prior)
 
     def sum_up(self, output: OutputFile) -> dict[str, float | None]:
         """The summary is counted from the rows as stored, so resuming cannot change it."""

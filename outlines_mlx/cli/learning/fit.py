@@ -28,8 +28,11 @@ def run(args: argparse.Namespace) -> Status:
     command.prepare(models.load(args))
 
     from ... import fitting
+    from ...tasks import Decide
 
-    reader = command.model._reader(command.questions, command.wording, command.options)
+    reader = fitting.Reader(
+        Decide(command.model, command.questions, command.wording, **command.options)
+    )
     promise = Promise.of(args.max_error, args.confidence)
     with reporting.telling():
         decider = fitting.fit(reader, rows, to_certify, promise, progress)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...calibration import Calibration, stored
+from ...calibration import Calibration
 from ...options import PENALTIES
+from ...origins import difference
 from ...results.decision import digest
 from ..errors import CommandError, flag
 
@@ -38,7 +39,7 @@ def check(path: Path, calibration: Calibration, now: Mapping[str, object]) -> No
     then = dict(calibration._made_with)
     if has_unranked_fields(calibration):  # With --no-rank-fields, or before it was the default.
         then["--rank-fields"] = digest(None)
-    if other := stored.difference(then, now):
+    if other := difference(then, now):
         remedy = "use the same"
         if other == "--prior":
             remedy += " (a job under --prior batch saves it as OUTPUT.prior.json)"

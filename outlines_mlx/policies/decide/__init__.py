@@ -1,6 +1,6 @@
-"""Typed questions: worded as views, tokenised as branches, and all read in one move."""
+"""Typed questions: worded as variants, tokenised as branches, and all read in one move."""
 
 from .branches import BranchCache
-from .survey import Survey
+from .question_set import QuestionSet
 
-__all__ = ["BranchCache", "Survey"]
+__all__ = ["BranchCache", "QuestionSet"]

@@ -1,4 +1,4 @@
-"""Views as tokens. They do not depend on the input, so each is tokenised once."""
+"""Prompt variants as tokens. They do not depend on the input, so each is tokenised once."""
 
 import contextlib
 import secrets
@@ -16,8 +16,8 @@ from ...engine.kv.prefix_cache import PrefixCache
 from ...errors import PromptError
 from ...options import Options
 from ...questions import Wording
-from ..path_tree import Path
-from .views import FEW_OPTIONS, View
+from ..scorer import Path
+from .variants import FEW_OPTIONS, PromptVariant
 
 _CACHED_TOKENS = 1 << 20
 _CACHED_PRIORS = 1 << 18  # options
@@ -75,12 +75,12 @@ class BranchCache:
         self._priors = LRUCache[Hashable, Sequence[float]](_CACHED_PRIORS, lambda it: len(it) + 64)
         self._lock = threading.Lock()
 
-    def branch(self, frame: Frame, view: View) -> Branch:
-        key = frame.after, frame.begun, view
+    def branch(self, frame: Frame, variant: PromptVariant) -> Branch:
+        key = frame.after, frame.begun, variant
         with self._lock:
             branch = self._branches.get(key)
         if branch is None:
-            branch = self._tokenise(frame, view)
+            branch = self._tokenise(frame, variant)
             with self._lock, contextlib.suppress(ValueError):  # It is larger than the cache.
                 self._branches[key] = branch
         return branch
@@ -93,24 +93,24 @@ class BranchCache:
         with self._lock:
             self._priors[self._prefix_cache._times_cleared, key] = scores
 
-    def _tokenise(self, frame: Frame, view: View) -> Branch:
+    def _tokenise(self, frame: Frame, variant: PromptVariant) -> Branch:
         encoder = self.encoder
-        encoder.check_size("the question", view.text)
-        encoder.check_size("an option", max(view.labels, key=len))
-        stem = encoder.encode_markup(check_text(view.text).encode(), frame.after)
+        encoder.check_size("the question", variant.text)
+        encoder.check_size("an option", max(variant.labels, key=len))
+        stem = encoder.encode_markup(check_text(variant.text).encode(), frame.after)
         # After "Answer:" a word starts with a space; after a quote or a line break it does not.
         begun = frame.begun.rstrip(" ")
         is_spaced = begun != frame.begun or begun[-1:].isalnum() or begun.endswith(":")
         stem += encoder.vocabulary.encode(check_text(begun).encode())
 
-        spellings = _spellings(view.labels, " " * is_spaced)
+        spellings = _spellings(variant.labels, " " * is_spaced)
         texts = [
             (i, text, is_main) for i, own in enumerate(spellings) for text, is_main in own.items()
         ]
         context, paths, _ = join(encoder.vocabulary, Prompt(stem, text=""), [it[1] for it in texts])
         # A path that ends at the first token past the prompt costs nothing to read.
         shortest = len(stem) - len(context) + 1
-        kept: list[list[Path]] = [[] for _ in view.labels]
+        kept: list[list[Path]] = [[] for _ in variant.labels]
         for (index, _, is_main), path in zip(texts, paths, strict=True):
             if is_main or len(path) <= shortest:
                 kept[index].append(path)

@@ -3,7 +3,7 @@
 from ...constraints.constraint import Language
 from ...engine.protocol import Policy
 from ...results import Completion
-from ..task import Task
+from ..context import RequestContext
 from .answers import answer
 from .calls import Turn
 from .thinking import think
@@ -12,8 +12,8 @@ from .toolbox import Toolbox
 __all__ = ["Toolbox", "generate", "think"]
 
 
-def generate(task: Task, language: Language | None) -> Policy[Completion]:
-    task = yield from think(task)
-    if task.options.tools:
-        return (yield from Turn(task, language).run())
-    return (yield from answer(task, language))
+def generate(ctx: RequestContext, language: Language | None) -> Policy[Completion]:
+    ctx = yield from think(ctx)
+    if ctx.options.tools:
+        return (yield from Turn(ctx, language).run())
+    return (yield from answer(ctx, language))

@@ -7,9 +7,9 @@ from ...constraints.distinct_keys import DistinctKeys
 from ...engine.protocol import Policy
 from ...errors import RejectedError
 from ...results import Completion
+from ..context import RequestContext, pause_before_ranking
 from ..healing import start_of
 from ..rank import choose
-from ..task import Task, pause_before_ranking
 from .arguments import ArgumentFinder, ArgumentSpeller
 from .cutoffs import discounts, token_groups
 from .drafters import PromptLookupDrafter
@@ -23,38 +23,38 @@ from .writer import Writer
 _SPELLINGS_PER_ATTEMPT = 8
 
 
-def answer(task: Task, language: Language | None) -> Policy[Completion]:
+def answer(ctx: RequestContext, language: Language | None) -> Policy[Completion]:
     if language is None:
-        return (yield from free_text(task, task.options.max_tokens))
-    language = yield from task.held(language)
+        return (yield from free_text(ctx, ctx.options.max_tokens))
+    language = yield from ctx.held(language)
     if language.choices:
         yield from pause_before_ranking(language)
-        return (yield from choose(task, language))
-    completion, _ = yield from attempts(task, language)
+        return (yield from choose(ctx, language))
+    completion, _ = yield from attempts(ctx, language)
     return completion
 
 
-def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]]:
+def attempts(ctx: RequestContext, language: Language) -> Policy[tuple[Completion, Writer]]:
     """A text of `language`, and the writer of the attempt that gave it."""
-    options = task.options
+    options = ctx.options
     # What is streamed cannot be taken back, so output that may be rejected is held until it passes.
-    live = task.streams and not language.checked_afterwards
+    live = ctx.streams and not language.checked_afterwards
     rejections = Rejections()
     rejected: dict[str, Violation] = {}
     for run in range((1 + options.retries) * _SPELLINGS_PER_ATTEMPT):
-        writer = _writer(dataclasses.replace(task, streams=live), language, rejections, run)
+        writer = _writer(dataclasses.replace(ctx, streams=live), language, rejections, run)
         if language.transcriber:
             writer.speller = ArgumentSpeller(language.transcriber(), writer.speller.skip)
             writer.ends_when_whole = True
         if language.is_json:
-            writer.groups = token_groups(task.encoder.vocabulary)
+            writer.groups = token_groups(ctx.encoder.vocabulary)
         yield from writer.write()
         speller = writer.speller
         stopped = whole = writer.has_ended
         drawn = writer.length
         if speller.stop_string is not None:
-            tokens = task.vocabulary.encode(speller.text.encode())
-            stopped = whole = matches(language.source, tokens, task.vocabulary)
+            tokens = ctx.vocabulary.encode(speller.text.encode())
+            stopped = whole = matches(language.source, tokens, ctx.vocabulary)
         elif not whole and options.on_limit == "close":
             closed = yield from writer.close(language.source, rejected)
             whole = closed and speller.stop_string is None
@@ -67,7 +67,7 @@ def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]
                 value = language.parse(text)
             except Violation as failure:
                 violation = rejected[text] = failure
-        completion = task.completion(
+        completion = ctx.completion(
             speller,
             writer.end,
             attempts=len(rejected) + (violation is None),
@@ -81,8 +81,8 @@ def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]
             if completion._is_json:
                 lowered = discounts(completion, writer.masses, language.has_quotes)
                 completion = dataclasses.replace(completion, _discounts=lowered)
-            if task.streams and not live:
-                task.progress.stream.extend(completion.tokens)
+            if ctx.streams and not live:
+                ctx.progress.stream.extend(completion.tokens)
             return completion, writer
         fault = _end_of_fault(completion, violation)
         if stopped or fault < drawn:  # Otherwise the filler is at fault, and will differ next time.
@@ -94,21 +94,23 @@ def attempts(task: Task, language: Language) -> Policy[tuple[Completion, Writer]
     )
 
 
-def _writer(task: Task, language: Language, rejections: Rejections, attempt: int) -> Writer:
-    options, limit = task.options, task.options.max_tokens
+def _writer(
+    ctx: RequestContext, language: Language, rejections: Rejections, attempt: int
+) -> Writer:
+    options, limit = ctx.options, ctx.options.max_tokens
     source = DistinctKeys(language.source) if language.has_free_keys else language.source
-    start = start_of(task, source)
+    start = start_of(ctx, source)
     # A draft makes its draws ahead of time. That would call the user's functions for steps that
     # are never taken, and miss the bias that earlier attempts put on each step.
     drafter = None
     if options.fast_forward and not (options.sampler or options.logits_processors or attempt):
-        drafter = PromptLookupDrafter(task.vocabulary, task.prompt.tokens)
+        drafter = PromptLookupDrafter(ctx.vocabulary, ctx.prompt.tokens)
     if not (options.ranks_fields and language.is_json):
-        return Writer(task, start, limit, rejections, attempt, drafter)
+        return Writer(ctx, start, limit, rejections, attempt, drafter)
     finder = FieldFinder(language.source)
     if language.transcriber and (transcriber := language.transcriber()).syntax.members:
         finder = ArgumentFinder(language.source, transcriber)
-    return FieldWriter(task, start, limit, rejections, attempt, drafter, finder)
+    return FieldWriter(ctx, start, limit, rejections, attempt, drafter, finder)
 
 
 def _end_of_fault(completion: Completion, violation: Violation) -> int:

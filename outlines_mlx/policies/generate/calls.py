@@ -20,47 +20,46 @@ from ...results.calls import CallStart
 from ...results.logspace import log_sum, softmax
 from ...tokens.speller import Speller
 from ...tokens.vocabulary import shared_length
-from ..path_tree import Path
-from ..task import Task
+from ..context import RequestContext
+from ..scorer import CandidateScorer, Path
 from .answers import answer, attempts
 from .arguments import ArgumentSpeller
-from .contest import Contest
 from .openings import CallWatcher, Opened
 from .toolbox import Tool
 
 
 class Turn:
-    """`task.options.tools` come from a `Toolbox`. `language` is for an answer without calls."""
+    """`ctx.options.tools` come from a `Toolbox`. `language` is for an answer without calls."""
 
-    def __init__(self, task: Task, language: Language | None) -> None:
-        self._task, self._language = task, language
-        self._format = task.encoder.format.calls
-        tools: tuple[Any, ...] = task.options.tools
+    def __init__(self, ctx: RequestContext, language: Language | None) -> None:
+        self._ctx, self._language = ctx, language
+        self._format = ctx.encoder.format.calls
+        tools: tuple[Any, ...] = ctx.options.tools
         self._tools: dict[str, Tool] = {tool.name: tool for tool in tools if tool.language}
         self._calls: list[ToolCall] = []
         self._chance: float | None = None
-        self._limit = task.options.max_tokens
+        self._limit = ctx.options.max_tokens
 
     def run(self) -> Policy[Completion]:
-        task, format = self._task, self._format
+        ctx, format = self._ctx, self._format
         context, lead = self._call_place()
         opening = lead + format.opening
-        is_required = task.options.tool_choice == "required"
-        if not self._tools or (format.header and context == task.prompt.tokens):
+        is_required = ctx.options.tool_choice == "required"
+        if not self._tools or (format.header and context == ctx.prompt.tokens):
             if is_required:
                 raise PromptError("in this model's format, a call cannot follow a begun answer")
             self._chance = 0.0
-            return self._result((yield from answer(task, self._language)))
-        task.encoder.check_fits("the prompt with a call's start", self._reach(context, opening))
+            return self._result((yield from answer(ctx, self._language)))
+        ctx.encoder.check_fits("the prompt with a call's start", self._reach(context, opening))
 
-        said = task.completion(Speller(), None, _value=None if self._language else "")
+        said = ctx.completion(Speller(), None, _value=None if self._language else "")
         if is_required:
             pass
         elif self._language or format.header:
             # What follows cannot turn into a call, so this is the only place to decide.
             self._chance = yield from self._chance_of_call(context, lead)
             if not self._draw(self._chance, "call"):
-                return self._result((yield from answer(task, self._language)))
+                return self._result((yield from answer(ctx, self._language)))
         else:
             said, opened = yield from self._write_until_call()
             if not opened:
@@ -72,9 +71,9 @@ class Turn:
 
     def _write_until_call(self) -> Policy[tuple[Completion, Opened | None]]:
         self._chance = at_once = yield from self._chance_of_call(*self._call_place())
-        watcher = CallWatcher(self._task, self._limit)
+        watcher = CallWatcher(self._ctx, self._limit)
         if thought := (yield from watcher.run()):
-            self._task, self._limit = thought, self._limit - thought.reasoning_tokens
+            self._ctx, self._limit = thought, self._limit - thought.reasoning_tokens
             return (yield from self._write_until_call())
         said, opened = watcher.completion(), watcher.opened
         self._limit -= len(said.tokens)
@@ -86,8 +85,8 @@ class Turn:
 
     def _write_calls(self, context: list[int], opening: str) -> Policy[bool]:
         """Returns whether the model made all the calls that it wanted to."""
-        task, format = self._task, self._format
-        while self._limit > 0 and task.room(self._reach(context, opening)) >= 0:
+        ctx, format = self._ctx, self._format
+        while self._limit > 0 and ctx.room(self._reach(context, opening)) >= 0:
             name, ranking = yield from self._pick_tool(context, opening)
             start = CallStart(f"call_{secrets.token_hex(12)}", name)
             self._send(start)
@@ -98,7 +97,7 @@ class Turn:
             self._limit -= max(1, len(arguments.tokens))
             if arguments.finish_reason == "length":
                 return False
-            more = format.more if task.options.parallel_tool_calls else None
+            more = format.more if ctx.options.parallel_tool_calls else None
             if more is None or not more.startswith(overshoot):
                 return True
             opening = more.removeprefix(overshoot)
@@ -111,14 +110,14 @@ class Turn:
         self, name: str, context: list[int]
     ) -> Policy[tuple[Completion, list[int], str]]:
         """Also returns the context after them, and what that has of the text that follows."""
-        task, tool = self._task, self._tools[name]
+        ctx, tool = self._ctx, self._tools[name]
         assert tool.language is not None
-        options = dataclasses.replace(task.options, stop_at=(), max_tokens=self._limit)
+        options = dataclasses.replace(ctx.options, stop_at=(), max_tokens=self._limit)
         inner = dataclasses.replace(
-            task,
+            ctx,
             prompt=Prompt(context, is_chat=True, text=""),
             options=options,
-            seed=task.key("call", len(self._calls)),
+            seed=ctx.key("call", len(self._calls)),
             reasoning=None,
             reasoning_tokens=0,
             own_vocabulary=tool.vocabulary,
@@ -132,16 +131,16 @@ class Turn:
         """By the likelihood of each whole name."""
         if len(self._tools) == 1:
             return next(iter(self._tools)), None
-        task, paths = self._task, self._names(opening)
+        ctx, paths = self._ctx, self._names(opening)
         every = sorted(itertools.chain(*paths.values()))
         shared = min(shared_length(every[0], every[-1]), min(map(len, every)) - 1)
         paths = {name: [path[shared:] for path in each] for name, each in paths.items()}
-        contest = Contest(task, [*context, *every[0][:shared]], paths)
-        logprobs = yield from contest.run()
+        scorer = CandidateScorer(ctx, paths)
+        logprobs = yield from scorer.score_all([*context, *every[0][:shared]])
         names = sorted(logprobs)
-        scores = [logprobs[name] + max(map(task.steering, paths[name])) for name in names]
-        name = names[task.draw(scores, "tool", len(self._calls))]
-        return name, contest.ranking(logprobs, str)
+        scores = [logprobs[name] + max(map(ctx.steering, paths[name])) for name in names]
+        name = names[ctx.draw(scores, "tool", len(self._calls))]
+        return name, scorer.ranking(logprobs, str)
 
     def _chance_of_call(self, context: list[int], lead: str) -> Policy[float]:
         """The probability that the answer starts with a call."""
@@ -157,7 +156,7 @@ class Turn:
             # gpt-oss may also name the channel of calls first, and the function after it.
             channel = re.match(rf"{re.escape(first_marker(format.header))}\w+", format.middle[0])
             calls += [tuple(self._encode(lead + channel[0]))] if channel else []
-        logprobs = yield from Contest(self._task, context, paths).run()
+        logprobs = yield from CandidateScorer(self._ctx, paths).score_all(context)
         if format.header:
             return softmax([logprobs["call"], logprobs["text"]])[0]
         return min(1.0, math.exp(logprobs["call"]))
@@ -165,26 +164,26 @@ class Turn:
     def _goes_on(self, context: list[int], more: str, ending: str) -> Policy[bool]:
         """Whether another call follows: all that opens it, against a token that does not."""
         onward, away = self._encode(more.rstrip(" ")), self._encode(ending)
-        if not onward or self._task.room(len(context) + len(onward) + 1) < 0:
+        if not onward or self._ctx.room(len(context) + len(onward) + 1) < 0:
             return not onward
         shared = min(shared_length(onward, away), len(onward) - 1)
-        enders = {*away[shared : shared + 1], *self._task.vocabulary.end_tokens} - {onward[shared]}
+        enders = {*away[shared : shared + 1], *self._ctx.vocabulary.end_tokens} - {onward[shared]}
         paths: Mapping[str, list[Path]] = {
             "call": [tuple(onward)],
             "end": [(*onward[:shared], token) for token in enders],
         }
-        logprobs = yield from Contest(self._task, context, paths).run()
+        logprobs = yield from CandidateScorer(self._ctx, paths).score_all(context)
         if log_sum(logprobs.values()) == -math.inf:
             return False
         return self._draw(softmax([logprobs["call"], logprobs["end"]])[0], len(self._calls))
 
     def _draw(self, chance: float, step: object) -> bool:
         scores = [math.log(share) if share > 0 else -math.inf for share in (1 - chance, chance)]
-        return bool(self._task.draw(scores, "whether", step))
+        return bool(self._ctx.draw(scores, "whether", step))
 
     def _names(self, opening: str) -> dict[str, list[Path]]:
         """For each tool, `opening` and its name, up to the token that shows where that ends."""
-        spellings = self._task.vocabulary.spellings
+        spellings = self._ctx.vocabulary.spellings
 
         def path(name: str, sequel: str) -> Path:
             tokens = self._encode(opening + name + sequel)
@@ -198,13 +197,13 @@ class Turn:
 
     def _call_place(self) -> tuple[list[int], str]:
         """The prompt without what only an answer has, and the text from there to an opening."""
-        tokens, header = self._task.prompt.tokens, self._format.header.rstrip(" ").encode()
+        tokens, header = self._ctx.prompt.tokens, self._format.header.rstrip(" ").encode()
         if self._format is PLAIN:  # Such a call is an answer like any other.
-            return tokens, self._task.prompt.lead
+            return tokens, self._ctx.prompt.lead
         end, tail = len(tokens), b""
         while end and len(tail) < len(header):
             end -= 1
-            tail = self._task.vocabulary.spellings[tokens[end]] + tail
+            tail = self._ctx.vocabulary.spellings[tokens[end]] + tail
         if not tail.endswith(header):
             return tokens, ""
         return tokens[:end], tail.removesuffix(header).decode(errors="ignore")
@@ -217,11 +216,11 @@ class Turn:
         )
 
     def _send(self, event: CallStart | ToolCall) -> None:
-        if self._task.streams:
-            self._task.progress.stream.append(event)
+        if self._ctx.streams:
+            self._ctx.progress.stream.append(event)
 
     def _encode(self, markup: str) -> list[int]:
-        return self._task.encoder.encode_markup(b"", markup)
+        return self._ctx.encoder.encode_markup(b"", markup)
 
     def _result(self, said: Completion) -> Completion:
         written = sum(len(call.completion.tokens) for call in self._calls)
@@ -229,9 +228,9 @@ class Turn:
         usage = dataclasses.replace(
             said.usage,
             # The cache may hold the start of a call too, which is no part of the prompt.
-            cached_tokens=min(self._task.progress.cached_tokens, said.usage.prompt_tokens),
+            cached_tokens=min(self._ctx.progress.cached_tokens, said.usage.prompt_tokens),
             completion_tokens=said.usage.completion_tokens + written,
-            forward_passes=self._task.progress.forward_passes,
+            forward_passes=self._ctx.progress.forward_passes,
             attempts=said.usage.attempts + retries,
         )
         calls = tuple(self._calls)

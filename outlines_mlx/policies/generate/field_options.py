@@ -23,7 +23,7 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Decision:
+class RankableField:
     pointer: str
     options: list[Option]
     # If the value may also be something that cannot be listed: the bytes due before it.
@@ -39,7 +39,7 @@ class FieldFinder:
         self._scanner = Scanner()
         self._seen: set[str] = set()
 
-    def find(self, written: bytes) -> Decision | None:
+    def find(self, written: bytes) -> RankableField | None:
         """The decision that comes next after `written`, if it is one to rank. Once a value."""
         for byte in written[self._consumed :]:
             self._state.advance(byte)
@@ -72,7 +72,7 @@ class FieldFinder:
         for spelling, value in values.items():
             rest = spelling[len(begun) :]
             options.append(Option(value, lead + rest, self._sequels(walks.after(state, rest))))
-        return Decision(pointer, options, None if listed else lead)
+        return RankableField(pointer, options, None if listed else lead)
 
     def _value_at_end(self, text: str) -> Span | None:
         return self._scanner.scan(text)

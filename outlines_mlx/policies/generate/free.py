@@ -7,14 +7,14 @@ from typing import Any
 from ...chat.reasoning import first_marker
 from ...engine.protocol import Policy
 from ...results import Completion
+from ..context import RequestContext
 from ..healing import start_of
-from ..task import Task
 from .thinking import reason
 from .writer import Writer
 
 
-def free_text(task: Task, limit: int) -> Policy[Completion]:
-    writer = FreeWriter(task, limit)
+def free_text(ctx: RequestContext, limit: int) -> Policy[Completion]:
+    writer = FreeWriter(ctx, limit)
     if thought := (yield from writer.run()):
         return (yield from free_text(thought, limit - thought.reasoning_tokens))
     return writer.completion()
@@ -23,35 +23,30 @@ def free_text(task: Task, limit: int) -> Policy[Completion]:
 class FreeWriter(Writer):
     """Some models open a think block whatever their template says, but only at the very start."""
 
-    def __init__(self, task: Task, limit: int) -> None:
-        tag = task.encoder.control.closing_tag * task.prompt.is_chat
-        stop_at = (*task.options.stop_at, tag) if tag else task.options.stop_at
-        options = dataclasses.replace(task.options, stop_at=stop_at)
-        super().__init__(dataclasses.replace(task, options=options), start_of(task, None), limit)
-        self._given, self._budget = task, limit
-        prompt, reasoning = task.prompt, task.encoder.format.reasoning
+    def __init__(self, ctx: RequestContext, limit: int) -> None:
+        tag = ctx.encoder.control.closing_tag * ctx.prompt.is_chat
+        stop_at = (*ctx.options.stop_at, tag) if tag else ctx.options.stop_at
+        options = dataclasses.replace(ctx.options, stop_at=stop_at)
+        super().__init__(dataclasses.replace(ctx, options=options), start_of(ctx, None), limit)
+        self._given, self._budget = ctx, limit
+        prompt, reasoning = ctx.prompt, ctx.encoder.format.reasoning
         # They are banned by a bias and not by a mask, so that every token keeps its probability.
-        markers = task.encoder.control.markers.difference(task.vocabulary.end_tokens)
+        markers = ctx.encoder.control.markers.difference(ctx.vocabulary.end_tokens)
         self._banned = markers if prompt.is_chat else frozenset()
         self._marker = self._trigger = b""
-        if (
-            reasoning
-            and not reasoning.is_channel
-            and prompt.is_at_answer
-            and task.reasoning is None
-        ):
+        if reasoning and not reasoning.is_channel and prompt.is_at_answer and ctx.reasoning is None:
             self._marker = reasoning.start.encode()
             self._trigger = first_marker(reasoning.start).encode()
 
-    def run(self) -> Policy[Task | None]:
-        """Write the text. If the model reasons instead, return the task that follows that."""
+    def run(self) -> Policy[RequestContext | None]:
+        """Write the text. If the model reasons instead, return what follows that."""
         yield from self.write()
         if not self._has_opened_reasoning():
             self.flush()
             return None
-        task, context = self._given, self._reasoning_context()
-        budget = self._budget - len(context) + len(task.prompt.tokens)
-        return (yield from reason(task, budget, context))
+        ctx, context = self._given, self._reasoning_context()
+        budget = self._budget - len(context) + len(ctx.prompt.tokens)
+        return (yield from reason(ctx, budget, context))
 
     def completion(self) -> Completion:
         stop = self.speller.stop_string
@@ -73,11 +68,11 @@ class FreeWriter(Writer):
         """The prompt, and the whole of the marker that the model has begun."""
         rest = self._marker.removeprefix(self._written.lstrip())
         begun = rest != self._marker
-        return self.context + self._task.encoder.encode_markup(b"", rest.decode() * begun)
+        return self.context + self._ctx.encoder.encode_markup(b"", rest.decode() * begun)
 
     def _commit(self, token: int) -> None:
-        lead = self._task.prompt.lead.encode()
-        if not self.output and lead and self._task.vocabulary.spellings[token].startswith(lead):
+        lead = self._ctx.prompt.lead.encode()
+        if not self.output and lead and self._ctx.vocabulary.spellings[token].startswith(lead):
             self.speller.skip = len(lead)
         super()._commit(token)
         begun = self._written.lstrip()[: len(self._trigger)] if self._trigger else b""
@@ -85,7 +80,7 @@ class FreeWriter(Writer):
             self._trigger = b""
 
     def _bias(self) -> dict[Any, float]:
-        opener = self._task.encoder.control.ids.get(self._trigger.decode())
+        opener = self._ctx.encoder.control.ids.get(self._trigger.decode())
         return super()._bias() | {token: -math.inf for token in self._banned if token != opener}
 
     def flush(self) -> None:

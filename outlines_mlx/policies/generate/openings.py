@@ -7,7 +7,7 @@ from typing import NamedTuple
 import regex
 
 from ...chat.tools import ToolFormat
-from ..task import Task
+from ..context import RequestContext
 from .free import FreeWriter
 
 
@@ -22,10 +22,10 @@ class Opened(NamedTuple):
 class CallWatcher(FreeWriter):
     """Its text ends where a call opens, without the whitespace before that."""
 
-    def __init__(self, task: Task, limit: int) -> None:
-        super().__init__(task, limit)
+    def __init__(self, ctx: RequestContext, limit: int) -> None:
+        super().__init__(ctx, limit)
         self.opened: Opened | None = None
-        self._format = task.encoder.format.calls
+        self._format = ctx.encoder.format.calls
         self._pattern = _pattern(self._format)
         self._text = ""
         self._clear = 0  # No call opens before this character.

@@ -8,19 +8,16 @@ from typing import Any
 import numpy as np
 
 from ...constraints import walks
-from ...constraints.constraint import State
 from ...engine.protocol import Move, Policy, Read, Reading
-from ...results import Ranking
 from ...results.json_spans import is_number
 from ...results.logspace import log_sum, softmax
 from ...results.ranking import NOT_NULL
-from ...tokens.vocabulary import Mask, count_tokens
+from ...tokens.vocabulary import Mask, Vocabulary, count_tokens
+from ..context import RequestContext
 from ..healing import Start
-from ..path_tree import Path
-from ..task import Task
-from .contest import Contest
+from ..scorer import CandidateScorer, Path
 from .drafters import Drafter
-from .field_options import Decision, FieldFinder, Option
+from .field_options import FieldFinder, Option, RankableField
 from .rejections import Rejections
 from .writer import Writer
 
@@ -28,7 +25,7 @@ from .writer import Writer
 class FieldWriter(Writer):
     def __init__(
         self,
-        task: Task,
+        ctx: RequestContext,
         start: Start,
         limit: int,
         rejections: Rejections,
@@ -36,7 +33,7 @@ class FieldWriter(Writer):
         drafter: Drafter | None,
         finder: FieldFinder,
     ) -> None:
-        super().__init__(task, start, limit, rejections, attempt, drafter)
+        super().__init__(ctx, start, limit, rejections, attempt, drafter)
         self._finder = finder
         # What the output must not go on to spell: a null that has lost its ranking.
         self._ruled_out = b""
@@ -58,39 +55,45 @@ class FieldWriter(Writer):
         bias = super()._bias()
         if self._is_before_null():
             rest = self._ruled_out[len(self._written) :]
-            bias |= dict.fromkeys(self._task.vocabulary.starting_with(rest), -math.inf)
+            bias |= dict.fromkeys(self._ctx.vocabulary.starting_with(rest), -math.inf)
         return bias
 
     def _rank_field(self) -> Policy[bool]:
         """If a value with few options comes next, decide it. Returns whether it wrote any."""
-        task = self._task
+        ctx = self._ctx
         if self._overlap or self.has_ended:
             return False
-        if not (decision := self._finder.find(bytes(self._written))):
+        if not (field := self._finder.find(bytes(self._written))):
             return False
-        contest = _FieldContest(task, decision, self.context, self._state)
-        if not contest.fits:
+        paths = _paths_of(ctx.vocabulary, field.options)
+        scorer = CandidateScorer(ctx, paths)
+        if not all(paths.values()) or ctx.room(len(self.context) + scorer.depth) < 0:
             return False
         if self._unscored and self._unscored[-1].at in self._ahead:
             yield from self._score()  # A draft has read them already.
         self._drop_draft(0)
-        move = contest.move
-        readings = yield Move(
-            move.tokens, self._unscored + move.reads, move.reserve, unchanged=self._sent
+        forward, others = scorer.forward_after(self.context), self._reads_of_others(field)
+        reads = self._unscored + forward.reads + others
+        readings = self._record(
+            (yield Move(forward.tokens, reads, forward.reserve, unchanged=self._sent))
         )
-        self._sent = len(move.tokens)
-        ranking, spellings = contest.decide(self._record(readings))
-        self.field_rankings[decision.pointer] = ranking
+        self._sent = len(forward.tokens)
+        scorer.absorb(readings)
+        logprobs = scorer.logprobs()
+        if others:
+            logprobs[NOT_NULL] = _mass(others, readings[-len(others) :])
+        ranking = scorer.ranking(logprobs, json.loads)
+        self.field_rankings[field.pointer] = ranking
 
-        steer = task.steering
-        steering = {text: max(map(steer, paths), default=0.0) for text, paths in spellings.items()}
-        scores = {each.text: each.score for each in sorted(ranking, key=lambda each: each.text)}
-        paths = spellings[self._draw_whole(scores, steering)]
-        if not paths:
-            self._ruled_out = bytes(self._written) + (decision.lead_of_others or b"") + b"n"
+        steer = ctx.steering
+        steering = {text: max(map(steer, paths.get(text, ())), default=0.0) for text in logprobs}
+        spellings = paths.get(self._draw_whole(dict(sorted(logprobs.items())), steering))
+        if not spellings:
+            self._ruled_out = bytes(self._written) + (field.lead_of_others or b"") + b"n"
             return False
-        path = self._draw_whole(paths, {path: steer(path) for path in paths})
-        tokens = walks.spell(self._state, task.vocabulary, task.vocabulary.decode(path))
+        by_path = {path: scorer.path_logprob(path) for path in spellings}
+        path = self._draw_whole(by_path, {path: steer(path) for path in spellings})
+        tokens = walks.spell(self._state, ctx.vocabulary, ctx.vocabulary.decode(path))
         self._commit_given(tokens[: self._limit - len(self.output)])
         return True
 
@@ -98,42 +101,18 @@ class FieldWriter(Writer):
         """A decision between whole options, steered as one between tokens is."""
         options, bias = list(logprobs), self._rejections.bias(self.steps)
         scores = [logprobs[each] + steering[each] + bias.get(each, 0.0) for each in options]
-        index = self._task.draw(scores, self._attempt, len(self.output), options[0])
+        index = self._ctx.draw(scores, self._attempt, len(self.output), options[0])
         share = softmax(list(logprobs.values()))[index]
         self._note(options[index], share, len(options))
         return options[index]
 
-
-class _FieldContest(Contest):
-    """One decision after `tokens`, where the grammar is at `state`."""
-
-    def __init__(self, task: Task, decision: Decision, tokens: list[int], state: State) -> None:
-        self._task = task
-        paths: dict[str, list[Path]] = {}
-        for option in decision.options:
-            paths.setdefault(option.text, []).extend(self._paths_of(option))
-        super().__init__(task, tokens, paths)
-        lead = decision.lead_of_others
-        self._others = [] if lead is None else self._reads_of_others(lead, tokens, state)
-        self.move.reads += self._others
-
-    def _paths_of(self, option: Option) -> list[Path]:
-        """The value as it is tokenised in place, up to the token that closes it: `",` or `"}`."""
-        vocabulary = self._task.vocabulary
-        size = len(option.rest) + is_number(option.text)
-        paths = []
-        for sequel in option.sequels:
-            tokens = vocabulary.encode(option.rest + sequel)
-            ends = np.cumsum([len(vocabulary.spellings[token]) for token in tokens])
-            if tokens and ends[-1] >= size:
-                paths.append(tuple(tokens[: np.searchsorted(ends, size) + 1]))
-        return list(dict.fromkeys(paths))
-
-    def _reads_of_others(self, lead: bytes, tokens: list[int], state: State) -> list[Read]:
-        """Reads for the mass of all that is not null, at each token boundary within `lead`."""
-        vocabulary = self._task.vocabulary
+    def _reads_of_others(self, field: RankableField) -> list[Read]:
+        """Reads for the mass of all that is not null, at each token boundary before the value."""
+        if (lead := field.lead_of_others) is None:
+            return []
+        vocabulary, tokens = self._ctx.vocabulary, self.context
         branch: Path = (tokens[-1],)
-        state, reads = state.fork(), []
+        state, reads = self._state.fork(), []
         for token in [*vocabulary.encode(lead), None]:
             # Tokens that reach into the value, but not with the n of null.
             entering = []
@@ -147,14 +126,18 @@ class _FieldContest(Contest):
             branch, lead = (*branch, token), lead[len(vocabulary.spellings[token]) :]
         return reads
 
-    def decide(self, readings: list[Reading]) -> tuple[Ranking, dict[str, dict[Path, float]]]:
-        """The ranking, and each option's paths and their log-probabilities; none for `NOT_NULL`."""
-        spellings = self.absorb(readings)
-        logprobs = {text: log_sum(paths.values()) for text, paths in spellings.items()}
-        if self._others:
-            spellings[NOT_NULL] = {}
-            logprobs[NOT_NULL] = _mass(self._others, readings[-len(self._others) :])
-        return self.ranking(logprobs, json.loads), spellings
+
+def _paths_of(vocabulary: Vocabulary, options: list[Option]) -> dict[str, list[Path]]:
+    """Each value as it is tokenised in place, up to the token that closes it: `",` or `"}`."""
+    paths: dict[str, dict[Path, None]] = {option.text: {} for option in options}
+    for option in options:
+        size = len(option.rest) + is_number(option.text)
+        for sequel in option.sequels:
+            tokens = vocabulary.encode(option.rest + sequel)
+            ends = np.cumsum([len(vocabulary.spellings[token]) for token in tokens])
+            if tokens and ends[-1] >= size:
+                paths[option.text][tuple(tokens[: np.searchsorted(ends, size) + 1])] = None
+    return {text: list(own) for text, own in paths.items()}
 
 
 def _mass(reads: list[Read], readings: list[Reading]) -> float:

@@ -10,47 +10,47 @@ from ...constraints.constraint import FreeText
 from ...engine.protocol import Move, Policy, Read
 from ...results import Token
 from ...results.calls import Thought
+from ..context import RequestContext
 from ..healing import Start
-from ..task import Task
 from .writer import Writer
 
 # The most tokens of whitespace that a model may put between its reasoning and its answer.
 _LONGEST_GAP = 2
 
 
-def think(task: Task) -> Policy[Task]:
-    """`task` with the open think block at the end of its prompt filled in and closed."""
-    if not task.prompt.is_thinking:
-        return task
-    return (yield from reason(task, task.options.thinking or 0, task.prompt.tokens))
+def think(ctx: RequestContext) -> Policy[RequestContext]:
+    """`ctx` with the open think block at the end of its prompt filled in and closed."""
+    if not ctx.prompt.is_thinking:
+        return ctx
+    return (yield from reason(ctx, ctx.options.thinking or 0, ctx.prompt.tokens))
 
 
-def reason(task: Task, budget: int, context: list[int]) -> Policy[Task]:
+def reason(ctx: RequestContext, budget: int, context: list[int]) -> Policy[RequestContext]:
     """Reason after `context`, which has opened a block, and close that as the template does."""
-    encoder, reasoning = task.encoder, task.encoder.format.reasoning
+    encoder, reasoning = ctx.encoder, ctx.encoder.format.reasoning
     assert reasoning is not None
-    options = dataclasses.replace(task.options, stop_at=(reasoning.stop,), top_logprobs=0)
-    inner = dataclasses.replace(task, options=options)
-    room = task.room(len(context) + len(encoder.encode_markup(b"", reasoning.closing)))
+    options = dataclasses.replace(ctx.options, stop_at=(reasoning.stop,), top_logprobs=0)
+    inner = dataclasses.replace(ctx, options=options)
+    room = ctx.room(len(context) + len(encoder.encode_markup(b"", reasoning.closing)))
     # The answer keeps its `max_tokens`, or half of the room if that is less.
-    limit = int(min(budget, max(room - task.options.max_tokens, room / 2)))
+    limit = int(min(budget, max(room - ctx.options.max_tokens, room / 2)))
     writer = _ThoughtWriter(inner, Start(context, FreeText(encoder.reasoning_mask)), limit)
     yield from writer.write()
 
-    thought = task.vocabulary.decode(writer.output).partition(reasoning.stop.encode())[0]
+    thought = ctx.vocabulary.decode(writer.output).partition(reasoning.stop.encode())[0]
     if reasoning.is_exact and reasoning.closing[0].isspace():
         thought = thought.rstrip()
     text = thought.decode(errors="replace").strip("\n")
     writer.send_rest(text)
     closing = reasoning.closing.rstrip(" ")
-    tokens = _closed(task, context, writer.output, thought, closing)
+    tokens = _closed(ctx, context, writer.output, thought, closing)
     encoder.check_fits("the prompt with its think block", len(tokens))
-    tokens, lead = yield from _gap(task, reasoning, tokens)
+    tokens, lead = yield from _gap(ctx, reasoning, tokens)
     return dataclasses.replace(
-        task,
-        prompt=Prompt(tokens, task.prompt.is_chat, "", is_at_answer=True, lead=lead),
+        ctx,
+        prompt=Prompt(tokens, ctx.prompt.is_chat, "", is_at_answer=True, lead=lead),
         reasoning=text,
-        reasoning_tokens=len(tokens) - len(task.prompt.tokens),
+        reasoning_tokens=len(tokens) - len(ctx.prompt.tokens),
     )
 
 
@@ -66,34 +66,36 @@ class _ThoughtWriter(Writer):
         ready = text.rstrip()
         self._held, self._sent_length = text[len(ready) :], self._sent_length + len(ready)
         if ready:
-            self._task.progress.stream.append(Thought(ready))
+            self._ctx.progress.stream.append(Thought(ready))
 
     def send_rest(self, reasoning: str) -> None:
         rest = reasoning[self._sent_length :]
-        if self._task.streams and (rest or not reasoning):
-            self._task.progress.stream.append(Thought(rest))
+        if self._ctx.streams and (rest or not reasoning):
+            self._ctx.progress.stream.append(Thought(rest))
 
 
 def _closed(
-    task: Task, context: list[int], output: list[int], thought: bytes, closing: str
+    ctx: RequestContext, context: list[int], output: list[int], thought: bytes, closing: str
 ) -> list[int]:
     """The model's own tokens for `thought`, whose KV cache is at hand, and then `closing`."""
-    vocabulary = task.vocabulary
+    vocabulary = ctx.vocabulary
     ends = [0, *itertools.accumulate(len(vocabulary.spellings[token]) for token in output)]
     kept = bisect.bisect_right(ends, len(thought)) - 1
     tokens, rest = context + output[:kept], thought[ends[kept] :]
     if tokens[-1] not in vocabulary.control:  # It may merge with the closing, as in ".\n".
         rest = vocabulary.spellings[tokens.pop()] + rest
-    return tokens + task.encoder.encode_markup(rest, closing)
+    return tokens + ctx.encoder.encode_markup(rest, closing)
 
 
-def _gap(task: Task, reasoning: Reasoning, tokens: list[int]) -> Policy[tuple[list[int], str]]:
+def _gap(
+    ctx: RequestContext, reasoning: Reasoning, tokens: list[int]
+) -> Policy[tuple[list[int], str]]:
     """The prompt and its lead. Where the template does not show the whitespace, the model does."""
     if reasoning.is_exact:
         return tokens, reasoning.closing[len(reasoning.closing.rstrip(" ")) :]
-    for _ in range(int(min(_LONGEST_GAP, task.room(len(tokens)) // 2))):
+    for _ in range(int(min(_LONGEST_GAP, ctx.room(len(tokens)) // 2))):
         (reading,) = yield Move(tokens, [Read(len(tokens), top=1)])
-        spelling = task.vocabulary.spellings[reading.top[0]]
+        spelling = ctx.vocabulary.spellings[reading.top[0]]
         if spelling.startswith(b" ") and b"\n" not in spelling:
             return tokens, " "
         if not spelling.isspace():

@@ -14,8 +14,8 @@ from ...engine.protocol import Draft, Draw, Move, Policy, Read, Reading, TokenGr
 from ...results import Ranking, Token
 from ...tokens.speller import Speller
 from ...tokens.vocabulary import count_tokens
+from ..context import RequestContext
 from ..healing import Start
-from ..task import Task
 from .drafters import Drafter
 from .rejections import Rejections, Step
 
@@ -32,7 +32,7 @@ class Writer:
 
     def __init__(
         self,
-        task: Task,
+        ctx: RequestContext,
         start: Start,
         limit: int,
         rejections: Rejections | None = None,
@@ -40,7 +40,7 @@ class Writer:
         drafter: Drafter | None = None,
     ) -> None:
         self.output: list[int] = []
-        self.speller = Speller(task.options.stop_at, len(task.vocabulary.decode(start.echo)))
+        self.speller = Speller(ctx.options.stop_at, len(ctx.vocabulary.decode(start.echo)))
         self.steps: list[Step] = []
         self.end: Token | None = None
         self.field_rankings: dict[str, Ranking] = {}
@@ -49,12 +49,12 @@ class Writer:
         # If `groups` is set, `masses` has their probabilities at each token, and at the end.
         self.groups: TokenGroups | None = None
         self.masses: list[Sequence[float]] = []
-        self._task = task
+        self._ctx = ctx
         self._start = start
         self._state = start.state
         self._is_free = start.is_free
         # An echo is no output: it raises the limit by one, and is left out of the text.
-        self._limit = int(min(limit, task.room(len(start.context) + len(start.echo))))
+        self._limit = int(min(limit, ctx.room(len(start.context) + len(start.echo))))
         self._echoed = 0
         self._overlap = self.speller.skip
         self._rejections = rejections or Rejections()
@@ -94,8 +94,8 @@ class Writer:
                 return
             share = math.exp(reading.constrained_logprob(reading.drawn))
             self._note(reading.drawn, share, reading.legal_count)
-            if reading.drawn in self._task.vocabulary.end_tokens:
-                self.end = self._task.describe(reading.drawn, reading)
+            if reading.drawn in self._ctx.vocabulary.end_tokens:
+                self.end = self._ctx.describe(reading.drawn, reading)
                 self.masses.append(reading.masses)
                 return
             self._commit(reading.drawn)
@@ -111,9 +111,9 @@ class Writer:
         ending = shortest_ending(source, written, {data.removeprefix(written) for data in tried})
         if ending is None:
             return False
-        vocabulary = self._task.vocabulary
+        vocabulary = self._ctx.vocabulary
         tokens = walks.spell(self._state, vocabulary, ending)
-        fits = self._task.room(self._at(self.output + tokens)) >= 0
+        fits = self._ctx.room(self._at(self.output + tokens)) >= 0
         if vocabulary.decode(tokens) != ending or not fits:
             return False
         self._commit_given(tokens)
@@ -131,7 +131,7 @@ class Writer:
         return self.speller.settled
 
     def _write_without_drawing(self) -> Policy[None]:
-        options = self._task.options
+        options = self._ctx.options
         if options.logits_processors:  # They may keep state, so they see every step.
             return
         while self._has_room(self.output) and (token := self._state.forced_token()) is not None:
@@ -150,14 +150,14 @@ class Writer:
         """An output that is whole at the limit was not cut short."""
         if self._is_free or not self._state.accepting():
             return False
-        return count_tokens(self._state.mask()) == len(self._task.vocabulary.end_tokens)
+        return count_tokens(self._state.mask()) == len(self._ctx.vocabulary.end_tokens)
 
     def _forced_read(self, output: Sequence[int], token: int) -> Read:
         return Read(self._at(output), tokens=(token,), groups=self.groups)
 
     def _decision(self, output: list[int], state: State) -> Read:
-        task, options = self._task, self._task.options
-        key = task.key(self._attempt, task.reasoning_tokens + len(output))
+        ctx, options = self._ctx, self._ctx.options
+        key = ctx.key(self._attempt, ctx.reasoning_tokens + len(output))
         history = self._start.context + output if options.logits_processors else []
         counts = dict(self._counts)
         for token in output[len(self.output) :] if options.penalty else ():  # Those of a draft.
@@ -166,7 +166,7 @@ class Writer:
         return Read(self._at(output), (), (), state.mask, options.top_logprobs, draw, self.groups)
 
     def _bias(self) -> dict[Any, float]:
-        bias = dict(self._task.options.logit_bias)
+        bias = dict(self._ctx.options.logit_bias)
         for token, change in self._rejections.bias(self.steps).items():
             bias[token] = bias.get(token, 0.0) + change
         return bias
@@ -181,10 +181,10 @@ class Writer:
             self._drop_draft(self._at(self.output) + 1)
         self.output.append(token)
         self.context.append(token)
-        spelling = self._task.vocabulary.spellings[token]
+        spelling = self._ctx.vocabulary.spellings[token]
         if len(spelling) <= self._overlap:
             self._echoed, self._limit = self._echoed + 1, self._limit + 1
-        elif self._task.options.penalty:
+        elif self._ctx.options.penalty:
             self._counts[token] += 1
         self._written += spelling[self._overlap :]
         self._overlap = max(0, self._overlap - len(spelling))
@@ -196,9 +196,9 @@ class Writer:
 
     def _spell(self, token: int, reading: Reading, at: int) -> None:
         if at < len(self._start.context) + self._echoed:
-            self.speller.skip -= len(self._task.vocabulary.spellings[token])
+            self.speller.skip -= len(self._ctx.vocabulary.spellings[token])
         else:
-            self.speller.add(self._task.describe(token, reading))
+            self.speller.add(self._ctx.describe(token, reading))
             self.masses.append(reading.masses)
 
     def _note(self, choice: Hashable, share: float, option_count: int) -> None:
@@ -207,7 +207,7 @@ class Writer:
     def _commit_given(self, tokens: Sequence[int]) -> None:
         """Tokens chosen otherwise than by a draw. They are scored under the usual masks."""
         self._drop_draft(self._at(self.output))  # Those readings name other tokens.
-        top = self._task.options.top_logprobs
+        top = self._ctx.options.top_logprobs
         for token in tokens:
             at, mask = self._at(self.output), self._state.fork().mask
             self._unscored.append(Read(at, (), (token,), mask, top, groups=self.groups))
@@ -268,15 +268,15 @@ class Writer:
         scored, self._unscored = self._unscored, []
         for read, reading in zip(scored, readings[: len(scored)], strict=True):
             if not read.mask:
-                reading = reading.among(read.tokens, self._task.options.top_logprobs)
+                reading = reading.among(read.tokens, self._ctx.options.top_logprobs)
             self._spell(read.tokens[0], reading, read.at)
         self._stream(self._settled())
         return readings[len(scored) :]
 
     def _stream(self, count: int) -> None:
-        if self._task.streams and count > self._streamed:
+        if self._ctx.streams and count > self._streamed:
             self._send(self.speller.tokens[self._streamed : count])
             self._streamed = count
 
     def _send(self, tokens: list[Token]) -> None:
-        self._task.progress.stream.extend(tokens)
+        self._ctx.progress.stream.extend(tokens)

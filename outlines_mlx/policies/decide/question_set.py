@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from ...chat.prompts import Prompt
 from ...engine.protocol import Move, Policy, Progress, Request
@@ -13,41 +12,33 @@ from ...options import Options
 from ...questions import Input, Question, Wording, input_text, label_of
 from ...results import Decision, Usage
 from ...results.decision import digest, named_origins, plain
-from ...results.logspace import log_sum
 from ...tokens.vocabulary import shared_length
-from ..path_tree import PathTree, extensions, less_running_on
-from ..task import Task
+from ..context import RequestContext
+from ..scorer import CandidateScorer
 from .branches import Branch, BranchCache, Frame
-from .views import Scores, View, answer_to, fill, views_of
+from .variants import PromptVariant, Scores, answer_to, fill, variants_of
 
 # Questions are long branches, so their trees grow in larger parts than those of short labels.
 _NODES_AT_ONCE = 1024
 
 
-class Reply(NamedTuple):
-    scores: Scores
-    usage: Usage
-
-
-class Survey:
-    """Run the `prior_requests` once, and a `request` for each input, and ask for its `decision`."""
+class QuestionSet:
+    """Run the `prior_requests` once, and then `decide` for the `context` of each input."""
 
     def __init__(
         self,
         cache: BranchCache,
         questions: Mapping[str, Question],
-        wording: Wording | None,
+        wording: Wording,
         options: Options,
     ) -> None:
-        if not isinstance(wording, Wording | None):
-            raise TypeError(f"wording must be a questions.Wording, not {type(wording).__name__}")
         self._cache, self._encoder = cache, cache.encoder
-        self._questions, self._wording = questions, wording or Wording()
+        self._questions, self._wording = questions, wording
         self._frame = Frame.of(self._encoder, self._wording, options)
-        self._branches: dict[View, Branch] = {}
-        self._views = {name: self._plan(name, question) for name, question in questions.items()}
+        self._branches: dict[PromptVariant, Branch] = {}
+        self._variants = {name: self._plan(name, question) for name, question in questions.items()}
         self._depth = max(branch.depth for branch in self._branches.values())
-        self._priors: dict[View, Sequence[float]] = {}
+        self._priors: dict[PromptVariant, Sequence[float]] = {}
         is_chat = options.chat is not False and self._encoder.template.exists
         shared = digest([dataclasses.asdict(self._wording), is_chat, options.template_kwargs])
         self._origins = {
@@ -66,8 +57,8 @@ class Survey:
 
     def ending(self, asked: str) -> tuple[int, ...]:
         """The tokens from an input's context, through these words, to the answer."""
-        view = View(asked, (self._wording.yes, self._wording.no))
-        return self._cache.branch(self._frame, view).stem
+        variant = PromptVariant(asked, (self._wording.yes, self._wording.no))
+        return self._cache.branch(self._frame, variant).stem
 
     def context(self, given: Input) -> list[int]:
         """The tokens that all questions follow."""
@@ -77,58 +68,56 @@ class Survey:
         self._encoder.check_fits("the input with its longest question", len(tokens) + self._depth)
         return tokens
 
-    def request(self, context: Callable[[], list[int]]) -> Request:
-        """`context` is called when the job starts, so that a bad input fails its own row alone."""
-
-        def start(progress: Progress) -> Policy[Reply]:
-            return (yield from self._read(context(), self._branches, progress))
-
-        return start
-
     def prior_requests(self) -> list[Request]:
         """The job that asks about an empty input, unless the model has been asked all of it."""
         if not self._wording.content_free_prior:
             return []
         context = self._tokens_around("")
         key = functools.partial(_prior_key, tuple(context), self._frame)
-        known = {view: self._cache.prior(key(view)) for view in self._branches}
-        self._priors = {view: prior for view, prior in known.items() if prior}
-        missing = {view: self._branches[view] for view, prior in known.items() if not prior}
+        known = {variant: self._cache.prior(key(variant)) for variant in self._branches}
+        self._priors |= {variant: prior for variant, prior in known.items() if prior}
+        missing = {
+            variant: self._branches[variant] for variant, prior in known.items() if not prior
+        }
 
         def start(progress: Progress) -> Policy[None]:
-            reply = yield from self._read(context, missing, progress)
-            self._priors |= reply.scores
-            for view, scores in reply.scores.items():
-                self._cache.keep_prior(key(view), scores)
+            priors, _ = yield from self._score(context, missing, progress)
+            self._priors |= priors
+            for variant, scores in priors.items():
+                self._cache.keep_prior(key(variant), scores)
 
         return [start] if missing else []
 
-    def decision(self, reply: Reply) -> Decision:
+    def decide(self, context: list[int], progress: Progress) -> Policy[Decision]:
+        scores, usage = yield from self._score(context, self._branches, progress)
         answers = {
             name: dataclasses.replace(
-                answer_to(question, self._views[name], reply.scores, self._priors),
+                answer_to(question, self._variants[name], scores, self._priors),
                 _origin=self._origins[name],
             )
             for name, question in self._questions.items()
         }
-        return Decision(answers, reply.usage)
+        return Decision(answers, usage)
 
     def render(self, given: Input) -> dict[str, list[str]]:
         tokens, frame = self.context(given), self._frame
         head = self._encoder.show(Prompt(tokens, text=self._text_around(input_text(given))))
         tail = frame.after + frame.begun.rstrip(" ")
         return {
-            name: [head + it.text + tail for it in views] for name, views in self._views.items()
+            name: [head + it.text + tail for it in variants]
+            for name, variants in self._variants.items()
         }
 
-    def _plan(self, name: str, question: Question) -> list[View]:
-        """The question's views. Options are not listed if they would crowd out the input."""
+    def _plan(self, name: str, question: Question) -> list[PromptVariant]:
+        """The question's variants. Options are not listed if they would crowd out the input."""
         size = self._encoder.context_length
         for may_list in (True, False):
-            views = views_of(question, self._wording, may_list)
+            variants = variants_of(question, self._wording, may_list)
             is_last = not may_list or question.kind != "choice"
             try:
-                branches = {view: self._cache.branch(self._frame, view) for view in views}
+                branches = {
+                    variant: self._cache.branch(self._frame, variant) for variant in variants
+                }
                 depth = max(branch.depth for branch in branches.values())
                 self._encoder.check_fits("it", depth)
             except ContextLengthError as error:
@@ -140,7 +129,7 @@ class Survey:
             if is_last or not size or depth <= size // 2:
                 break
         self._branches |= branches
-        return views
+        return variants
 
     def _text_around(self, text: str) -> str:
         shown = fill(self._wording.input, input=text)
@@ -153,35 +142,33 @@ class Survey:
         is_apart = tokens and self._encoder.vocabulary.spellings[last] == b"Q"
         return tokens if is_apart else self._encoder.encode_rendered(whole or "\n")
 
-    def _read(
-        self, context: list[int], branches: Mapping[View, Branch], progress: Progress
-    ) -> Policy[Reply]:
-        """One move, in which every view branches from the input."""
+    def _score(
+        self, context: list[int], branches: Mapping[PromptVariant, Branch], progress: Progress
+    ) -> Policy[tuple[Scores, Usage]]:
+        """One move, in which every variant branches from the input."""
         stems = sorted({branch.stem for branch in branches.values()})
         # What all stems share is a plain sequence. Each keeps a token, to be a branch at all.
         shared = min(shared_length(stems[0], stems[-1]), min(map(len, stems)) - 1)
         trunk = [*context, *stems[0][:shared]]
-        task = Task.begin(self._encoder, Prompt(trunk), Options(), progress)
-        trees = [PathTree(task, branch.paths, may_end=False) for branch in branches.values()]
-        nodes = [
-            sorted({node for path in branch.paths for node in tree.unread(path, False)})
-            for tree, branch in zip(trees, branches.values(), strict=True)
-        ]
+        ctx = RequestContext.begin(self._encoder, Prompt(trunk), Options(), progress)
+        scorers = {
+            variant: CandidateScorer(ctx, dict(enumerate(branch.spellings)))
+            for variant, branch in branches.items()
+        }
         reads = [
             read
-            for tree, own, branch in zip(trees, nodes, branches.values(), strict=True)
-            for read in tree.move(trunk, own, branch.stem[shared:]).reads
+            for variant, scorer in scorers.items()
+            for read in scorer.forward(trunk, stem=branches[variant].stem[shared:]).reads
         ]
         fed = sum(len(b) - shared_length(a, b) for a, b in itertools.pairwise([(), *stems]))
         reserve = min(fed + len(reads), 2 * self._depth + _NODES_AT_ONCE)
         readings = iter((yield Move(trunk, reads, reserve, nodes_at_once=_NODES_AT_ONCE)))
 
-        scores = {}
-        for tree, own, (view, branch) in zip(trees, nodes, branches.items(), strict=True):
-            tree.absorb(own, list(itertools.islice(readings, len(own))))
-            scores[view] = _label_logprobs(tree, branch)
+        for scorer in scorers.values():
+            scorer.absorb(readings)
+        scores = {variant: list(scorer.logprobs().values()) for variant, scorer in scorers.items()}
         usage = Usage(len(context) + fed, progress.cached_tokens, 0, progress.forward_passes, 1)
-        return Reply(scores, usage)
+        return scores, usage
 
 
 def question_digest(question: Question) -> str:
@@ -191,15 +178,5 @@ def question_digest(question: Question) -> str:
     return digest([question.kind, question.text, ordered, examples])
 
 
-def _prior_key(context: tuple[int, ...], frame: Frame, view: View) -> object:
-    return context, frame.after, frame.begun, view
-
-
-def _label_logprobs(tree: PathTree, branch: Branch) -> list[float]:
-    """All of a label's spellings, less what goes on from them into a longer label."""
-    whole = {path: tree.logprob(path, False) for path in branch.paths}
-    longer = extensions(whole)
-    own = {
-        path: less_running_on(whole[path], map(whole.__getitem__, longer[path])) for path in longer
-    }
-    return [log_sum(own.get(path, whole[path]) for path in paths) for paths in branch.spellings]
+def _prior_key(context: tuple[int, ...], frame: Frame, variant: PromptVariant) -> object:
+    return context, frame.after, frame.begun, variant

@@ -2,8 +2,8 @@
 
 A model favours some labels, and some places in a list, whatever the input. So options are listed in
 an order of our own and in its reverse, and are also left for the model to name unprompted. From
-each of these views, what the model says about an empty input is taken out. The measurements behind
-this are in `docs/performance.md`.
+each of these prompt variants, what the model says about an empty input is taken out. The
+measurements behind this are in `docs/performance.md`.
 """
 
 import math
@@ -29,7 +29,7 @@ _SMOOTHING = 0.1
 _LOG_ZERO = -1e4
 
 
-class View(NamedTuple):
+class PromptVariant(NamedTuple):
     """One prompt after the input, and what the model would answer for each option."""
 
     text: str
@@ -37,50 +37,52 @@ class View(NamedTuple):
     is_listed: bool = True
 
 
-# Log-probabilities of a view's labels.
-Scores = Mapping[View, Sequence[float]]
+# Log-probabilities of a variant's labels.
+Scores = Mapping[PromptVariant, Sequence[float]]
 
 
-def views_of(question: Question, wording: Wording, may_list: bool = True) -> list[View]:
-    """Tags have one view for each tag. The views of any other question are averaged."""
+def variants_of(question: Question, wording: Wording, may_list: bool = True) -> list[PromptVariant]:
+    """Tags have one variant for each tag. The variants of any other question are averaged."""
     yes_no, text = (wording.yes, wording.no), question.text
     if question.kind == "predicate":
         described = dict(zip(yes_no, question.options.values(), strict=True))
         lines = "".join(f"\n- {word}: {about}" for word, about in described.items() if about)
         examples = [(given, yes_no[not value]) for given, value in question.examples]
         asked = fill(wording.predicate, question=f"{text}{lines}\n" if lines else text)
-        return [View(_examples(examples, wording) + asked, yes_no)]
+        return [PromptVariant(_examples(examples, wording) + asked, yes_no)]
     if question.kind == "tags":
-        return [_tag_view(question, tag, wording) for tag in question.options]
+        return [_tag_variant(question, tag, wording) for tag in question.options]
     if question.kind == "score":
         return [_listed(question, list(question.options), wording.score, wording)]
 
     count = len(question.options)
     order = sorted(question.options, key=lambda it: (label_of(it).casefold(), repr(it)))
     orders = [order, order[::-1]][: (count <= _MOST_LISTED) + (count <= FEW_OPTIONS)] * may_list
-    views = [_listed(question, each, wording.choice, wording) for each in orders]
+    variants = [_listed(question, each, wording.choice, wording) for each in orders]
     labels = {it: _entry(label_of(it), about) for it, about in question.options.items()}
-    if not views or (_has_names(question) and all(map(_can_come_to_mind, labels.values()))):
+    if not variants or (_has_names(question) and all(map(_is_scorable_unlisted, labels.values()))):
         examples = [(given, labels[value]) for given, value in question.examples]
         asked = _examples(examples, wording) + fill(wording.open, question=text)
-        views.append(View(asked, tuple(labels.values()), is_listed=False))
-    return views
+        variants.append(PromptVariant(asked, tuple(labels.values()), is_listed=False))
+    return variants
 
 
-def answer_to(question: Question, views: Sequence[View], scores: Scores, priors: Scores) -> Answer:
-    def corrected(view: View) -> np.ndarray:
+def answer_to(
+    question: Question, variants: Sequence[PromptVariant], scores: Scores, priors: Scores
+) -> Answer:
+    def corrected(variant: PromptVariant) -> np.ndarray:
         # An empty input is rightly at the lowest level, and rightly a no. Only more is a bias.
         floor = {"choice": None, "score": 0}.get(question.kind, 1)
-        return _normalised(scores[view]) - _bias(priors.get(view), view.is_listed, floor)
+        return _normalised(scores[variant]) - _bias(priors.get(variant), variant.is_listed, floor)
 
-    listed = [view for view in views if view.is_listed] or views
-    coverage = min(1.0, float(np.mean([np.exp(scores[view]).sum() for view in listed])))
+    listed = [variant for variant in variants if variant.is_listed] or variants
+    coverage = min(1.0, float(np.mean([np.exp(scores[variant]).sum() for variant in listed])))
     if question.kind == "tags":
-        shares = [softmax(corrected(view).tolist())[0] for view in views]
+        shares = [softmax(corrected(variant).tolist())[0] for variant in variants]
     else:
-        mean = np.mean([corrected(view) for view in listed], axis=0)
-        if len(listed) < len(views):
-            mean = (mean + corrected(views[-1])) / 2
+        mean = np.mean([corrected(variant) for variant in listed], axis=0)
+        if len(listed) < len(variants):
+            mean = (mean + corrected(variants[-1])) / 2
         shares = softmax(mean.tolist())
     return Answer(question.kind, dict(zip(question.options, shares, strict=True)), coverage)
 
@@ -110,7 +112,7 @@ def _bias(prior: Sequence[float] | None, is_listed: bool, floor: int | None) -> 
     return bias if floor is None else np.maximum(bias, bias[floor])
 
 
-def _listed(question: Question, order: list[Any], template: str, wording: Wording) -> View:
+def _listed(question: Question, order: list[Any], template: str, wording: Wording) -> PromptVariant:
     names = [label_of(value) for value in order]
     entries = [_entry(name, question.options[it]) for name, it in zip(names, order, strict=True)]
     if not _has_names(question):
@@ -126,7 +128,7 @@ def _listed(question: Question, order: list[Any], template: str, wording: Wordin
     labels = dict(zip(order, names, strict=True))
     examples = _examples([(given, labels[value]) for given, value in question.examples], wording)
     asked = fill(template, question=question.text, options=options)
-    return View(examples + asked, tuple(labels[value] for value in question.options))
+    return PromptVariant(examples + asked, tuple(labels[value] for value in question.options))
 
 
 def _has_names(question: Question) -> bool:
@@ -136,17 +138,19 @@ def _has_names(question: Question) -> bool:
     return are_short and len(set(names)) == len(names)
 
 
-def _can_come_to_mind(label: str) -> bool:
+def _is_scorable_unlisted(label: str) -> bool:
     """Unprompted, a model can say "billing" or "billing: refunds", but not "b", nor a paragraph."""
     has_a_word = re.search(r"[^\W\d]{3}|[^\0-\x7f]", label)
     return bool(has_a_word) and len(label) <= _LONGEST_UNLISTED
 
 
-def _tag_view(question: Question, tag: Any, wording: Wording) -> View:
+def _tag_variant(question: Question, tag: Any, wording: Wording) -> PromptVariant:
     yes_no, name, about = (wording.yes, wording.no), label_of(tag), question.options[tag]
     examples = [(given, yes_no[tag not in tags]) for given, tags in question.examples]
     text = f"{question.text}\n{_entry(name, about)}" if about else question.text
-    return View(_examples(examples, wording) + fill(wording.tag, question=text, tag=name), yes_no)
+    return PromptVariant(
+        _examples(examples, wording) + fill(wording.tag, question=text, tag=name), yes_no
+    )
 
 
 def _entry(name: str, description: str) -> str:

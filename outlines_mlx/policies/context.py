@@ -16,12 +16,11 @@ from ..engine import device, numerics
 from ..engine.protocol import Policy, Progress, Reading
 from ..engine.worker import PAUSE
 from ..errors import PromptError
-from ..options import Options, PromptLike
+from ..options import Options
 from ..results import Alternative, Completion, Token, Usage
 from ..results.logspace import log_sum
 from ..tokens.speller import Speller
 from ..tokens.vocabulary import Vocabulary
-from .priors import prior_scores
 
 # Choices of this many characters in all take some tens of milliseconds to tokenise.
 _LONG_CHOICES = 20_000
@@ -29,7 +28,7 @@ _LONG_SOURCE = 5_000  # Likewise, to compile.
 
 
 @dataclass(frozen=True)
-class Task:
+class RequestContext:
     """One row of a call."""
 
     encoder: PromptEncoder
@@ -46,19 +45,17 @@ class Task:
     own_vocabulary: Vocabulary | None = None
     # The text that values are taken from.
     source: str | None = None
+    origin: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def begin(
         cls,
         encoder: PromptEncoder,
-        prompt: PromptLike | Prompt,
+        prompt: Prompt,
         options: Options,
         progress: Progress,
-        is_free: bool = False,
         **details: Any,
-    ) -> "Task":
-        if not isinstance(prompt, Prompt):
-            prompt = encoder.encode(prompt, options, constrained=not is_free)
+    ) -> "RequestContext":
         encoder.check_fits("the prompt", len(prompt.tokens))
         seed = secrets.randbits(64) if options.seed is None else options.seed
         source = prompt.source if options.source is None else options.source
@@ -181,7 +178,7 @@ class Task:
             usage=usage,
             reasoning=self.reasoning,
             stop_string=speller.stop_string,
-            _origin=self.encoder.origin,
+            _origin=self.origin,
             **details,
         )
 
@@ -189,36 +186,3 @@ class Task:
 def pause_before_ranking(language: Language) -> Policy[None]:
     if sum(map(len, language.choices)) > _LONG_CHOICES:
         yield PAUSE
-
-
-def check_options(options: Options, language: Language | None, encoder: PromptEncoder) -> None:
-    """Refuse options that this model, or this kind of output, cannot honour."""
-    context_length, width = encoder.context_length, encoder.vocabulary.width
-    encoder.check_options(options)
-    if options.stride and context_length and options.stride > context_length:
-        raise ValueError(f"stride must be at most the context length, {context_length:,}")
-    if (token := max(options.logit_bias, default=0)) >= width:
-        raise ValueError(f"logit_bias names token {token}, but ids end at {width - 1}")
-    is_choice = bool(language and language.choices)
-    if not is_choice and (options.end, options.by, options.prior) != (None, "sum", None):
-        raise ValueError("end, by and prior apply to choices only")
-    if options.rank_fields and not (options.tools or (language and language.is_json)):
-        raise ValueError("rank_fields applies to JSON output types only, and to tools")
-    has_values = options.tools or (language and (language.is_json or language.is_quote))
-    if options.source is not None and not has_values:
-        raise ValueError("source applies to quotes and to JSON output types only")
-    if options.tools and options.tool_choice == "required" and language:
-        raise ValueError("a required tool call excludes an output type")
-    if options.tools and options.logits_processors:
-        raise ValueError("logits_processors work token by token, but tools are ranked whole")
-    if options.logits_processors and (is_choice or options.rank_fields):
-        raise ValueError(
-            "logits_processors work token by token, so they cannot steer a ranking of whole "
-            "choices; use logit_bias or prior"
-        )
-    if (penalty := options.penalty) and is_choice and options.thinking is None:
-        raise ValueError(f"{penalty} works token by token, but choices are ranked whole")
-    if options.prior == "batch":
-        raise ValueError('prior="batch" is for rank_batch; elsewhere use estimate_prior')
-    if language and isinstance(options.prior, Mapping):
-        prior_scores(options.prior, language.choices)

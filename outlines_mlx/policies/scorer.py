@@ -1,0 +1,154 @@
+"""Scoring candidates after one context, in a trie, so that a shared prefix is fed once."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from ..engine.protocol import NODES_AT_ONCE, Move, Policy, Read, Reading
+from ..results import Candidate, Ranking
+from ..results.logspace import log_sum, softmax
+from ..tokens.speller import Speller
+from .context import RequestContext
+
+Path = tuple[int, ...]
+Key = TypeVar("Key", bound=Hashable)
+
+
+class _Node(NamedTuple):
+    """The first `depth` tokens of `path`. The legal tokens there are those that stay on a path."""
+
+    path: Path
+    depth: int
+    legal: dict[int, int | None]  # To the node that the token leads to, if any.
+
+
+class CandidateScorer(Generic[Key]):
+    """`paths` has each candidate's spellings. Nodes are numbered depth first, from the root's 0.
+
+    With `may_end`, an end token is legal after a path; with `counts_end`, it is part of the score.
+    Otherwise a path that begins another is scored without the share that runs on into that one.
+    """
+
+    def __init__(
+        self,
+        ctx: RequestContext,
+        paths: Mapping[Key, Sequence[Path]],
+        may_end: bool = False,
+        counts_end: bool = False,
+    ) -> None:
+        self.paths = paths
+        self._ctx, self._counts_end = ctx, counts_end
+        self._nodes = [_Node((), 0, {})]
+        self._trails: dict[Path, list[int]] = {}
+        self._readings: dict[int, Reading] = {}
+        self._pending: list[int] = []
+        for path in sorted({path for own in paths.values() for path in own}):
+            trail = self._trails[path] = [0]
+            for depth, token in enumerate(path, 1):
+                legal = self._nodes[trail[-1]].legal
+                if (child := legal.get(token)) is None:
+                    child = legal[token] = len(self._nodes)
+                    self._nodes.append(_Node(path, depth, {}))
+                trail.append(child)
+            if may_end:
+                self._nodes[trail[-1]].legal.update(dict.fromkeys(ctx.vocabulary.end_tokens))
+        self._longer = {} if counts_end else _extensions(self._trails)
+        self.depth = max(node.depth for node in self._nodes)
+
+    def unscored(self, key: Key) -> list[int]:
+        """The nodes that the candidate's score still needs, nearest first."""
+        paths = [it for path in self.paths[key] for it in (path, *self._longer.get(path, ()))]
+        nodes = (node for it in paths for node in self._trails[it][: len(it) + self._counts_end])
+        return [node for node in nodes if node not in self._readings]
+
+    def forward(
+        self, context: list[int], nodes: Iterable[int] | None = None, stem: Path = (), keep: int = 0
+    ) -> Move:
+        """Ask for `nodes`, or all that are needed, after `context + stem`. Then call `absorb`."""
+        if nodes is None:
+            nodes = (node for key in self.paths for node in self.unscored(key))
+        self._pending = sorted(set(nodes))
+        wanted = [self._nodes[node] for node in self._pending]
+        start = len(context) + len(stem)
+        reads = [Read(start + depth, stem + path, list(legal)) for path, depth, legal in wanted]
+        slots = min(len(self._nodes), max(keep, 2 * self.depth) + NODES_AT_ONCE)
+        return Move(context, reads, reserve=len(stem) + slots, keep=keep)
+
+    def forward_after(self, tokens: list[int]) -> Move:
+        """The last token is left to the branches, so that the trunk never has to step back."""
+        return self.forward(tokens[:-1], stem=(tokens[-1],))
+
+    def absorb(self, readings: Iterable[Reading]) -> None:
+        """Take as many of `readings` as the last `forward` asked for."""
+        top = self._ctx.options.top_logprobs
+        for node, reading in zip(self._pending, readings, strict=False):
+            self._readings[node] = reading.among(list(self._nodes[node].legal), top)
+
+    def score_all(self, tokens: list[int]) -> Policy[dict[Key, float]]:
+        self.absorb((yield self.forward_after(tokens)))
+        return self.logprobs()
+
+    def logprobs(self) -> dict[Key, float]:
+        return {key: self.logprob(key) for key in self.paths}
+
+    def logprob(self, key: Key) -> float:
+        """Of all its spellings. It is an upper bound while any of its nodes is unscored."""
+        if self._longer and self.unscored(key):
+            return log_sum(map(self._sum_along, self.paths[key]))
+        return log_sum(map(self.path_logprob, self.paths[key]))
+
+    def path_logprob(self, path: Path) -> float:
+        logprob = self._sum_along(path)
+        if path not in self._longer or logprob == -math.inf:
+            return logprob
+        running_on = log_sum(map(self._sum_along, self._longer[path]))
+        # float32 cannot tell a remainder below this from none.
+        return logprob + math.log(max(-math.expm1(running_on - logprob), 1e-9))
+
+    def _sum_along(self, path: Path) -> float:
+        total, trail = 0.0, self._trails[path]
+        for node, token in zip(trail, path, strict=False):
+            if not (reading := self._readings.get(node)):
+                return total
+            total += reading.logprob(token)
+        if self._counts_end and trail[-1] in self._readings:
+            total += self._ctx.end_logprob(self._readings[trail[-1]])
+        return total
+
+    def reading_after(self, path: Path) -> Reading:
+        return self._readings[self._trails[path][-1]]
+
+    def spell(self, path: Path, skip: int = 0) -> Speller:
+        speller = Speller(skip=skip)
+        for node, token in zip(self._trails[path], path, strict=False):
+            speller.add(self._ctx.describe(token, self._readings[node]))
+        return speller
+
+    def ranking(
+        self: "CandidateScorer[str]", logprobs: Mapping[str, float], parse: Callable[[str], object]
+    ) -> Ranking:
+        """Each candidate in its likeliest spelling. One that has no paths stands for itself."""
+        candidates = []
+        shares = softmax(list(logprobs.values()))
+        for (text, logprob), share in zip(logprobs.items(), shares, strict=True):
+            value: object = text
+            speller = Speller()
+            if paths := self.paths.get(text):
+                value, speller = parse(text), self.spell(max(paths, key=self.path_logprob))
+            completion = self._ctx.completion(speller, None, _value=value)
+            candidates.append(Candidate(value, text, logprob, logprob, share, completion))
+        coverage = min(1.0, math.exp(log_sum(logprobs.values())))
+        return Ranking(tuple(sorted(candidates, key=lambda it: -it.score)), coverage, exact=True)
+
+
+def _extensions(paths: Iterable[Path]) -> dict[Path, list[Path]]:
+    """For each path that begins others, the nearest of them."""
+    longer: dict[Path, list[Path]] = {}
+    begun: list[Path] = []
+    for path in sorted(paths):
+        while begun and path[: len(begun[-1])] != begun[-1]:
+            begun.pop()
+        if begun:
+            longer.setdefault(begun[-1], []).append(path)
+        begun.append(path)
+    return longer

@@ -1,0 +1,48 @@
+"""Typed questions about each input."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ..engine.protocol import Policy, Progress, Request
+from ..origins import Settings
+from ..policies.decide import QuestionSet
+from ..questions import Input, Question, Wording, check_questions, question_to_dict
+from ..results import Decision
+from ..runtime import Runtime
+from .base import Task
+
+
+class Decide(Task[Decision]):
+    def __init__(
+        self,
+        model: Runtime,
+        questions: Mapping[str, Question],
+        wording: Wording | None = None,
+        **given: Any,
+    ) -> None:
+        super().__init__(model, **given)
+        if not isinstance(wording, Wording | None):
+            raise TypeError(f"wording must be a questions.Wording, not {type(wording).__name__}")
+        self.questions, self.wording = check_questions(questions), wording or Wording()
+        self.prompts = QuestionSet(model._branch_cache, self.questions, self.wording, self.options)
+
+    @property
+    def settings(self) -> Settings:
+        questions = {name: question_to_dict(it) for name, it in self.questions.items()}
+        wording = dataclasses.asdict(self.wording)
+        return super().settings | {"questions": questions, "wording": wording}
+
+    @property
+    def origin(self) -> Settings:
+        """Each question has an entry of its own, since each is calibrated alone."""
+        return self.prompts.origin
+
+    def setup(self) -> list[Request]:
+        return self.prompts.prior_requests()
+
+    def encode(self, row: Input) -> list[int]:
+        return self.prompts.context(row)
+
+    def policy(self, context: list[int], progress: Progress, /) -> Policy[Decision]:
+        return (yield from self.prompts.decide(context, progress))
