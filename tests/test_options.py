@@ -15,14 +15,15 @@ USE = """if True:
     from outlines_mlx.cli.commands import GenerateCommand
     from outlines_mlx.options import CompleteOptions, Options
     from outlines_mlx.server.completions import CompletionBody
-    from types import SimpleNamespace
+    from outlines_mlx.server.backend import Backend
+    import tiny
 
     def parse(given):
         return Options.parse(given, CompleteOptions)
 
     typed = GenerateCommand(arguments.parse(["generate", "--patience", "4"])).options
-    prompt, backend = SimpleNamespace(tokens=[], is_chat=False), SimpleNamespace(options=parse)
-    sent = CompletionBody(prompt="hi", patience=5).options(backend, prompt, 1, 0)
+    backend = Backend(tiny.toy({}), "toy", True, None, None)
+    sent = CompletionBody(prompt="hi", patience=5).prepare(backend)[0].options
     print(parse({}).patience, parse(typed).patience, sent.patience)
     arguments.parse(["generate", "--help"])
 """
@@ -35,7 +36,8 @@ def test_two_lines_add_an_option_everywhere(tmp_path):
     source = source.replace("    retries: int\n", "    retries: int\n    patience: int\n")
     source = source.replace("    retries: int = ", declared + "    retries: int = ")
     (tmp_path / "outlines_mlx" / "options.py").write_text(source)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "COLUMNS": "100"}
+    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])
+    environment = os.environ | {"PYTHONPATH": path, "COLUMNS": "100"}
     done = subprocess.run(
         [sys.executable, "-c", USE], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

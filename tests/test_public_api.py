@@ -33,7 +33,9 @@ def describe(name, thing):
         bases = [base.__name__ for base in thing.__mro__[1:-3] if base.__name__[0] != "_"]
         yield f"{name} < {', '.join(bases)}".strip(" <")
     else:
-        for member in sorted({*vars(thing), *getattr(thing, "__dataclass_fields__", ())}):
+        ours = [base for base in thing.__mro__ if base.__module__.startswith("outlines_mlx")]
+        members = {member for base in ours for member in vars(base)}
+        for member in sorted({*members, *getattr(thing, "__dataclass_fields__", ())}):
             value = getattr(thing, member, None)
             if member == "__call__" or not member.startswith("_"):
                 yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
