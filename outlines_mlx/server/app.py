@@ -28,7 +28,7 @@ from .load import Load, Ticket
 from .replies import Reply, WireFormat
 from .responses import ResponsesBody
 from .systemone import SystemOneBody
-from .transport import Attended, Parsed, encoded, send_events, send_json
+from .transport import CancellableResponse, Parsed, encoded, send_events, send_json
 
 _UNDER_V1 = ("/chat/completions", "/completions", "/responses", "/decisions", "/models")
 
@@ -133,7 +133,7 @@ def create_app(service: Service, guards: Sequence[Guard]) -> FastAPI:
         path: str, kind: type[Parsed], respond: Callable[[Parsed, Ticket, Send], Awaitable[None]]
     ) -> None:
         async def endpoint() -> Response:
-            return Attended(service.load, kind, respond)
+            return CancellableResponse(service.load, kind, respond)
 
         guarded.post(path)(endpoint)
 

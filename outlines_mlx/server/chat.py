@@ -12,7 +12,7 @@ from .answers import Event, Output
 from .bodies import Body, Unused
 from .choices import ChoicesBody, ChoiceWriter
 from .contents import Content, content_of, picture
-from .conversations import Asked, Conversation, Effort, Function, Verbosity
+from .conversations import ChatInput, Conversation, Effort, Function, Verbosity
 from .errors import ApiError
 from .figures import Entries, Json, end_entry, prompt_logprobs
 
@@ -124,8 +124,8 @@ class ChatBody(Conversation, ChoicesBody):
     def lists_logprobs(self) -> bool:
         return self.logprobs
 
-    def asked(self) -> Asked:
-        return Asked(
+    def asked(self) -> ChatInput:
+        return ChatInput(
             [(f"messages[{i}].tool_call_id", it.plain()) for i, it in enumerate(self.messages)],
             [tool.function for tool in self.tools],
             self.reasoning_effort,

@@ -76,7 +76,7 @@ class _ChoicesReply(Reply):
         is_over = isinstance(event, Output) and len(self.answers) == len(self._writers)
         if is_over and "usage" in self._head:
             chunks.append(self._head | {"choices": [], "usage": self._usage()})
-        return b"".join(map(server_sent, chunks)) + _DONE * is_over
+        return b"".join(map(server_sent, chunks)) + (_DONE if is_over else b"")
 
     def failure(self, error: ApiError) -> bytes:
         return server_sent(error.body()) + _DONE

@@ -44,7 +44,7 @@ class Function(Body):
     strict: Unused = None  # Every schema is enforced.
 
 
-class Asked(NamedTuple):
+class ChatInput(NamedTuple):
     """What the two formats say in different words. Each message has its place in the body."""
 
     messages: list[tuple[str, Json]]
@@ -73,7 +73,7 @@ class Conversation(WireFormat):
     store: Unused = None
 
     @abc.abstractmethod
-    def asked(self) -> Asked: ...
+    def asked(self) -> ChatInput: ...
 
     @property
     def is_constrained(self) -> bool:

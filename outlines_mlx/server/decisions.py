@@ -23,7 +23,7 @@ class Level(Body):
     description: str = ""
 
 
-class Asked(Body):
+class DecisionsQuestion(Body):
     type: Literal["predicate", "choice", "score"]
     instructions: Text
     name: str | None = None
@@ -73,7 +73,9 @@ class DecisionsBody(QuestionsBody):
     input: Annotated[list[Item], BeforeValidator(_as_items)] = Field(
         min_length=1, max_length=limits.MESSAGES, fail_fast=True
     )
-    questions: list[Asked] = Field(min_length=1, max_length=limits.QUESTIONS, fail_fast=True)
+    questions: list[DecisionsQuestion] = Field(
+        min_length=1, max_length=limits.QUESTIONS, fail_fast=True
+    )
     prompt_cache_key: Unused = None
     prompt_cache_options: Unused = None
     safety_identifier: Unused = None

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from . import limits
 from .backend import Backend
 from .bodies import Body, NamedSchema, Unused
-from .conversations import Asked, Conversation, Effort, Function, Verbosity
+from .conversations import ChatInput, Conversation, Effort, Function, Verbosity
 from .errors import ApiError
 from .figures import Json
 from .items import Item
@@ -156,7 +156,7 @@ class ResponsesBody(Conversation):
     def named_schema(self) -> NamedSchema | None:
         return self.text.format if self.text.format.type == "json_schema" else None
 
-    def asked(self) -> Asked:
+    def asked(self) -> ChatInput:
         messages: list[tuple[str, Json]] = []
         if self.instructions:
             messages.append(("instructions", {"role": "system", "content": self.instructions}))
@@ -173,7 +173,7 @@ class ResponsesBody(Conversation):
             else:
                 messages.append((param, message))
         limit = self.max_output_tokens
-        return Asked(messages, self.tools, self.reasoning.effort, self.text.verbosity, limit)
+        return ChatInput(messages, self.tools, self.reasoning.effort, self.text.verbosity, limit)
 
     def reply(self, backend: Backend) -> Reply:
         text = self.text.model_dump(by_alias=True, exclude_unset=True)

@@ -23,14 +23,14 @@ def _text(content: object) -> str:
     return input_text(content) if content and str(content).strip() else ""
 
 
-class Asked(Body):
+class SystemOneQuestion(Body):
     type: Literal["noul", "choice", "score"]
     instructions: Any = None
     criteria: Any = None
 
     def question(self) -> Question:
         criteria = self.criteria
-        text = _text(self.instructions) or _WITHOUT_INSTRUCTIONS[self.type] * bool(criteria)
+        text = _text(self.instructions) or (_WITHOUT_INSTRUCTIONS[self.type] if criteria else "")
         match self.type, criteria or {}:
             case "noul", dict(given) if given.keys() <= {"true", "false"}:
                 return Predicate(text, {key == "true": _text(it) for key, it in given.items()})
@@ -71,7 +71,9 @@ class SystemOneBody(QuestionsBody):
     input_param = "state"
 
     state: Any
-    questions: dict[str, Asked] = Field(min_length=1, max_length=limits.QUESTIONS, fail_fast=True)
+    questions: dict[str, SystemOneQuestion] = Field(
+        min_length=1, max_length=limits.QUESTIONS, fail_fast=True
+    )
 
     def subject(self) -> object:
         return self.state

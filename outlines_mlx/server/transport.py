@@ -9,6 +9,7 @@ import pydantic
 import pydantic_core
 from backports import zstd
 from fastapi import Request, Response
+from fastapi.sse import format_sse_event
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -20,7 +21,7 @@ from .load import Load, Ticket
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-class Attended(Response, Generic[Parsed]):
+class CancellableResponse(Response, Generic[Parsed]):
     """Reads a body of this `kind`, and runs `respond` for as long as the client is there."""
 
     def __init__(
@@ -129,5 +130,5 @@ def encoded(value: object) -> bytes:
     return pydantic_core.to_json(value, ensure_ascii=True, inf_nan_mode="null")
 
 
-def server_sent(value: object, name: str = "") -> bytes:
-    return (f"event: {name}\n" * bool(name)).encode() + b"data: %s\n\n" % encoded(value)
+def server_sent(value: object, name: str | None = None) -> bytes:
+    return format_sse_event(data_str=encoded(value).decode(), event=name)
