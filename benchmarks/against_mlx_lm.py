@@ -90,8 +90,9 @@ class Suite:
         size = self.tokenizer.vocab_size
         return np.random.default_rng(0).integers(size // 20, size, (count, length)).tolist()
 
-    def step_by_step(self, prompt, count):
-        return lambda: list(generate_step(mx.array(prompt), self.network, max_tokens=count))
+    def step_by_step(self, prompt, count, **settings):
+        ids = mx.array(prompt)
+        return lambda: list(generate_step(ids, self.network, max_tokens=count, **settings))
 
     def batch(self, prompts, sizes, processor=None, **settings):
         generator = BatchGenerator(
@@ -116,7 +117,7 @@ class Suite:
         theirs = functools.partial(self.batch, prompts, max_tokens=32, sampler=sampler)
         return (
             lambda: self.model.complete_batch(prompts, max_tokens=32, **sampling, **self.endless),
-            {sizes: functools.partial(theirs, sizes) for sizes in BATCH_SIZES},
+            {f"{sizes[0]} rows": functools.partial(theirs, sizes) for sizes in BATCH_SIZES},
         )
 
     def tickets(self, texts):
@@ -138,13 +139,17 @@ class Suite:
             lambda: [
                 each.value for each in self.model.complete_batch(texts, Ticket, top_logprobs=5)
             ],
-            {each: functools.partial(theirs, each) for each in sizes},
+            {f"{each[0]} rows": functools.partial(theirs, each) for each in sizes},
         )
 
     def long_prompt(self):
         length = min(8192, self.model.context_length - 1)
         (prompt,) = self.random_prompts(1, length)
-        return lambda: self.model.complete(prompt, max_tokens=1), {"": self.step_by_step(prompt, 1)}
+        ways = {
+            f"steps of {size}": self.step_by_step(prompt, 1, prefill_step_size=size)
+            for size in (256, 512, 2048)
+        }
+        return lambda: self.model.complete(prompt, max_tokens=1), ways
 
     def choices(self):
         """Two labels of one token each, so that the last logits are all that either side needs."""
@@ -157,10 +162,10 @@ class Suite:
         labels = mx.array([self.tokenizer.convert_tokens_to_ids(label) for label in "AB"])
         head = getattr(self.network, "lm_head", None) or self.network.model.embed_tokens.as_linear
 
-        def theirs():
+        def theirs(size):
             prompts, scores = [self.chat(text) for text in texts], []
-            for first in range(0, len(prompts), 64):
-                rows = prompts[first : first + 64]
+            for first in range(0, len(prompts), size):
+                rows = prompts[first : first + size]
                 width = max(map(len, rows))
                 hidden = self.network.model(mx.array([r + [0] * (width - len(r)) for r in rows]))
                 last = mx.array([len(row) - 1 for row in rows])
@@ -168,7 +173,8 @@ class Suite:
                 scores += (logits[:, labels] - mx.logsumexp(logits, -1, keepdims=True)).tolist()
             return scores
 
-        return lambda: self.model.rank_batch(texts, ["A", "B"], end=False), {"": theirs}
+        ways = {f"{size} rows": functools.partial(theirs, size) for size in (64, 128, 256)}
+        return lambda: self.model.rank_batch(texts, ["A", "B"], end=False), ways
 
     def rows(self):
         sampled = functools.partial(self.prompts, temperature=0.7, top_p=0.9)
@@ -179,7 +185,7 @@ class Suite:
         yield "one ticket, top-5", masked, lambda: self.tickets([TICKET])
         yield "128 tickets, top-5", masked, lambda: self.tickets(TICKETS)
         yield "a prompt of 8,192 tokens", "generate_step", self.long_prompt
-        yield "256 two-way choices", "padded passes of 64 rows", self.choices
+        yield "256 two-way choices", "padded passes", self.choices
 
 
 def main():
@@ -189,10 +195,10 @@ def main():
     parser.add_argument("network", nargs="?", default=harness.DEFAULT_MODEL)
     parser.add_argument("--only", default="", help="only the rows with this in their name")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--max-batch-size", type=int, default=128, help="ours; 0 for the default")
+    parser.add_argument("--max-batch-size", type=int, help="ours, in place of the default")
     arguments = parser.parse_args()
     model = load(arguments.network)
-    model.max_batch_size = arguments.max_batch_size or None
+    model.max_batch_size = arguments.max_batch_size
 
     print(f"{harness.describe_machine()}; {arguments.network}; median of {arguments.repeats}")
     print("Each pair is ours / theirs.\n")
@@ -202,7 +208,6 @@ def main():
         if arguments.only not in work:
             continue
         ours, ways = prepare()
-        # Each way's first run builds its kernels, and its second is timed.
         best = min(ways, key=lambda way: _seconds(model, ways[way]) if len(ways) > 1 else 0)
         sides = ours, ways[best]
         counts = [counters.count(model, side) for side in sides]
@@ -214,14 +219,16 @@ def main():
         ]  # fmt: skip
         harness.print_row(
             work,
-            f"{against}, {best[0]} rows" if len(ways) > 1 else against,
+            f"{against}, {best}" if len(ways) > 1 else against,
             f"{runs[1].seconds / runs[0].seconds:.2f}x",
             *(f"{mine} / {other}" for mine, other in zip(*pairs, strict=True)),
         )
 
 
 def _seconds(model, work):
-    return min(harness.measure_once(model, work).seconds for _ in range(2))
+    """A first run also builds kernels, which matters unless it is long."""
+    first = harness.measure_once(model, work).seconds
+    return first if first > 10 else min(first, harness.measure_once(model, work).seconds)
 
 
 if __name__ == "__main__":

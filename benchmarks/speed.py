@@ -4,7 +4,6 @@ python benchmarks/speed.py [--model NAME] [--dtype bfloat16] [--labels FILE] [--
 """
 
 import argparse
-import copy
 import functools
 import importlib.util
 import itertools
@@ -93,19 +92,20 @@ class Suite:
         tokens = self.tokens(TICKET) + [token.id for token in self.ticket().tokens]
         return lambda: mx.eval(self.network(mx.array([tokens])))
 
-    def each_label_on_a_copy_of_the_cache(self):
-        """What mlx_lm.evaluate does, with the end token counted as it is on our side."""
+    def labels_in_one_padded_batch(self):
+        """After copies of the prompt's cache, with the end token counted as it is on our side."""
         cache = make_prompt_cache(self.network)
         prompt = self.tokens(QUESTION)
         self.network(mx.array([prompt[:-1]]), cache=cache)
         first = log_softmax(self.network(mx.array([prompt[-1:]]), cache=cache)[0, -1])
-        scores = {}
-        for label in self.labels:
-            path = self.tokenizer.encode(label, add_special_tokens=False)
-            rest = log_softmax(self.network(mx.array([path]), cache=copy.deepcopy(cache))[0])
-            targets = mx.array([*path[1:], self.tokenizer.eos_token_id])
-            scores[label] = (first[path[0]] + rest[mx.arange(len(path)), targets].sum()).item()
-        return max(scores, key=scores.get)
+        paths = [self.tokenizer.encode(each, add_special_tokens=False) for each in self.labels]
+        width, end = max(map(len, paths)), self.tokenizer.eos_token_id
+        rows = mx.array([path + [end] * (width + 1 - len(path)) for path in paths])
+        copies = [layer.merge([layer] * len(paths)) for layer in cache]
+        logprobs = log_softmax(self.network(rows[:, :-1], cache=copies))
+        picked = mx.take_along_axis(logprobs, rows[:, 1:, None], axis=-1)[..., 0]
+        is_label = mx.arange(width) < mx.array(list(map(len, paths)))[:, None]
+        return self.labels[(first[rows[:, 0]] + (picked * is_label).sum(axis=1)).argmax().item()]
 
     def choices_after_a_prefix(self, cache_bytes):
         prefix = self.tokenizer.decode(self.tokenizer.encode(SENTENCE * 40)[:500])
@@ -166,16 +166,16 @@ class Suite:
                 lambda: [self.stock(each) for each in TICKETS],
             ),
         )
-        by_copies = self.each_label_on_a_copy_of_the_cache
+        padded = self.labels_in_one_padded_batch
         yield (
             f"all {count} labels",
-            "each on a copy of the cache",
-            lambda: (lambda: model.rank(QUESTION, labels), by_copies),
+            "one padded batch",
+            lambda: (lambda: model.rank(QUESTION, labels), padded),
         )
         yield (
             f"the best of {count} labels",
-            "each on a copy of the cache",
-            lambda: (lambda: model.rank(QUESTION, labels, k=1), by_copies),
+            "one padded batch",
+            lambda: (lambda: model.rank(QUESTION, labels, k=1), padded),
         )
         yield (
             "20 choices after a 500-token prefix",
