@@ -86,7 +86,7 @@ def scale(model, rows):
         for seed in range(3):
             source = " ".join(random.Random(seed).choices(words, k=size // 4))[:size]
             started = time.perf_counter()
-            state = constraint._language.held_to(source).source.start(constraint._vocabulary)
+            state = constraint._language.held_to(source).grammar.start(constraint._vocabulary)
             for token in constraint._vocabulary.encode(b'{"name": "'):
                 state.mask()
                 state.advance(token)

@@ -34,7 +34,7 @@ def judge(model, schema, test):
     text = json.dumps(test["data"], ensure_ascii=False)
     is_taken = constraint.accepts(text)
     if not (test["valid"] or constraint.checked_afterwards):
-        is_taken |= matches(language_of(constraint).source, text.encode())
+        is_taken |= matches(language_of(constraint).grammar, text.encode())
     if is_taken == test["valid"]:
         return "right"
     return "invalid accepted" if is_taken else "valid rejected"

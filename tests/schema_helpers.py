@@ -18,4 +18,4 @@ def is_masked_in(constraint, document):
     assert constraint.checked_afterwards == ()
     if not isinstance(document, bytes):
         document = json.dumps(document, ensure_ascii=False).encode()
-    return matches(language_of(constraint).source, document)
+    return matches(language_of(constraint).grammar, document)

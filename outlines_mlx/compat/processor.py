@@ -6,7 +6,7 @@ from outlines.backends.llguidance import LLGuidanceLogitsProcessor
 from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
 from outlines.processors import OutlinesLogitsProcessor
 
-from ..constraints.backends.llguidance.matcher import Grammar
+from ..constraints.backends.llguidance.matcher import LLGrammar
 from ..constraints.backends.outlines_core import StockIndex
 from ..constraints.constraint import Constraint, Language, State, language_of
 from ..engine import numerics
@@ -34,8 +34,8 @@ class ConstraintProcessor(OutlinesLogitsProcessor):
         for state, token in zip(self._states, input_ids[:, -1].tolist(), strict=False):
             if token not in vocabulary.end_tokens and not state.advance(token):
                 raise ConstraintError(f"token {token} was generated, but is not legal here")
-        source = language_of(self.constraint).held_to(None).source
-        self._states = self._states or [source.start(vocabulary) for _ in range(len(logits))]
+        grammar = language_of(self.constraint).held_to(None).grammar
+        self._states = self._states or [grammar.start(vocabulary) for _ in range(len(logits))]
         masks = [state.mask() for state in self._states]
         return logits + numerics.masks_to_bias(masks, vocabulary.width)
 
@@ -45,7 +45,7 @@ def language_in(processor: Any) -> Language | None:
     if isinstance(processor, ConstraintProcessor):
         return language_of(processor.constraint)
     if type(processor) is LLGuidanceLogitsProcessor:
-        return Language(Grammar(processor.grammar, "grammar"))
+        return Language(LLGrammar(processor.grammar, "grammar"))
     if type(processor) is OutlinesCoreLogitsProcessor:
         return Language(StockIndex(processor.index))
     return None

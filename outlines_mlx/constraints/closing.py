@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .backends.llguidance.matcher import Grammar
-from .constraint import Source, State
+from .backends.llguidance.matcher import LLGrammar
+from .constraint import Grammar, State
 from .walks import after, next_bytes, state_after
 
 HINT = b"\x01"  # JSON never holds this byte.
@@ -38,14 +38,14 @@ class _Prefix(NamedTuple):
     detours: int
 
 
-def shortest_ending(source: Source, written: bytes, rejected: Collection[bytes]) -> bytes | None:
+def shortest_ending(grammar: Grammar, written: bytes, rejected: Collection[bytes]) -> bytes | None:
     """The shortest ending that a narrow beam finds. After `rejected` ones, the filler varies.
 
     The beam prefers the states that a path has met least often, which leads out of loops and
     still lets it count up to a `minLength`.
     """
-    hinted = source.hinted if isinstance(source, Grammar) else None
-    state = state_after(hinted or source, written)
+    hinted = grammar.hinted if isinstance(grammar, LLGrammar) else None
+    state = state_after(hinted or grammar, written)
     if state.accepting() and b"" not in rejected:
         return b""
     chance = random.Random(len(rejected)) if rejected else None

@@ -65,7 +65,7 @@ class Compiler:
     def bind(self, language: Language) -> Constraint:
         if not language.choices:
             # The first mask shows a malformed or empty language before any forward pass.
-            language.source.start(self._vocabulary).mask()
+            language.grammar.start(self._vocabulary).mask()
         return Constraint(language, self._vocabulary)
 
 

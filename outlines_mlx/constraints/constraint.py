@@ -1,4 +1,4 @@
-"""A compiled output type, and the protocol of the sources behind its masks."""
+"""A compiled output type, and the protocol of the grammars behind its masks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class State(Protocol):
     def fork(self) -> State:
         """An independent copy. Cheap."""
 
-    # A source that cannot look ahead inherits these three.
+    # A grammar that cannot look ahead inherits these three.
 
     def forced_bytes(self) -> bytes:
         """The bytes that must come next."""
@@ -62,15 +62,15 @@ class FreeText(State):
         return self
 
 
-class Source(Protocol):
+class Grammar(Protocol):
     """A set of texts, which can be followed token by token under any vocabulary."""
 
     def start(self, vocabulary: Vocabulary) -> State: ...
 
 
-def matches(source: Source, tokens: Iterable[int], vocabulary: Vocabulary = BYTES) -> bool:
+def matches(grammar: Grammar, tokens: Iterable[int], vocabulary: Vocabulary = BYTES) -> bool:
     """Whether `tokens`, which are bytes by default, are a whole text of the language."""
-    state = source.start(vocabulary)
+    state = grammar.start(vocabulary)
     return all(map(state.advance, tokens)) and state.accepting()
 
 
@@ -86,8 +86,8 @@ class Violation(Exception):
 class Language:
     """What an output type means, whatever the vocabulary."""
 
-    source: Source
-    # The value of a text that the source accepts. Raises `Violation`.
+    grammar: Grammar
+    # The value of a text that the grammar accepts. Raises `Violation`.
     parse: Callable[[str], Any] = str
     checked_afterwards: tuple[str, ...] = ()
     is_json: bool = False
@@ -100,7 +100,7 @@ class Language:
     has_quotes: bool = False
     # Whether the whole text is one quote, and no JSON.
     is_quote: bool = False
-    # For JSON that something else wrote, if `parse` knows only the spellings that the source has.
+    # For JSON that something else wrote, if `parse` knows only the spellings that the grammar has.
     parse_foreign: Callable[[str], Any] | None = None
     # Whether the model makes up keys, and so could write one twice.
     has_free_keys: bool = False
@@ -150,7 +150,7 @@ class Constraint:
         tokens = self._vocabulary.encode(data)
         if self._vocabulary.decode(tokens) != data:
             return False
-        if not matches(language.source, tokens, self._vocabulary):
+        if not matches(language.grammar, tokens, self._vocabulary):
             return False
         try:
             language.parse(text)

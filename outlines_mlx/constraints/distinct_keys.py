@@ -7,7 +7,7 @@ import copy
 import numpy as np
 
 from ..tokens.vocabulary import Mask, Vocabulary, count_tokens
-from .constraint import Source, State, Violation
+from .constraint import Grammar, State, Violation
 
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
 
@@ -19,13 +19,13 @@ def without_repeats(pairs: list[tuple[object, object]]) -> dict[object, object]:
 
 
 class DistinctKeys:
-    """`source`, with the tokens that would close a repeated key left out of its masks."""
+    """`grammar`, with the tokens that would close a repeated key left out of its masks."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
 
     def start(self, vocabulary: Vocabulary) -> State:
-        return _KeysState(self._source.start(vocabulary), vocabulary)
+        return _KeysState(self._grammar.start(vocabulary), vocabulary)
 
 
 class _KeysState:

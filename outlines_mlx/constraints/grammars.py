@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 from .. import limits
 from ..errors import ConstraintError
 from .backends.llguidance.depth import QUOTED, depth_of
-from .backends.llguidance.matcher import Grammar
+from .backends.llguidance.matcher import LLGrammar
 from .constraint import Language
 from .gbnf.lark import to_lark
 
@@ -27,4 +27,4 @@ def grammar_language(definition: str) -> Language:
     limits.RULE_CHAIN.check(depth_of(definition))
     names_tokens = "<" in QUOTED.sub("", definition)  # As in <|im_start|> or <[7]>.
     text = LLMatcher.grammar_from_lark(definition + _LARK_OPTIONS)
-    return Language(Grammar(text, "grammar", names_tokens=names_tokens, rules_end=is_gbnf))
+    return Language(LLGrammar(text, "grammar", names_tokens=names_tokens, rules_end=is_gbnf))

@@ -17,8 +17,8 @@ from ..quotes import Quote
 from ..tokens.notation import Delimiters
 from .backends import outlines_core
 from .backends.fsm import automaton_from_fsm
-from .backends.llguidance.matcher import Grammar
-from .constraint import Constraint, Language, Source, Violation, matches
+from .backends.llguidance.matcher import LLGrammar
+from .constraint import Constraint, Grammar, Language, Violation, matches
 from .grammars import grammar_language
 from .python_types import values
 from .python_types.choices import choice_language, listed_values, ranked_language
@@ -35,7 +35,7 @@ from .schema.compiling import (
 from .schema.objects import REPEATED_KEYS
 from .schema.quoting import TRIMMED, Quoting
 
-_ANY_TEXT = Grammar(LLMatcher.grammar_from_regex("(?s:.*)"), "quote")
+_ANY_TEXT = LLGrammar(LLMatcher.grammar_from_regex("(?s:.*)"), "quote")
 _SYNTAX = frozenset("\\[{|*")
 
 
@@ -126,17 +126,17 @@ def _json_language(kind: JsonType, style: JsonStyle, backend: str | None) -> Lan
         return dataclasses.replace(
             ranked_language(choices, is_json=True), parse_foreign=compiled.parse
         )
-    source: Source
+    grammar: Grammar
     if backend == "outlines_core":
         if for_source:
             raise ConstraintError("the outlines_core backend cannot hold a quote to its source")
         whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
-        source = outlines_core.automaton_from_schema(load_schema(kind.schema), whitespace)
+        grammar = outlines_core.automaton_from_schema(load_schema(kind.schema), whitespace)
         afterwards = (*afterwards, "all that outlines_core ignores")
     else:
-        source = compiled.grammar
+        grammar = compiled.grammar
     return Language(
-        source,
+        grammar,
         compiled.parse,
         afterwards,
         is_json=True,
@@ -163,7 +163,7 @@ def _whole_quote(source: str) -> Language:
     bare = Delimiters("", "")
     terminal = f"{Quoting('words', source).terminal(bare)} & {patterns.terminal(TRIMMED, bare)}"
     lark = LLMatcher.grammar_from_lark(f"start: QUOTE\nQUOTE: {terminal}")
-    return Language(Grammar(lark, "quote", rules_end=True, quoted=len(source)), is_quote=True)
+    return Language(LLGrammar(lark, "quote", rules_end=True, quoted=len(source)), is_quote=True)
 
 
 def _term_language(
@@ -173,7 +173,7 @@ def _term_language(
     parser = values.Parser(output_type, members.parser)
     parse = parser if parser.is_readable else str
     afterwards = {"calendar dates"} if parser.is_readable and parser.has_dates else set()
-    source: Source
+    grammar: Grammar
     held = None
     if contains_schema(term):
         if backend == "outlines_core":
@@ -186,29 +186,29 @@ def _term_language(
             if unmasked:
                 raise ConstraintError(f"{min(unmasked)} cannot be enforced inside a regex term")
         afterwards |= unmasked
-        source = grammar_around(list(members), start, "output type", is_json(output_type))
+        grammar = grammar_around(list(members), start, "output type", is_json(output_type))
         held = _for_source(
             style, members, lambda it: _term_language(output_type, term, it, backend)
         )
     elif backend == "outlines_core":
-        source = outlines_core.automaton_from_regex(to_rust(term))
+        grammar = outlines_core.automaton_from_regex(to_rust(term))
     else:
-        grammar = LLMatcher.grammar_from_regex(to_rust(term))
-        source = Grammar(grammar, "regex", lambda: samples(term))
+        compiled = LLMatcher.grammar_from_regex(to_rust(term))
+        grammar = LLGrammar(compiled, "regex", lambda: samples(term))
     return Language(
-        source,
+        grammar,
         parse,
         tuple(sorted(afterwards)),
         is_json(output_type),
         for_source=held,
         has_quotes=any(each.has_quotes for each in members),
-        parse_foreign=_foreign_parser(output_type, source, parse),
+        parse_foreign=_foreign_parser(output_type, grammar, parse),
         has_free_keys=parser.has_dicts or any(each.has_free_keys for each in members),
     )
 
 
 def _foreign_parser(
-    output_type: Any, source: Source, parse: Callable[[str], Any]
+    output_type: Any, grammar: Grammar, parse: Callable[[str], Any]
 ) -> Callable[[str], Any]:
     """Outlines spells lists and unions of JSON types in one way. Pydantic reads all the others."""
 
@@ -218,7 +218,7 @@ def _foreign_parser(
         assert kind is not None
         return CompiledSchema(kind, JsonStyle())
 
-    return lambda text: parse(text) if matches(source, text.encode()) else whole().parse(text)
+    return lambda text: parse(text) if matches(grammar, text.encode()) else whole().parse(text)
 
 
 class _Members:

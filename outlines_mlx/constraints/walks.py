@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from ..errors import ConstraintError
 from ..tokens.vocabulary import BYTES, Vocabulary, tokens_in
-from .constraint import Source, State
+from .constraint import Grammar, State
 
 _LONGEST_LISTED = 256  # bytes
 
 
-def state_after(source: Source, data: bytes) -> State:
+def state_after(grammar: Grammar, data: bytes) -> State:
     """The state over `BYTES` after `data`."""
-    state = source.start(BYTES)
+    state = grammar.start(BYTES)
     if not all(map(state.advance, data)):
         raise ConstraintError(f"{data[-40:]!r} is not the start of a valid output")
     return state

@@ -130,7 +130,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[None]:
+def locked() -> Iterator[None]:
     """Run MLX on the library's one stream.
 
     A thread's own stream would tie its arrays to it, and leave an OS thread behind when it ends.
@@ -189,6 +189,6 @@ class WiredMemory:
             WiredMemory._holders -= 1
             if not WiredMemory._holders and WiredMemory._limit_before is not None:
                 # The limit must not change while a pass is under way.
-                with turn():
+                with locked():
                     mx.synchronize(_stream(mx.default_device().type))
                 mx.set_wired_limit(WiredMemory._limit_before)

@@ -24,7 +24,7 @@ class Engine:
     def __init__(self, module: nn.Module, vocabulary_size: int, context_length: int | None) -> None:
         mx.eval(module.state)  # Rotary tables are lazy, and so tied to the loading thread.
         self.network = Network(module)
-        with device.turn():
+        with device.locked():
             self.profile = profile = examine(self.network, vocabulary_size)
             self.fingerprint = _fingerprint(module)
         weight_bytes = sum(array.nbytes for array in arrays_in(module.parameters()))

@@ -15,7 +15,7 @@ import numpy as np
 from . import device, packing
 from .engine import Engine
 from .kv.caches import Cache, Pick
-from .layout import Feed, Layout, overhang
+from .layout import Layout, RowInput, overhang
 from .protocol import Progress
 
 
@@ -81,26 +81,26 @@ class HiddenReader:
             skipped = len(self._start)
             progress.cached_tokens = skipped if self._stem else 0
             if not self._stem:
-                with device.turn():
+                with device.locked():
                     stem = empty.gather([Pick()])
                 self._feed(stem, [self._start], [0], [], progress)
                 self._stem = stem
-        with device.turn():
+        with device.locked():
             pick = Pick(self._stem, 0, skipped) if skipped else Pick()
             cache = empty.gather([pick] * len(texts), max(map(len, texts)))
         pooled = self._feed(cache, texts, [skipped] * len(texts), self._taps[()], progress)
 
         picks = [Pick(cache, lane, len(text)) for lane, text in enumerate(texts)]
         for ending, taps in itertools.islice(self._taps.items(), 1, None):
-            with device.turn():
+            with device.locked():
                 copy = empty.gather(picks, max(map(len, texts)) + len(ending))
             asked = [[*text, *ending] for text in texts]
             pooled |= self._feed(copy, asked, [len(text) for text in texts], taps, progress)
         if self._for_scheduler:
             for text, pick in zip(texts, picks, strict=True):
-                with device.turn():
+                with device.locked():
                     mx.eval((kept := empty.gather([pick])).arrays())
-                    self._engine.prefix_cache._store(text, kept, cache.floor(len(text)))
+                    self._engine.prefix_cache._store(text, kept, cache.min_rewind_len(len(text)))
         return pooled
 
     def _feed(
@@ -118,11 +118,11 @@ class HiddenReader:
         pooled: dict[Tap, mx.array] = {}
         while filled[0] < len(rows[0]):  # The first is the longest.
             feeds = [
-                Feed(at, row[at : at + step + overhang(row, at + step)], len(row), (), row)
+                RowInput(at, row[at : at + step + overhang(row, at + step)], len(row), (), row)
                 for row, at in zip(rows, filled, strict=True)
             ]
             filled = [feed.filled + len(feed.tokens) for feed in feeds]
-            with device.turn():
+            with device.locked():
                 layout = Layout(feeds, slot_step=engine.limits.slot_step)
                 states = engine.network.hidden_states(layout, cache, layers)
                 for tap in taps:

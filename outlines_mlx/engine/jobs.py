@@ -5,14 +5,14 @@ import itertools
 from typing import Any
 
 from ..errors import OutlinesMLXError
-from .protocol import Move, Progress, Reading, Request
+from .protocol import ForwardRequest, LogitsResult, Progress, Request
 from .rows import Row
 
 
 class Job:
     """Once `done`, it has a `result` or an `error`."""
 
-    move: Move
+    move: ForwardRequest
 
     def __init__(self, start: Request, progress: Progress, owner: object) -> None:
         self.progress, self.owner = progress, owner
@@ -46,7 +46,7 @@ class Job:
         self._readings = [None] * self._unanswered
         self.row.plan(self.move, draft)
 
-    def answer(self, index: int, reading: Reading | Exception) -> None:
+    def answer(self, index: int, reading: LogitsResult | Exception) -> None:
         self._readings[index] = reading
         self._unanswered -= 1
         # The reads of a draft may fail: the policy then gets those before them.
@@ -57,7 +57,9 @@ class Job:
         """Hand the policy its readings, if it has them all. Returns whether it has a new move."""
         if self.done or self._unanswered:
             return False
-        self._advance(list(itertools.takewhile(lambda r: isinstance(r, Reading), self._readings)))
+        self._advance(
+            list(itertools.takewhile(lambda r: isinstance(r, LogitsResult), self._readings))
+        )
         return not self.done
 
     def finish(self, result: Any = None, error: Exception | None = None) -> None:
@@ -80,5 +82,5 @@ class Job:
         rows, self.row, self.branches = self.rows, Row(), []
         self._readings = []
         if self.done:
-            self.move = Move([], [])
+            self.move = ForwardRequest([], [])
         return rows

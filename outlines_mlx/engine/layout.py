@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 
-class Feed(NamedTuple):
+class RowInput(NamedTuple):
     """What one lane of a pass is fed, after the `filled` slots that it has.
 
     Its first `trunk` slots are a plain sequence. Each slot after them is a node of a tree that
@@ -41,7 +41,7 @@ class Layout:
 
     def __init__(
         self,
-        feeds: Sequence[Feed],
+        feeds: Sequence[RowInput],
         width: int = 0,
         slot_step: int = 1,
         drawn: mx.array | None = None,

@@ -51,7 +51,7 @@ class Prefixes:
         for row, (prefix, usable, shared) in zip(rows, found, strict=True):
             self._lanes.free(row)
             if prefix and (not is_batch or self._is_worth_a_pass(gains[prefix])):
-                row.start_from(prefix.cache, 0, usable, prefix.floor)
+                row.start_from(prefix.cache, 0, usable, prefix.min_rewind_len)
             else:
                 row.start_from(None, 0, 0, 0)
             if not is_batch:
@@ -97,7 +97,7 @@ class Prefixes:
             if row.leader:
                 leader, length = row.leader
                 if leader in stopped and leader.filled == length:
-                    row.start_from(leader.cache, leader.lane, length, leader.floor)
+                    row.start_from(leader.cache, leader.lane, length, leader.min_rewind_len)
                 elif 0 <= leader.filled < length:
                     continue
                 row.leader = None
@@ -155,13 +155,13 @@ class Prefixes:
         if not reached or not row.cache:
             return
         row.checkpoints = [length for length in row.checkpoints if length > row.filled]
-        length = max(*reached, row.floor)
+        length = max(*reached, row.min_rewind_len)
         if MIN_SHARED <= length <= row.trunk and self._fits(length):
             cache = row.cache
             if self._lanes.is_writable(cache) or cache.lanes > 1:
                 cache = cache.gather([Pick(cache, row.lane, length)])
                 mx.eval(cache.arrays())
-            self._cache._store(row.tokens[:length], cache, row.floor)
+            self._cache._store(row.tokens[:length], cache, row.min_rewind_len)
 
     def _fits(self, length: int) -> bool:
         limit = self._cache.max_bytes

@@ -1,8 +1,8 @@
 """What policies ask of the scheduler, and what they get back. Plain data, no MLX.
 
-A policy is a generator. It yields a `Move`, is sent one `Reading` for each `Read`, and returns its
-result. A move names its whole context, so a policy never handles a cache: the scheduler works out
-which tokens are new.
+A policy is a generator. It yields a `ForwardRequest`, is sent one result for each of its queries,
+and returns its own result. A request names its whole context, so a policy never handles a cache:
+the scheduler works out which tokens are new.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class TokenGroups(NamedTuple):
 
 
 @dataclass(slots=True)
-class Read:
+class LogitsQuery:
     """A question about the token that follows `(move.tokens + branch)[:at]`."""
 
     at: int
@@ -61,7 +61,7 @@ class Read:
 
 
 @dataclass(slots=True)
-class Reading:
+class LogitsResult:
     """`logits` covers the tokens named, listed and drawn; `ranks` those named and drawn."""
 
     logits: dict[int, float]
@@ -85,27 +85,27 @@ class Reading:
             min(self.logits[token] - self.allowed, 0.0) if self.allowed > -math.inf else -math.inf
         )
 
-    def among(self, legal: Sequence[int], top: int) -> Reading:
+    def among(self, legal: Sequence[int], top: int) -> LogitsResult:
         """This reading under a mask of just `legal`, all of which it named."""
         best = sorted(legal, key=lambda token: (-self.logits[token], token))[:top] if top else []
         allowed = log_sum(self.logits[token] for token in legal)
         masked = allowed, len(legal), best
-        return Reading(self.logits, self.ranks, self.total, *masked, self.drawn, self.masses)
+        return LogitsResult(self.logits, self.ranks, self.total, *masked, self.drawn, self.masses)
 
 
 class Draft(NamedTuple):
     """Tokens that may follow a move, and the reads that the policy would then ask for."""
 
     tokens: list[int]
-    reads: list[Read]
+    reads: list[LogitsQuery]
 
 
 @dataclass(slots=True)
-class Move:
+class ForwardRequest:
     """Reads on `tokens` come first, in order of `at`; reads on branches follow in any order."""
 
     tokens: list[int]
-    reads: list[Read]
+    reads: list[LogitsQuery]
     # How many more slots its branches and later moves may fill. Memory is set aside for them.
     reserve: int = 0
     # Called when spare positions are cheap. The draft's readings follow the move's own.
@@ -130,6 +130,6 @@ class Progress:
 
 
 Result = TypeVar("Result")
-Policy = Generator[Move, list[Reading], Result]
+Policy = Generator[ForwardRequest, list[LogitsResult], Result]
 # The scheduler calls this to start a job.
 Request = Callable[[Progress], Policy[Any]]

@@ -6,12 +6,12 @@ from collections import deque
 
 from ..tokens.vocabulary import shared_length
 from .kv.caches import Cache, Pick
-from .layout import Feed
-from .protocol import Draft, Move, Read
+from .layout import RowInput
+from .protocol import Draft, ForwardRequest, LogitsQuery
 from .tree import Tree
 
 # A read, and its place among the readings that the policy is waiting for.
-Asked = tuple[int, Read]
+Asked = tuple[int, LogitsQuery]
 # A new cache has this many slots to spare, if the row may need them.
 _SPARE_SLOTS = 64
 
@@ -21,9 +21,9 @@ class Row:
         self.cache: Cache | None = None
         self.lane = 0
         # Slot by slot: the trunk, then the nodes of the tree. The first `filled` are in the cache,
-        # which can step back as far as `floor`.
+        # which can step back as far as `min_rewind_len`.
         self.tokens: list[int] = []
-        self.trunk = self.filled = self.floor = 0
+        self.trunk = self.filled = self.min_rewind_len = 0
         self.reads: deque[tuple[int, Asked]] = deque()  # By the slot whose logits they read.
         self.branch_reads: deque[Asked] = deque()
         self.is_prefilled = False
@@ -65,7 +65,7 @@ class Row:
             return min(self.stops) - self.filled
         return len(self.tokens) - self.filled
 
-    def plan(self, move: Move, draft: Draft | None) -> None:
+    def plan(self, move: ForwardRequest, draft: Draft | None) -> None:
         """Keep what the cache has of `move`, and queue the rest."""
         drafted, reads = (draft.tokens, move.reads + draft.reads) if draft else ([], move.reads)
         trunk = min(len(move.tokens) + len(drafted), max(read.at for read in reads))
@@ -91,17 +91,22 @@ class Row:
         # The logits of a token that was fed ahead are still there to be read.
         has_logits = self.is_ahead and self.reusable == self.filled - 1
         self.filled = min(self.filled, shared, self.reusable + has_logits)
-        if self.filled < self.floor:
+        if self.filled < self.min_rewind_len:
             self.filled, self.checkpoints = 0, []
 
-    def start_from(self, cache: Cache | None, lane: int, filled: int, floor: int) -> None:
+    def start_from(self, cache: Cache | None, lane: int, filled: int, min_rewind_len: int) -> None:
         """Take the first `filled` slots from a frozen cache."""
-        self.cache, self.lane, self.filled, self.floor = cache, lane, filled, floor
+        self.cache, self.lane, self.filled, self.min_rewind_len = (
+            cache,
+            lane,
+            filled,
+            min_rewind_len,
+        )
         self.is_prefilled = False
         self.checkpoints = [length for length in self.checkpoints if length > filled]
         self.stops = [length for length in self.stops if length > filled]
 
-    def feed(self, count: int) -> tuple[Feed, list[int]]:
+    def feed(self, count: int) -> tuple[RowInput, list[int]]:
         """Count the next tokens as fed. Also returns those of their slots that may be read."""
         first = self.filled
         self.filled += count
@@ -118,7 +123,7 @@ class Row:
                 slots.append(slot)
         self.is_prefilled |= self.filled == len(self.tokens)
         fed = self.tokens[first : self.filled]
-        return Feed(first, fed, self.trunk, self._tree.parents, self.tokens), slots
+        return RowInput(first, fed, self.trunk, self._tree.parents, self.tokens), slots
 
     def take_reads(self) -> list[tuple[int, Asked]]:
         """The reads on the tokens that have been fed."""
@@ -157,7 +162,7 @@ class Row:
     def fork_branch(self) -> Row:
         """Without trees: a row for the next branch and the reads along it. This one is frozen."""
         child = Row()
-        child.start_from(self.cache, self.lane, self.filled, self.floor)
+        child.start_from(self.cache, self.lane, self.filled, self.min_rewind_len)
         branch: tuple[int, ...] = ()
         while self.branch_reads and (longer := self._next_branch())[: len(branch)] == branch:
             branch = longer

@@ -10,7 +10,7 @@ from .device import Limits
 from .engine import Engine
 from .kv.lanes import Lanes
 from .layout import Layout, roundest
-from .protocol import Reading
+from .protocol import LogitsResult
 from .rows import Asked, Row
 from .sampler import Sample
 
@@ -37,7 +37,7 @@ def launch(
     """Set the network going on so many tokens of each row."""
     rows, width = list(batch), max(batch.values())
     padding = limits.padding if engine.profile.paths.batching else 0
-    cache, seats = lanes.seat(rows, padding // width, limits.pass_cost // 8 // width)
+    cache, seats = lanes.assign_batch_slots(rows, padding // width, limits.pass_cost // 8 // width)
     padded = roundest(width, padding // len(seats))
     if padded > width and max(row.filled for row in rows) + padded <= (
         engine.context_length or mx.inf
@@ -66,7 +66,7 @@ def launch(
     logits = engine.network.forward(layout, cache, wanted, profile.paths.skip_logits, precise)
     mx.async_eval([logits] if wanted else [], cache.arrays())
     for row in rows:
-        row.floor = max(row.floor, cache.floor(row.filled))
+        row.min_rewind_len = max(row.min_rewind_len, cache.min_rewind_len(row.filled))
     # MLX keeps freed buffers for reuse, and those of shapes that do not return would pile up.
     if mx.get_cache_memory() > max(_SPARE_BYTES, limits.free_bytes // 32):
         mx.clear_cache()
@@ -89,13 +89,13 @@ def sample(current: Pass) -> None:
         current.sample = Sample(logits, [read for _, (_, read) in current.asked])
 
 
-def collect(current: Pass) -> list[tuple[Row, int, Reading | Exception]]:
+def collect(current: Pass) -> list[tuple[Row, int, LogitsResult | Exception]]:
     """Wait for the pass. Each reading comes with its row, and its index in the row's move."""
     readings = current.sample.readings() if current.sample else []
     answers = []
     for (row, (index, read)), reading in zip(current.asked, readings, strict=True):
         row.drawn = None
-        if row.is_ahead and read.draw and isinstance(reading, Reading):
+        if row.is_ahead and read.draw and isinstance(reading, LogitsResult):
             row.tokens[-1] = reading.drawn
         answers.append((row, index, reading))
     return answers

@@ -12,7 +12,7 @@ import mlx.core as mx
 from ..errors import NumericalError
 from ..tokens.vocabulary import Mask, allows, count_tokens
 from . import numerics
-from .protocol import Draw, Read, Reading
+from .protocol import Draw, LogitsQuery, LogitsResult
 
 # The most logits that are copied to find ranks: 64 MB in float32.
 _LOGITS_AT_ONCE = 1 << 24
@@ -24,7 +24,7 @@ _MASK_THREADS = min(8, os.cpu_count() or 1)
 class Sample:
     """The answers to `reads[i]` from `logits[i]`, on their way. One's failure touches no other."""
 
-    def __init__(self, logits: mx.array, reads: Sequence[Read]) -> None:
+    def __init__(self, logits: mx.array, reads: Sequence[LogitsQuery]) -> None:
         logits = logits.astype(mx.float32)
         self._reads = reads
         self._width = logits.shape[1]
@@ -50,10 +50,10 @@ class Sample:
             self._arrays["masses"] = shares @ mx.array(groups.members)
         mx.async_eval(self._arrays)
 
-    def readings(self) -> list[Reading | Exception]:
+    def readings(self) -> list[LogitsResult | Exception]:
         """Wait for the device, and copy a few numbers a read back."""
         host: dict[str, Any] = {name: array.tolist() for name, array in self._arrays.items()}
-        readings = [Reading({}, {}, total, total, self._width) for (total,) in host["totals"]]
+        readings = [LogitsResult({}, {}, total, total, self._width) for (total,) in host["totals"]]
         scores = zip(self._owners, host["tokens"], host["logits"], host["above"], strict=True)
         for position, (i, token, (logit,), above) in enumerate(scores):
             readings[i].logits[token], readings[i].ranks[token] = logit, above + 1
@@ -217,7 +217,7 @@ def _call_each(makers: Sequence[Callable[[], Mask | None]]) -> dict[Any, Mask | 
     return made
 
 
-def _problem(reading: Reading, read: Read, mask: Mask | None) -> Exception | None:
+def _problem(reading: LogitsResult, read: LogitsQuery, mask: Mask | None) -> Exception | None:
     """MLX picks a token from NaN or fully banned logits without complaint."""
     if not math.isfinite(reading.total):
         return NumericalError(

@@ -14,7 +14,7 @@ from .engine import Engine
 from .jobs import Job
 from .kv.lanes import Lanes
 from .prefixes import Prefixes
-from .protocol import Move, Progress, Request
+from .protocol import ForwardRequest, Progress, Request
 from .rows import Row
 
 # Outside a batch, a row waits for about this many passes of others, so that streams do not stall.
@@ -64,12 +64,12 @@ class Scheduler:
             job.finish()
             if job in self._waiting:
                 self._waiting.remove(job)
-            with device.turn():
+            with device.locked():
                 self._retire()
 
     def step(self) -> None:
         """Launch the next pass, and while it runs, hand the last one's readings to the policies."""
-        with device.turn():
+        with device.locked():
             try:
                 self._restart_after_failure()
                 self._admit()
@@ -164,7 +164,7 @@ class Scheduler:
         if self.is_batch and oldest:  # Results come in order, so later rows must not starve it.
             rows = next(group for group in groups if oldest in group)
         previous = self._in_flight[0] if self._in_flight else None
-        if previous and not self._may_overtake(previous, rows):
+        if previous and not self._can_overlap(previous, rows):
             return None
 
         if not self.is_batch:
@@ -188,7 +188,7 @@ class Scheduler:
         for row, job in ready.items():
             row.waited = 0 if job.owner in bulk else row.waited + (_PATIENCE if bulk else 1)
 
-    def _may_overtake(self, previous: runner.Pass, rows: list[Row]) -> bool:
+    def _can_overlap(self, previous: runner.Pass, rows: list[Row]) -> bool:
         """Whether to launch `rows` before the last pass is collected. Its rows might join them."""
         if len(self._running) > 1 and (self._newcomer() or not self._fit(self._running)):
             return False  # A job may have to leave, which it cannot during a pass.
@@ -296,13 +296,13 @@ class Scheduler:
         self._prefixes = Prefixes(self._engine, self._lanes)
 
 
-def _slots(move: Move, output: int) -> int:
+def _slots(move: ForwardRequest, output: int) -> int:
     """What a move needs: all that it reserves if that is for branches, else `output` of it."""
     has_branches = move.reads[-1].at > len(move.tokens)
     return len(move.tokens) + (move.reserve if has_branches else min(move.reserve, output))
 
 
-def _explained(error: Exception, move: Move) -> Exception:
+def _explained(error: Exception, move: ForwardRequest) -> Exception:
     if not device.is_out_of_memory(error):
         return error
     explained = OutOfMemoryError(

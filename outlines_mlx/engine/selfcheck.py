@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from .kv.caches import Cache, NativeCache, Pick, SlotCache, arrays_in, size_in_bytes
-from .layout import Feed, Layout
+from .layout import Layout, RowInput
 from .network import Network
 
 # The mean error allowed in a logit, in standard deviations of the logits. Between the least and
@@ -133,23 +133,27 @@ class _Trial:
             with contextlib.suppress(Exception):
                 errors.append(logit_error(self._plain(tokens * 4)[: len(tokens)], want))
                 cache = self.native.gather([Pick()])
-                steps = [self._run(cache, [Feed(i, [t], i + 1)], [0]) for i, t in enumerate(tokens)]
+                steps = [
+                    self._run(cache, [RowInput(i, [t], i + 1)], [0]) for i, t in enumerate(tokens)
+                ]
                 errors.append(logit_error(mx.concatenate(steps), want))
         return max(errors)
 
-    def _run(self, cache: Cache, feeds: list[Feed], wanted: list[int], *precise: int) -> mx.array:
+    def _run(
+        self, cache: Cache, feeds: list[RowInput], wanted: list[int], *precise: int
+    ) -> mx.array:
         layout = Layout(feeds, slot_step=self._slot_step)
         logits = self._network.forward(layout, cache, wanted, self.skip, precise).astype(mx.float32)
         mx.eval(logits, cache.arrays())
         return logits
 
     def _plain(self, tokens: list[int], *precise: int) -> mx.array:
-        feed = Feed(0, tokens, len(tokens))
+        feed = RowInput(0, tokens, len(tokens))
         return self._run(self.native.gather([Pick()]), [feed], [*range(len(tokens))], *precise)
 
     def native_after_one_token(self) -> Cache:
         cache = self.native.gather([Pick()])
-        self._run(cache, [Feed(0, self._tokens[:1], 1)], [0])
+        self._run(cache, [RowInput(0, self._tokens[:1], 1)], [0])
         return cache
 
     def copies_of_stem(self, *lengths: int) -> Cache:
@@ -158,7 +162,7 @@ class _Trial:
 
     def skipping(self) -> float:
         self.skip = True
-        got = self._run(self.native.gather([Pick()]), [Feed(0, self._tokens[:2], 2)], [1])
+        got = self._run(self.native.gather([Pick()]), [RowInput(0, self._tokens[:2], 2)], [1])
         return logit_error(got, self.first[1:2])
 
     def float32_head(self) -> float:
@@ -169,17 +173,17 @@ class _Trial:
     def one_row(self, empty: SlotCache) -> float:
         a, b, c, *_ = self._tokens
         self._empty, self._stem = empty, empty.gather([Pick()])
-        head = self._run(self._stem, [Feed(0, [a, b], 2)], [0, 1])
-        tail = self._run(self.copies_of_stem(2), [Feed(2, [c], 3)], [0])
+        head = self._run(self._stem, [RowInput(0, [a, b], 2)], [0, 1])
+        tail = self._run(self.copies_of_stem(2), [RowInput(2, [c], 3)], [0])
         return logit_error(mx.concatenate([head, tail]), self.first[:3])
 
     def uneven_rows(self) -> float:
         a, b, c, d, _, f, g = self._tokens
         cache = self._empty.gather([Pick(self._stem, 0, 2), Pick()])
-        head = self._run(cache, [Feed(2, [c], 3), Feed(0, [a, b], 2)], [0, 3])
+        head = self._run(cache, [RowInput(2, [c], 3), RowInput(0, [a, b], 2)], [0, 3])
         # The last lane is free, and is left out of the pass.
         picks = [Pick(cache, 1, 2), Pick(cache, 0, 3), Pick(cache, 0, _FAR), Pick(cache, 0, 3)]
-        feeds = [Feed(2, [f], 3), Feed(3, [d], 4), Feed(_FAR, [g], _FAR + 1)]
+        feeds = [RowInput(2, [f], 3), RowInput(3, [d], 4), RowInput(_FAR, [g], _FAR + 1)]
         tail = self._run(self._empty.gather(picks), feeds, [0, 1])
         want = mx.concatenate([self.first[2:3], self._second[1:3], self.first[3:4]])
         return logit_error(mx.concatenate([head, tail]), want)
@@ -187,7 +191,7 @@ class _Trial:
     def padded_state(self) -> float:
         """A state that padding has run through may differ by less than the logits can show."""
         _, _, c, *rest = self._tokens
-        feeds = [Feed(2, [c], 3), Feed(2, rest * 4, 18)]
+        feeds = [RowInput(2, [c], 3), RowInput(2, rest * 4, 18)]
         alone, padded = self.copies_of_stem(2), self.copies_of_stem(2, 2)
         self._run(alone, feeds[:1], [0])
         self._run(padded, feeds, [0])
@@ -198,7 +202,7 @@ class _Trial:
 
     def tree(self) -> float:
         parents = [1] * (_FAR - 2) + [1, _FAR, _FAR + 1, 1, _FAR + 3]
-        feed = Feed(_FAR, self._tokens[2:], 2, parents)
+        feed = RowInput(_FAR, self._tokens[2:], 2, parents)
         got = self._run(self.copies_of_stem(_FAR), [feed], [2, 3, 4])
         return logit_error(got, mx.concatenate([self.first[4:], self._second[2:]]))
 

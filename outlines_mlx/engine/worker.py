@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from ..compat import host
 from .engine import Engine
 from .jobs import Job
-from .protocol import Move, Policy, Progress, Reading, Request
+from .protocol import ForwardRequest, LogitsResult, Policy, Progress, Request
 from .scheduler import Scheduler
 
 # A policy yields this before a long step, which is then taken beside the passes of other jobs.
-PAUSE = Move([], [])
+PAUSE = ForwardRequest([], [])
 # So is the step that follows a move with this many scores to take in.
 _MANY_SCORES = 20_000
 _SIDE_THREADS = 2
@@ -31,10 +31,10 @@ class Finished(NamedTuple):
 
 
 class _Paused(NamedTuple):
-    readings: list[Reading]
+    readings: list[LogitsResult]
 
 
-class Feed:
+class OutputQueue:
     """The news of some requests, carried from the worker's thread to the event loop."""
 
     def __init__(self, requests: int) -> None:
@@ -63,21 +63,23 @@ class Feed:
 class _Run:
     """A request. It leaves the scheduler for a long step, and comes back as a new job."""
 
-    def __init__(self, request: Request, feed: Feed, index: int) -> None:
-        self.feed, self.index = feed, index
+    def __init__(self, request: Request, outputs: OutputQueue, index: int) -> None:
+        self.outputs, self.index = outputs, index
         self.progress = Progress()
         self.job: Job | None = None
         self._policy = request(self.progress)
 
-    def step(self, readings: Any) -> Move | Finished:
+    def step(self, readings: Any) -> ForwardRequest | Finished:
         try:
             return self._policy.send(readings)
         except StopIteration as stop:
             return Finished(stop.value)
 
-    def short_steps(self, first: Move | Finished | None, _: Progress) -> Policy[Finished | _Paused]:
+    def short_steps(
+        self, first: ForwardRequest | Finished | None, _: Progress
+    ) -> Policy[Finished | _Paused]:
         move = first or self.step(None)
-        while isinstance(move, Move):
+        while isinstance(move, ForwardRequest):
             readings = yield move
             if not readings or len(readings) * (1 + move.reads[0].top) > _MANY_SCORES:
                 return _Paused(readings)
@@ -102,20 +104,20 @@ class Worker:
         return len(self._runs)
 
     @contextlib.contextmanager
-    def running(self, requests: Sequence[Request]) -> Iterator[Feed]:
+    def running(self, requests: Sequence[Request]) -> Iterator[OutputQueue]:
         """Start `requests`. Those that are unfinished when the block is left are cancelled."""
-        feed = Feed(len(requests))
-        runs = [_Run(request, feed, index) for index, request in enumerate(requests)]
+        outputs = OutputQueue(len(requests))
+        runs = [_Run(request, outputs, index) for index, request in enumerate(requests)]
         self._post(lambda: self._add(runs))
         try:
-            yield feed
+            yield outputs
         finally:
-            if feed.unfinished:
+            if outputs.unfinished:
                 self._post(lambda: self._cancel(runs))
 
     async def results(self, requests: Sequence[Request]) -> list[Any]:
-        with self.running(requests) as feed:
-            return await feed.results()
+        with self.running(requests) as outputs:
+            return await outputs.results()
 
     def settle(self) -> None:
         """Wait until what has been cancelled has stopped, and the thread too if it has no work."""
@@ -148,7 +150,7 @@ class Worker:
                 except BaseException as error:  # A panic in Rust is no Exception.
                     # The scheduler keeps a job's errors to that job. After any other it is unsound.
                     for run in self._runs:
-                        run.feed.put(run.index, _failure(error))
+                        run.outputs.put(run.index, _failure(error))
                     self._runs, self._scheduler = {}, Scheduler(self._engine)
         host.release_free_memory()
 
@@ -174,10 +176,10 @@ class Worker:
         for run in runs:
             self._schedule(run, None)
 
-    def _schedule(self, run: _Run, first: Move | Finished | None) -> None:
+    def _schedule(self, run: _Run, first: ForwardRequest | Finished | None) -> None:
         if run in self._runs:
             start = functools.partial(run.short_steps, first)
-            run.job = self._scheduler.add(start, run.progress, owner=run.feed)
+            run.job = self._scheduler.add(start, run.progress, owner=run.outputs)
 
     def _cancel(self, runs: list[_Run]) -> None:
         for run in self._runs.keys() & runs:
@@ -188,7 +190,7 @@ class Worker:
     def _report(self, side: ThreadPoolExecutor) -> None:
         for run in list(self._runs):
             while run.progress.stream:
-                run.feed.put(run.index, run.progress.stream.popleft())
+                run.outputs.put(run.index, run.progress.stream.popleft())
             if (job := run.job) and job.done:
                 run.job = None
                 if isinstance(job.result, _Paused):
@@ -198,9 +200,9 @@ class Worker:
 
     def _finish(self, run: _Run, outcome: Finished | Exception) -> None:
         self._runs.pop(run, None)
-        run.feed.put(run.index, outcome)
+        run.outputs.put(run.index, outcome)
 
-    def _take_long_step(self, run: _Run, readings: list[Reading]) -> None:
+    def _take_long_step(self, run: _Run, readings: list[LogitsResult]) -> None:
         """On a side thread."""
         if run not in self._runs:
             return

@@ -13,7 +13,7 @@ import mlx.core as mx
 from ..chat.prompts import Prompt, PromptEncoder
 from ..constraints.constraint import Language
 from ..engine import device, numerics
-from ..engine.protocol import Policy, Progress, Reading
+from ..engine.protocol import LogitsResult, Policy, Progress
 from ..engine.worker import PAUSE
 from ..errors import PromptError
 from ..options import Options
@@ -74,7 +74,7 @@ class RequestContext:
                 "use str for what is read off a picture, or pass source"
             )
         if held is not language and not held.choices:
-            held.source.start(
+            held.grammar.start(
                 self.vocabulary
             ).mask()  # Compiling is lazy, and belongs in the pause.
         return held
@@ -97,7 +97,7 @@ class RequestContext:
         options = self.options
         if not options.sampler and (options.temperature == 0 or max(scores) == -math.inf):
             return max(range(len(scores)), key=scores.__getitem__)
-        with device.turn():  # A worker runs long steps of a policy outside the scheduler.
+        with device.locked():  # A worker runs long steps of a policy outside the scheduler.
             if not options.sampler:
                 keys = [self.key(*step)]
                 return int(numerics.sample(mx.array([list(scores)]), [options], keys)[0])
@@ -112,7 +112,7 @@ class RequestContext:
         """What `logit_bias` adds to a whole candidate."""
         return sum(self.options.logit_bias.get(token, 0.0) for token in tokens)
 
-    def describe(self, token: int, reading: Reading) -> Token:
+    def describe(self, token: int, reading: LogitsResult) -> Token:
         """The token without text or offset, which a `Speller` gives it."""
         spellings = self.vocabulary.spellings
         alternatives = tuple(
@@ -138,10 +138,10 @@ class RequestContext:
             alternatives,
         )
 
-    def end_logprob(self, reading: Reading) -> float:
+    def end_logprob(self, reading: LogitsResult) -> float:
         return min(0.0, log_sum(map(reading.logprob, self.vocabulary.end_tokens)))
 
-    def describe_end(self, reading: Reading) -> Token:
+    def describe_end(self, reading: LogitsResult) -> Token:
         """Stopping by any end token: the likeliest one, with the probability of them all."""
         ends = self.vocabulary.end_tokens
         return dataclasses.replace(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..engine.protocol import NODES_AT_ONCE, NODES_KEPT, Move, Policy, Read, Result
+from ..engine.protocol import NODES_AT_ONCE, NODES_KEPT, ForwardRequest, LogitsQuery, Policy, Result
 from ..options import is_integer
 from ..tokens.vocabulary import shared_length
 from .context import RequestContext
@@ -48,11 +48,11 @@ def run_custom(ctx: RequestContext, policy: CustomPolicy[Result]) -> Policy[Resu
         steps.close()
 
 
-def _move(ctx: RequestContext, probes: Sequence[Probe]) -> Move:
+def _move(ctx: RequestContext, probes: Sequence[Probe]) -> ForwardRequest:
     if not (isinstance(probes, Sequence) and all(isinstance(each, Probe) for each in probes)):
         raise TypeError(f"a policy yields a list of Probes, not {probes!r:.60}")
     if not probes:
-        return Move([], [])
+        return ForwardRequest([], [])
     prompt, check_ids = ctx.prompt.tokens, ctx.encoder.check_ids
     paths = [prompt[-1:] + check_ids(each.after) for each in probes]
     depth = max(map(len, paths))
@@ -65,8 +65,8 @@ def _move(ctx: RequestContext, probes: Sequence[Probe]) -> Move:
         if not (is_integer(probe.top) and probe.top >= 0):
             raise ValueError(f"a probe's top must be an integer of at least 0, not {probe.top!r}")
         at, branch = len(prompt) - 1 + len(path), tuple(path[shared:])
-        reads.append(Read(at, branch, check_ids(probe.tokens), top=int(probe.top)))
+        reads.append(LogitsQuery(at, branch, check_ids(probe.tokens), top=int(probe.top)))
     if len(reads) == 1:
-        return Move(prompt + paths[0][1:], reads)
+        return ForwardRequest(prompt + paths[0][1:], reads)
     keep = NODES_KEPT + depth
-    return Move(trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)
+    return ForwardRequest(trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)

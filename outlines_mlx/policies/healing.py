@@ -15,7 +15,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from ..chat.joining import retokenisable_tail
-from ..constraints.constraint import FreeText, Source, State
+from ..constraints.constraint import FreeText, Grammar, State
 from ..constraints.walks import next_bytes
 from ..errors import ConstraintError
 from ..tokens.vocabulary import BYTES, Mask, Vocabulary, allows, shared_length, tokens_in
@@ -42,23 +42,23 @@ class Start(NamedTuple):
         return shared_length(self.echo, tuple(output[: len(self.echo)]))
 
 
-def start_of(ctx: RequestContext, source: Source | None) -> Start:
-    """Where to write a text of `source`, or free text."""
+def start_of(ctx: RequestContext, grammar: Grammar | None) -> Start:
+    """Where to write a text of `grammar`, or free text."""
     vocabulary, prompt = ctx.vocabulary, ctx.prompt
-    state = source.start(vocabulary) if source else FreeText(vocabulary.free_mask)
+    state = grammar.start(vocabulary) if grammar else FreeText(vocabulary.free_mask)
     unhealed = Start(prompt.tokens, state)
     # Free text needs no help to write a lead. A logits processor would take an echo for output.
-    lead = vocabulary.encode(prompt.lead.encode()) if source else []
+    lead = vocabulary.encode(prompt.lead.encode()) if grammar else []
     if not (echo := lead or _open_tail(ctx)) or ctx.options.logits_processors:
         return unhealed
     try:
-        first_bytes = bytes(next_bytes(source.start(BYTES))) if source else bytes(range(256))
+        first_bytes = bytes(next_bytes(grammar.start(BYTES))) if grammar else bytes(range(256))
     except ConstraintError:  # The grammar names tokens, so it says itself where they start.
         return unhealed
     if lead and first_bytes.isspace():  # As in a ranking, a text's own space is the lead.
         return unhealed
 
-    steps = [_step(vocabulary, source, state, first_bytes, echo[n:]) for n in range(len(echo))]
+    steps = [_step(vocabulary, grammar, state, first_bytes, echo[n:]) for n in range(len(echo))]
     while steps and not lead and steps[0].only_echoes:
         del steps[0], echo[0]
     if not steps:
@@ -94,7 +94,11 @@ class _Step(NamedTuple):
 
 
 def _step(
-    vocabulary: Vocabulary, source: Source | None, state: State, first_bytes: bytes, echo: list[int]
+    vocabulary: Vocabulary,
+    grammar: Grammar | None,
+    state: State,
+    first_bytes: bytes,
+    echo: list[int],
 ) -> _Step:
     overlap, forced = vocabulary.decode(echo), state.forced_bytes()
     canonical = vocabulary.encode(overlap + forced) if forced else []
@@ -105,7 +109,7 @@ def _step(
         legal = [canonical[0] if spelling.startswith(overlap) else echo[0]]
     else:
         ends = _token_ends(vocabulary, overlap)
-        legal = [echo[0], *(ends.legal(source) if ends.may_start_with(first_bytes) else ())]
+        legal = [echo[0], *(ends.legal(grammar) if ends.may_start_with(first_bytes) else ())]
     return _Step(len(overlap), echo[0], vocabulary.mask(legal), None if legal[1:] else legal[0])
 
 
@@ -117,17 +121,17 @@ class _TokenEnds:
         self._tokens = [t for t in vocabulary.starting_with(prefix) if spellings[t] != prefix]
         ends = [spellings[token][len(prefix) :] for token in self._tokens]
         self._first_bytes = {end[0] for end in ends}
-        # With the single bytes, every text can be spelled, as the sources of masks require.
+        # With the single bytes, every text can be spelled, as the grammar backends require.
         self._ends = Vocabulary([*BYTES.spellings, *ends], (), BYTES.end_tokens)
         self._canonical = np.array([self._ends.token_of(end) for end in ends], np.intp)
 
     def may_start_with(self, first_bytes: bytes) -> bool:
         return not self._first_bytes.isdisjoint(first_bytes)
 
-    def legal(self, source: Source | None) -> list[int]:
-        if source is None:
+    def legal(self, grammar: Grammar | None) -> list[int]:
+        if grammar is None:
             return self._tokens
-        is_legal = np.isin(self._canonical, tokens_in(source.start(self._ends).mask()))
+        is_legal = np.isin(self._canonical, tokens_in(grammar.start(self._ends).mask()))
         return np.array(self._tokens)[is_legal].tolist()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..chat.joining import join
 from ..chat.prompts import Prompt, PromptEncoder
 from ..constraints.constraint import Language, Violation
-from ..engine.protocol import Move, Policy, Read
+from ..engine.protocol import ForwardRequest, LogitsQuery, Policy
 from ..errors import ConstraintError, PromptError
 from ..options import TextLike, is_integer
 from ..results import Completion, Token
@@ -99,7 +99,7 @@ def _read_windows(
         if start and done - start > len(bos):
             window[: len(bos)] = bos
         reads = [
-            Read(
+            LogitsQuery(
                 at - start,
                 (),
                 tokens[at : at + 1] or vocabulary.end_tokens,
@@ -108,7 +108,9 @@ def _read_windows(
             )
             for at in places
         ]
-        for at, reading in zip(places, (yield Move(window, reads)) if reads else (), strict=True):
+        for at, reading in zip(
+            places, (yield ForwardRequest(window, reads)) if reads else (), strict=True
+        ):
             if at < len(tokens):
                 speller.add(ctx.describe(tokens[at], reading))
             else:

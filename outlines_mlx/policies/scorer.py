@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from ..engine.protocol import NODES_AT_ONCE, Move, Policy, Read, Reading
+from ..engine.protocol import NODES_AT_ONCE, ForwardRequest, LogitsQuery, LogitsResult, Policy
 from ..results import Candidate, Ranking
 from ..results.logspace import log_sum, softmax
 from ..tokens.speller import Speller
@@ -40,7 +40,7 @@ class CandidateScorer(Generic[Key]):
         self._ctx, self._counts_end = ctx, counts_end
         self._nodes = [_Node((), 0, {})]
         self._trails: dict[Path, list[int]] = {}
-        self._readings: dict[int, Reading] = {}
+        self._readings: dict[int, LogitsResult] = {}
         self._pending: list[int] = []
         for path in sorted({path for own in paths.values() for path in own}):
             trail = self._trails[path] = [0]
@@ -63,22 +63,24 @@ class CandidateScorer(Generic[Key]):
 
     def forward(
         self, context: list[int], nodes: Iterable[int] | None = None, stem: Path = (), keep: int = 0
-    ) -> Move:
+    ) -> ForwardRequest:
         """Ask for `nodes`, or all that are needed, after `context + stem`. Then call `absorb`."""
         if nodes is None:
             nodes = (node for key in self.paths for node in self.unscored(key))
         self._pending = sorted(set(nodes))
         wanted = [self._nodes[node] for node in self._pending]
         start = len(context) + len(stem)
-        reads = [Read(start + depth, stem + path, list(legal)) for path, depth, legal in wanted]
+        reads = [
+            LogitsQuery(start + depth, stem + path, list(legal)) for path, depth, legal in wanted
+        ]
         slots = min(len(self._nodes), max(keep, 2 * self.depth) + NODES_AT_ONCE)
-        return Move(context, reads, reserve=len(stem) + slots, keep=keep)
+        return ForwardRequest(context, reads, reserve=len(stem) + slots, keep=keep)
 
-    def forward_after(self, tokens: list[int]) -> Move:
+    def forward_after(self, tokens: list[int]) -> ForwardRequest:
         """The last token is left to the branches, so that the trunk never has to step back."""
         return self.forward(tokens[:-1], stem=(tokens[-1],))
 
-    def absorb(self, readings: Iterable[Reading]) -> None:
+    def absorb(self, readings: Iterable[LogitsResult]) -> None:
         """Take as many of `readings` as the last `forward` asked for."""
         top = self._ctx.options.top_logprobs
         for node, reading in zip(self._pending, readings, strict=False):
@@ -115,7 +117,7 @@ class CandidateScorer(Generic[Key]):
             total += self._ctx.end_logprob(self._readings[trail[-1]])
         return total
 
-    def reading_after(self, path: Path) -> Reading:
+    def reading_after(self, path: Path) -> LogitsResult:
         return self._readings[self._trails[path][-1]]
 
     def spell(self, path: Path, skip: int = 0) -> Speller:

@@ -11,7 +11,14 @@ from typing import Any
 
 from ..constraints import walks
 from ..constraints.constraint import Language, State, Violation
-from ..engine.protocol import NODES_AT_ONCE, NODES_KEPT, Move, Policy, Read, Reading
+from ..engine.protocol import (
+    NODES_AT_ONCE,
+    NODES_KEPT,
+    ForwardRequest,
+    LogitsQuery,
+    LogitsResult,
+    Policy,
+)
 from ..errors import ConstraintError
 from ..results import Candidate, Ranking
 from ..tokens.speller import Speller
@@ -43,7 +50,9 @@ def _all_strings(ctx: RequestContext, language: Language) -> dict[str, Any]:
     """A small language is ranked outright, which is quicker and always exact."""
     strings = [text.encode() for text in language.choices]
     try:
-        strings = strings or walks.list_strings(language.source.start(BYTES), _SMALL_LANGUAGE) or []
+        strings = (
+            strings or walks.list_strings(language.grammar.start(BYTES), _SMALL_LANGUAGE) or []
+        )
     except ConstraintError:  # The grammar names tokens.
         return {}
     vocabulary, choices = ctx.vocabulary, {}
@@ -78,7 +87,7 @@ class _Node:
 class _Search:
     def __init__(self, ctx: RequestContext, language: Language, k: int) -> None:
         self._ctx, self._language, self._k = ctx, language, k
-        self._start = start = start_of(ctx, language.source)
+        self._start = start = start_of(ctx, language.grammar)
         self._overlap = len(ctx.vocabulary.decode(start.echo))
         # The last prompt token starts every branch, so that the root can be read more than once.
         self._trunk, self._stem = start.context[:-1], tuple(start.context[-1:])
@@ -168,15 +177,17 @@ class _Search:
                 heapq.heappush(self._frontier, _Node(cost, path, logprob, node.state, taken))
         return sorted(children)
 
-    def _move(self, reads: list[Read]) -> Move:
+    def _move(self, reads: list[LogitsQuery]) -> ForwardRequest:
         """The tree must hold the paths of a few passes, or each pass would feed them anew."""
         depth = max(len(read.branch) for read in reads)
         keep = min(NODES_KEPT + 2 * _NODES_PER_PASS * depth, 8 * NODES_KEPT + 2 * depth)
-        return Move(self._trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)
+        return ForwardRequest(self._trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)
 
-    def _read(self, path: Path, tokens: Path, state: State | None = None, top: int = 0) -> Read:
+    def _read(
+        self, path: Path, tokens: Path, state: State | None = None, top: int = 0
+    ) -> LogitsQuery:
         at = len(self._start.context) + len(path)
-        return Read(at, self._stem + path, tokens, state.mask if state else None, top)
+        return LogitsQuery(at, self._stem + path, tokens, state.mask if state else None, top)
 
     def _finish(self, path: Path, logprob: float) -> None:
         data = self._ctx.vocabulary.decode(path)[self._overlap :]
@@ -199,7 +210,9 @@ class _Search:
             named.setdefault(path, (state, set()))[1].update(ends)
         top = ctx.options.top_logprobs
         reads = [self._read(node, tuple(tokens), at, top) for node, (at, tokens) in named.items()]
-        readings: dict[Path, Reading] = dict(zip(named, (yield self._move(reads)), strict=True))
+        readings: dict[Path, LogitsResult] = dict(
+            zip(named, (yield self._move(reads)), strict=True)
+        )
 
         # As in a ranking, what all the winners have of the prompt's own tokens is not counted.
         shared = min(self._start.echoed(path) for _, path, _ in self._found)

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Send
 
 from ..engine import protocol
-from ..engine.worker import Feed
+from ..engine.worker import OutputQueue
 from ..errors import OutlinesMLXError
 from ..results import Token
 from ..results.calls import Thought
@@ -40,15 +40,15 @@ class Service:
         self.load = Load(queue_size)
         self._backend = backend
         self._name = backend.name
-        self._feeds: set[Feed] = set()
+        self._output_queues: set[OutputQueue] = set()
         self._is_stopping = False
         self._started = int(time.time())
 
     def stop(self) -> None:
         """End every open request. Call it on the event loop."""
         self._is_stopping = True
-        for feed in self._feeds:
-            feed.put(0, shutting_down())
+        for outputs in self._output_queues:
+            outputs.put(0, shutting_down())
 
     async def generate(self, body: WireFormat, ticket: Ticket, send: Send) -> None:
         ticket.hold_choices(body.choice_count)
@@ -56,10 +56,10 @@ class Service:
         reply = await ticket.prepare(lambda: body.reply(self._backend))
         ticket.hold_scores(reply.size)
         await self._results(reply.setup)
-        with self._running(reply.requests) as feed:
+        with self._running(reply.requests) as outputs:
             if body.stream:
-                return await send_events(send, _stream(reply, feed, ticket), reply.failure)
-            async for _ in reply.events(feed):
+                return await send_events(send, _stream(reply, outputs, ticket), reply.failure)
+            async for _ in reply.events(outputs):
                 pass
         return await send_json(send, await ticket.present(lambda: encoded(reply.whole())))
 
@@ -80,19 +80,19 @@ class Service:
     async def _results(self, requests: Sequence[protocol.Request]) -> list[Any]:
         if not requests:
             return []
-        with self._running(requests) as feed:
-            return await feed.results()
+        with self._running(requests) as outputs:
+            return await outputs.results()
 
     @contextlib.contextmanager
-    def _running(self, requests: Sequence[protocol.Request]) -> Iterator[Feed]:
+    def _running(self, requests: Sequence[protocol.Request]) -> Iterator[OutputQueue]:
         if self._is_stopping:
             raise shutting_down()
-        with self._backend.worker.running(requests) as feed:
-            self._feeds.add(feed)
+        with self._backend.worker.running(requests) as outputs:
+            self._output_queues.add(outputs)
             try:
-                yield feed
+                yield outputs
             finally:
-                self._feeds.remove(feed)
+                self._output_queues.remove(outputs)
 
     async def health(self) -> Json:
         jobs = len(self._backend.worker)
@@ -117,8 +117,8 @@ class Service:
         return self._backend.tokenizer_info()
 
 
-async def _stream(reply: Reply, feed: Feed, ticket: Ticket) -> AsyncIterator[bytes]:
-    async for index, event in reply.events(feed):
+async def _stream(reply: Reply, outputs: OutputQueue, ticket: Ticket) -> AsyncIterator[bytes]:
+    async for index, event in reply.events(outputs):
         write = functools.partial(reply.streamed, index, event)
         # Other events can take long: an echo has the scores of a whole prompt.
         is_quick = isinstance(event, Token | Thought) or not ticket.has_large_reply

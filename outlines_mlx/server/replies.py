@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
 from ..engine.protocol import Request
-from ..engine.worker import Feed, Finished
+from ..engine.worker import Finished, OutputQueue
 from . import limits
 from .answers import Event, Output, Respond, SentPrompt
 from .backend import Backend
@@ -39,7 +39,7 @@ class Usage(NamedTuple):
 
 
 class Reply(abc.ABC):
-    """Making one tokenises and compiles. Run its `setup` and `requests`, and read their feed."""
+    """Making one tokenises and compiles. Run its `setup` and `requests`, and read the outputs."""
 
     def __init__(self, backend: Backend, body: WireFormat) -> None:
         task, prompts = body.prepare(backend)
@@ -65,11 +65,11 @@ class Reply(abc.ABC):
             for first in range(0, body.n, size)
         ]
 
-    async def events(self, feed: Feed) -> AsyncIterator[tuple[int, Event]]:
+    async def events(self, outputs: OutputQueue) -> AsyncIterator[tuple[int, Event]]:
         """Each with the index of its choice."""
         size = self._choices_per_job
-        while feed.unfinished:
-            job, item = await feed.get()
+        while outputs.unfinished:
+            job, item = await outputs.get()
             given = item.result if isinstance(item, Finished) else [item] * size
             for index, event in enumerate(given, job * size):
                 if isinstance(event, Output):

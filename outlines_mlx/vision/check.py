@@ -16,7 +16,7 @@ from PIL import Image
 
 from ..engine import device
 from ..engine.engine import Engine
-from ..engine.protocol import Move, Policy, Read
+from ..engine.protocol import ForwardRequest, LogitsQuery, Policy
 from ..engine.scheduler import Scheduler
 from ..engine.selfcheck import logit_error
 from .network import VisionNetwork
@@ -88,8 +88,8 @@ def _engine_logits(
 
     def scoring(tokens: list[int]) -> Policy[list[list[float]]]:
         branches = [tuple(answer[:length]) for length in range(len(answer) + 1)]
-        reads = [Read(len(tokens) + len(branch), branch, compared) for branch in branches]
-        readings = yield Move(tokens, reads)
+        reads = [LogitsQuery(len(tokens) + len(branch), branch, compared) for branch in branches]
+        readings = yield ForwardRequest(tokens, reads)
         return [[reading.logits[token] for token in compared] for reading in readings]
 
     scheduler = Scheduler(engine)

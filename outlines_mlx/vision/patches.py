@@ -137,7 +137,7 @@ class Vision:
 
     def expand(self, text: str, placeholder: str) -> tuple[str, list[Seen]]:
         """`text` with the processor's tokens in place of its marks, and the pictures in order."""
-        with device.turn():
+        with device.locked():
             if placeholder not in self._faults:
                 self._faults[placeholder] = self._check(self, placeholder)
         if fault := self._faults[placeholder]:
@@ -166,7 +166,7 @@ class Vision:
         return self._token in tokens  # A patch does not equal it.
 
     def _see(self, mark: str, placeholder: str) -> Seen:
-        with device.turn():
+        with device.locked():
             key = mark, device.failures
             if (seen := self._seen.get(key)) is None:
                 seen = self._seen[key] = self.process(picture_of(mark).image, placeholder)

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from pytest import approx
 
 import outlines_mlx
-from outlines_mlx.engine.protocol import Move
+from outlines_mlx.engine.protocol import ForwardRequest
 
 CLOSE = {"abs": 2e-3}
 PROMPTS = [
@@ -194,9 +194,9 @@ def test_a_tree_that_grows_in_parts_equals_an_uncached_pass(name, choices, k, en
     model = build(name)
     prompt = prompt_tokens(model, PROMPTS[0])
     with pytest.MonkeyPatch.context() as patch:
-        in_threes = functools.partial(Move, nodes_at_once=3)
-        patch.setattr("outlines_mlx.policies.path_tree.Move", in_threes)
-        patch.setattr("outlines_mlx.policies.search.Move", in_threes)
+        in_threes = functools.partial(ForwardRequest, nodes_at_once=3)
+        patch.setattr("outlines_mlx.policies.scorer.ForwardRequest", in_threes)
+        patch.setattr("outlines_mlx.policies.search.ForwardRequest", in_threes)
         patch.setattr("outlines_mlx.policies.rank.NODES_KEPT", 5)
         ranking = model.rank(prompt, choices, k=k, end=end)
     for each in ranking:

@@ -71,7 +71,7 @@ def test_a_pass_whose_error_another_caller_got_is_not_used(is_cancelled, spoil):
     scheduler.step()
     spoil(mx, "synchronize")
     scheduler.step()
-    with pytest.raises(RuntimeError, match="Timeout"), device.turn():
+    with pytest.raises(RuntimeError, match="Timeout"), device.locked():
         mx.synchronize()
     if is_cancelled:
         scheduler.cancel(job)
@@ -82,7 +82,7 @@ def test_a_pass_whose_error_another_caller_got_is_not_used(is_cancelled, spoil):
 
 def test_a_pass_whose_error_a_new_job_got_is_not_used(spoil):
     def waiting(progress):
-        with device.turn():  # As for a picture in its prompt.
+        with device.locked():  # As for a picture in its prompt.
             mx.synchronize()
         yield from ()
 

@@ -8,7 +8,7 @@ import tiny
 from pytest import approx
 
 from outlines_mlx import PromptError
-from outlines_mlx.engine.protocol import Move, Read
+from outlines_mlx.engine.protocol import ForwardRequest, LogitsQuery
 from outlines_mlx.engine.worker import PAUSE
 from outlines_mlx.questions import Predicate
 
@@ -77,7 +77,7 @@ def test_concurrent_calls_share_passes_and_cancelling_stops_them(toy, monkeypatc
     assert run(toy.acomplete("a", max_tokens=2)).text == "aa"
 
 
-@pytest.mark.parametrize("move", [PAUSE, Move([5], [Read(1, top=20)] * 1000)])
+@pytest.mark.parametrize("move", [PAUSE, ForwardRequest([5], [LogitsQuery(1, top=20)] * 1000)])
 def test_a_long_step_holds_up_no_other_call(toy, move):
     has_begun, may_go_on = threading.Event(), threading.Event()
 
@@ -85,7 +85,7 @@ def test_a_long_step_holds_up_no_other_call(toy, move):
         yield move
         has_begun.set()
         assert may_go_on.wait(20)
-        (reading,) = yield Move([5], [Read(1, top=1)])
+        (reading,) = yield ForwardRequest([5], [LogitsQuery(1, top=1)])
         return reading.top
 
     async def scenario():

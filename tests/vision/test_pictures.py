@@ -64,7 +64,7 @@ def test_an_encoding_that_failed_is_not_kept(seeing, monkeypatch):
         monkeypatch.setattr(mx, "eval", failing)
         return 0 * call(*args, **kwargs)
 
-    with pytest.raises(RuntimeError), device.turn():  # So the picture is encoded anew.
+    with pytest.raises(RuntimeError), device.locked():  # So the picture is encoded anew.
         raise RuntimeError
     monkeypatch.setattr(tower, "__call__", spoiling)
     with pytest.raises(RuntimeError, match="METAL"):

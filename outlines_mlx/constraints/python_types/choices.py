@@ -11,7 +11,7 @@ from outlines.types import dsl, utils
 from ... import limits
 from ...errors import ConstraintError
 from .. import regexes
-from ..backends.llguidance.matcher import Grammar
+from ..backends.llguidance.matcher import LLGrammar
 from ..constraint import Language
 from .terms import children, term_of
 
@@ -39,11 +39,11 @@ def ranked_language(by_text: dict[str, Any], is_json: bool = False) -> Language:
         raise ConstraintError("the list of choices is empty")
     limits.CHOICES.check(len(by_text))
 
-    def grammar() -> str:  # Only a logits processor needs masks for choices.
+    def lark() -> str:  # Only a logits processor needs masks for choices.
         return LLMatcher.grammar_from_regex("|".join(map(regexes.literal, by_text)))
 
-    source = Grammar(grammar, "choices")
-    return Language(source, by_text.__getitem__, is_json=is_json, choices=by_text)
+    grammar = LLGrammar(lark, "choices")
+    return Language(grammar, by_text.__getitem__, is_json=is_json, choices=by_text)
 
 
 def listed_values(kind: object) -> list[Any] | None:

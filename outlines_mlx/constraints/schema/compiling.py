@@ -16,7 +16,7 @@ from ...results.json_spans import pointer_to
 from ...tokens.notation import Syntax
 from .. import regexes
 from ..backends.llguidance.depth import depth_of
-from ..backends.llguidance.matcher import Grammar
+from ..backends.llguidance.matcher import LLGrammar
 from ..constraint import Violation
 from ..python_types.json_types import JsonType
 from ..transcriber import Transcriber
@@ -115,7 +115,7 @@ class CompiledSchema:
         return choices
 
     @functools.cached_property
-    def grammar(self) -> Grammar:
+    def grammar(self) -> LLGrammar:
         return grammar_around([self], self.start, "schema", self._is_json)
 
     def samples(self) -> list[str]:
@@ -124,7 +124,9 @@ class CompiledSchema:
         return [json.dumps(text, ensure_ascii=False)[1:-1] for text in texts]
 
 
-def grammar_around(schemas: list[CompiledSchema], start: str, what: str, is_json: bool) -> Grammar:
+def grammar_around(
+    schemas: list[CompiledSchema], start: str, what: str, is_json: bool
+) -> LLGrammar:
     """The grammar of the Lark expression `start`, which uses the rules of `schemas`."""
 
     def lark(hinted: bool) -> str:
@@ -139,7 +141,7 @@ def grammar_around(schemas: list[CompiledSchema], start: str, what: str, is_json
     plain = lark(hinted=False)
     limits.RULE_CHAIN.check(depth_of(plain))
     grammar = functools.partial(
-        Grammar, what=what, samples=samples, rules_end=True, quoted=schemas[0].quoted
+        LLGrammar, what=what, samples=samples, rules_end=True, quoted=schemas[0].quoted
     )
     hinted = grammar(hinted_text) if is_json else None
     return grammar(LLMatcher.grammar_from_lark(plain), hinted=hinted)

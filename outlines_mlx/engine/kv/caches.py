@@ -30,7 +30,7 @@ class Cache(Protocol):
 
     def arrays(self) -> list[mx.array]: ...
 
-    def floor(self, filled: int) -> int:
+    def min_rewind_len(self, filled: int) -> int:
         """The shortest length to which a row of `filled` tokens can step back."""
 
     def gather(self, picks: Sequence[Pick], room: int = 0) -> Cache:
@@ -69,7 +69,7 @@ class NativeCache:
     def arrays(self) -> list[mx.array]:
         return arrays_in([getattr(layer, "state", None) for layer in self._layers])
 
-    def floor(self, filled: int) -> int:
+    def min_rewind_len(self, filled: int) -> int:
         return filled
 
     def gather(self, picks: Sequence[Pick], room: int = 0) -> Cache:
@@ -120,10 +120,10 @@ class SlotCache:
     def arrays(self) -> list[mx.array]:
         return [array for layer in self._layers for array in layer.arrays if array is not None]
 
-    def floor(self, filled: int) -> int:
+    def min_rewind_len(self, filled: int) -> int:
         if self.is_recurrent:
             return filled
-        return max((layer.floor for layer in self._windowed), default=0)
+        return max((layer.min_rewind_len for layer in self._windowed), default=0)
 
     def gather(self, picks: Sequence[Pick], room: int = 0) -> SlotCache:
         # Neighbours from one cache are taken in one operation.
@@ -162,7 +162,7 @@ class _Attention:
 
     def __init__(self, window: int, lanes: int = 0, room: int = 0) -> None:
         self.window = window
-        self.start = self.floor = 0
+        self.start = self.min_rewind_len = 0
         self.keys: Any = None
         self.values: Any = None
         self._lanes = lanes
@@ -182,7 +182,7 @@ class _Attention:
 
     def finish(self) -> None:
         if self.start:
-            self.floor = self.start + self._reach - 1
+            self.min_rewind_len = self.start + self._reach - 1
         del self.layout  # It holds the pass's masks.
 
     # The network calls the next three, as it would on mlx-lm's `KVCache`.

@@ -23,7 +23,9 @@ class Lanes:
     def is_writable(self, cache: Cache | None) -> bool:
         return cache in self._seats
 
-    def seat(self, rows: Sequence[Row], padding: int, idle: int) -> tuple[Cache, list[Row | None]]:
+    def assign_batch_slots(
+        self, rows: Sequence[Row], padding: int, idle: int
+    ) -> tuple[Cache, list[Row | None]]:
         """One cache whose first lanes hold `rows`, and those lanes.
 
         Up to `padding` free lanes are added for a round number, or `idle` if they are there anyway.

@@ -19,11 +19,11 @@ _MOST_ENTRIES = 64
 
 @dataclass(eq=False)
 class Prefix:
-    """One row holding `tokens`. It can be cut back to any length from `floor` on."""
+    """One row holding `tokens`. It can be cut back to any length from `min_rewind_len` on."""
 
     tokens: list[int]
     cache: Cache
-    floor: int
+    min_rewind_len: int
     nbytes: int
 
 
@@ -71,16 +71,16 @@ class PrefixCache:
             if entry.tokens[:MIN_SHARED] == tokens[:MIN_SHARED]:
                 shared = shared_length(entry.tokens, tokens)
                 longest = max(longest, shared)
-                if shared > usable and shared >= entry.floor:
+                if shared > usable and shared >= entry.min_rewind_len:
                     best, usable = entry, shared
         if best is None:
             return None, 0, longest
         return self._entries[best], usable, longest
 
-    def _store(self, tokens: list[int], cache: Cache, floor: int) -> None:
+    def _store(self, tokens: list[int], cache: Cache, min_rewind_len: int) -> None:
         """`cache` has one lane, and nothing may write to it any more."""
         self._clear_after_failure()
-        self._add(Prefix(tokens, cache, floor, size_in_bytes(cache)))
+        self._add(Prefix(tokens, cache, min_rewind_len, size_in_bytes(cache)))
 
     def _clear_after_failure(self) -> None:
         if self._failures != device.failures:
@@ -100,4 +100,4 @@ def _lru(max_bytes: int) -> LRUCache[Prefix, Prefix]:
 
 
 def _covers(new: Prefix, old: Prefix) -> bool:
-    return new.floor <= old.floor and new.tokens[: len(old.tokens)] == old.tokens
+    return new.min_rewind_len <= old.min_rewind_len and new.tokens[: len(old.tokens)] == old.tokens

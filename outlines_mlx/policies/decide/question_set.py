@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from ...chat.prompts import Prompt
-from ...engine.protocol import Move, Policy, Progress, Request
+from ...engine.protocol import ForwardRequest, Policy, Progress, Request
 from ...errors import ContextLengthError
 from ...options import Options
 from ...questions import Input, Question, Wording, input_text, label_of
@@ -162,7 +162,7 @@ class QuestionSet:
         ]
         fed = sum(len(b) - shared_length(a, b) for a, b in itertools.pairwise([(), *stems]))
         reserve = min(fed + len(reads), 2 * self._depth + _NODES_AT_ONCE)
-        readings = iter((yield Move(trunk, reads, reserve, nodes_at_once=_NODES_AT_ONCE)))
+        readings = iter((yield ForwardRequest(trunk, reads, reserve, nodes_at_once=_NODES_AT_ONCE)))
 
         for scorer in scorers.values():
             scorer.absorb(readings)

@@ -54,9 +54,9 @@ def attempts(ctx: RequestContext, language: Language) -> Policy[tuple[Completion
         drawn = writer.length
         if speller.stop_string is not None:
             tokens = ctx.vocabulary.encode(speller.text.encode())
-            stopped = whole = matches(language.source, tokens, ctx.vocabulary)
+            stopped = whole = matches(language.grammar, tokens, ctx.vocabulary)
         elif not whole and options.on_limit == "close":
-            closed = yield from writer.close(language.source, rejected)
+            closed = yield from writer.close(language.grammar, rejected)
             whole = closed and speller.stop_string is None
         writer.flush()
 
@@ -98,8 +98,8 @@ def _writer(
     ctx: RequestContext, language: Language, rejections: Rejections, attempt: int
 ) -> Writer:
     options, limit = ctx.options, ctx.options.max_tokens
-    source = DistinctKeys(language.source) if language.has_free_keys else language.source
-    start = start_of(ctx, source)
+    grammar = DistinctKeys(language.grammar) if language.has_free_keys else language.grammar
+    start = start_of(ctx, grammar)
     # A draft makes its draws ahead of time. That would call the user's functions for steps that
     # are never taken, and miss the bias that earlier attempts put on each step.
     drafter = None
@@ -107,9 +107,9 @@ def _writer(
         drafter = PromptLookupDrafter(ctx.vocabulary, ctx.prompt.tokens)
     if not (options.ranks_fields and language.is_json):
         return Writer(ctx, start, limit, rejections, attempt, drafter)
-    finder = FieldFinder(language.source)
+    finder = FieldFinder(language.grammar)
     if language.transcriber and (transcriber := language.transcriber()).syntax.members:
-        finder = ArgumentFinder(language.source, transcriber)
+        finder = ArgumentFinder(language.grammar, transcriber)
     return FieldWriter(ctx, start, limit, rejections, attempt, drafter, finder)
 
 

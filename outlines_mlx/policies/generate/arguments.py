@@ -1,6 +1,6 @@
 """What the arguments of a call need beyond JSON: their text as JSON, and their fields found."""
 
-from ...constraints.constraint import Source, State
+from ...constraints.constraint import Grammar, State
 from ...constraints.transcriber import Transcriber
 from ...results import Token
 from ...results.json_spans import Span
@@ -43,8 +43,8 @@ class ArgumentSpeller(Speller):
 class ArgumentFinder(FieldFinder):
     """For arguments that are no JSON object."""
 
-    def __init__(self, source: Source, transcriber: Transcriber) -> None:
-        super().__init__(source)
+    def __init__(self, grammar: Grammar, transcriber: Transcriber) -> None:
+        super().__init__(grammar)
         self._transcriber = transcriber
 
     def _value_at_end(self, text: str) -> Span | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...constraints import walks
-from ...constraints.constraint import Source, State
+from ...constraints.constraint import Grammar, State
 from ...results.json_spans import Scanner, Span, is_number
 from ...tokens.vocabulary import BYTES
 
@@ -33,8 +33,8 @@ class RankableField:
 class FieldFinder:
     """Asks the language, not the schema, so `$ref`, `anyOf` and ranges need no special care."""
 
-    def __init__(self, source: Source) -> None:
-        self._state = source.start(BYTES)
+    def __init__(self, grammar: Grammar) -> None:
+        self._state = grammar.start(BYTES)
         self._consumed = 0
         self._scanner = Scanner()
         self._seen: set[str] = set()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...constraints import walks
-from ...engine.protocol import Move, Policy, Read, Reading
+from ...engine.protocol import ForwardRequest, LogitsQuery, LogitsResult, Policy
 from ...results.json_spans import is_number
 from ...results.logspace import log_sum, softmax
 from ...results.ranking import NOT_NULL
@@ -75,7 +75,7 @@ class FieldWriter(Writer):
         forward, others = scorer.forward_after(self.context), self._reads_of_others(field)
         reads = self._unscored + forward.reads + others
         readings = self._record(
-            (yield Move(forward.tokens, reads, forward.reserve, unchanged=self._sent))
+            (yield ForwardRequest(forward.tokens, reads, forward.reserve, unchanged=self._sent))
         )
         self._sent = len(forward.tokens)
         scorer.absorb(readings)
@@ -106,7 +106,7 @@ class FieldWriter(Writer):
         self._note(options[index], share, len(options))
         return options[index]
 
-    def _reads_of_others(self, field: RankableField) -> list[Read]:
+    def _reads_of_others(self, field: RankableField) -> list[LogitsQuery]:
         """Reads for the mass of all that is not null, at each token boundary before the value."""
         if (lead := field.lead_of_others) is None:
             return []
@@ -120,7 +120,7 @@ class FieldWriter(Writer):
                 entering += vocabulary.starting_with(lead + bytes([byte]))
             mask = _both(state.mask(), vocabulary.mask(entering))
             named = () if token is None else (token,)
-            reads.append(Read(len(tokens) - 1 + len(branch), branch, named, _constant(mask)))
+            reads.append(LogitsQuery(len(tokens) - 1 + len(branch), branch, named, _constant(mask)))
             if token is None or not state.advance(token):
                 break
             branch, lead = (*branch, token), lead[len(vocabulary.spellings[token]) :]
@@ -140,7 +140,7 @@ def _paths_of(vocabulary: Vocabulary, options: list[Option]) -> dict[str, list[P
     return {text: list(own) for text, own in paths.items()}
 
 
-def _mass(reads: list[Read], readings: list[Reading]) -> float:
+def _mass(reads: list[LogitsQuery], readings: list[LogitsResult]) -> float:
     terms, so_far = [], 0.0
     for read, reading in zip(reads, readings, strict=True):
         if read.mask:

@@ -7,7 +7,7 @@ import itertools
 from ...chat.prompts import Prompt
 from ...chat.reasoning import Reasoning
 from ...constraints.constraint import FreeText
-from ...engine.protocol import Move, Policy, Read
+from ...engine.protocol import ForwardRequest, LogitsQuery, Policy
 from ...results import Token
 from ...results.calls import Thought
 from ..context import RequestContext
@@ -94,7 +94,7 @@ def _gap(
     if reasoning.is_exact:
         return tokens, reasoning.closing[len(reasoning.closing.rstrip(" ")) :]
     for _ in range(int(min(_LONGEST_GAP, ctx.room(len(tokens)) // 2))):
-        (reading,) = yield Move(tokens, [Read(len(tokens), top=1)])
+        (reading,) = yield ForwardRequest(tokens, [LogitsQuery(len(tokens), top=1)])
         spelling = ctx.vocabulary.spellings[reading.top[0]]
         if spelling.startswith(b" ") and b"\n" not in spelling:
             return tokens, " "

@@ -9,8 +9,16 @@ from typing import Any
 
 from ...constraints import walks
 from ...constraints.closing import shortest_ending
-from ...constraints.constraint import Source, State
-from ...engine.protocol import Draft, Draw, Move, Policy, Read, Reading, TokenGroups
+from ...constraints.constraint import Grammar, State
+from ...engine.protocol import (
+    Draft,
+    Draw,
+    ForwardRequest,
+    LogitsQuery,
+    LogitsResult,
+    Policy,
+    TokenGroups,
+)
 from ...results import Ranking, Token
 from ...tokens.speller import Speller
 from ...tokens.vocabulary import count_tokens
@@ -65,11 +73,11 @@ class Writer:
         self._draws_in_a_row = 0
         self._written = bytearray()
         self._counts: Counter[int] = Counter()
-        self._unscored: list[Read] = []
+        self._unscored: list[LogitsQuery] = []
         self._streamed = 0
         self._drafter = drafter
         # Readings by position. Those past the output hold as long as it follows `_drafted`.
-        self._ahead: dict[int, Reading] = {}
+        self._ahead: dict[int, LogitsResult] = {}
         self._drafted: list[int] = []
         # How many tokens of the last draft were accepted, until the drafter has been told.
         self._hits: int | None = None
@@ -104,11 +112,11 @@ class Writer:
                 return
             self._stream(self._settled())
 
-    def close(self, source: Source, rejected: Iterable[str]) -> Policy[bool]:
+    def close(self, grammar: Grammar, rejected: Iterable[str]) -> Policy[bool]:
         """Append the shortest valid ending, if there is one and the context has room for it."""
         written = bytes(self._written)
         tried = [data for text in rejected if (data := text.encode()).startswith(written)]
-        ending = shortest_ending(source, written, {data.removeprefix(written) for data in tried})
+        ending = shortest_ending(grammar, written, {data.removeprefix(written) for data in tried})
         if ending is None:
             return False
         vocabulary = self._ctx.vocabulary
@@ -152,10 +160,10 @@ class Writer:
             return False
         return count_tokens(self._state.mask()) == len(self._ctx.vocabulary.end_tokens)
 
-    def _forced_read(self, output: Sequence[int], token: int) -> Read:
-        return Read(self._at(output), tokens=(token,), groups=self.groups)
+    def _forced_read(self, output: Sequence[int], token: int) -> LogitsQuery:
+        return LogitsQuery(self._at(output), tokens=(token,), groups=self.groups)
 
-    def _decision(self, output: list[int], state: State) -> Read:
+    def _decision(self, output: list[int], state: State) -> LogitsQuery:
         ctx, options = self._ctx, self._ctx.options
         key = ctx.key(self._attempt, ctx.reasoning_tokens + len(output))
         history = self._start.context + output if options.logits_processors else []
@@ -163,7 +171,9 @@ class Writer:
         for token in output[len(self.output) :] if options.penalty else ():  # Those of a draft.
             counts[token] = counts.get(token, 0) + 1
         draw = Draw(options, key, self._bias(), history, counts)
-        return Read(self._at(output), (), (), state.mask, options.top_logprobs, draw, self.groups)
+        return LogitsQuery(
+            self._at(output), (), (), state.mask, options.top_logprobs, draw, self.groups
+        )
 
     def _bias(self) -> dict[Any, float]:
         bias = dict(self._ctx.options.logit_bias)
@@ -194,7 +204,7 @@ class Writer:
         self._drafted = []
         self._ahead = {at: reading for at, reading in self._ahead.items() if at < first}
 
-    def _spell(self, token: int, reading: Reading, at: int) -> None:
+    def _spell(self, token: int, reading: LogitsResult, at: int) -> None:
         if at < len(self._start.context) + self._echoed:
             self.speller.skip -= len(self._ctx.vocabulary.spellings[token])
         else:
@@ -210,15 +220,15 @@ class Writer:
         top = self._ctx.options.top_logprobs
         for token in tokens:
             at, mask = self._at(self.output), self._state.fork().mask
-            self._unscored.append(Read(at, (), (token,), mask, top, groups=self.groups))
+            self._unscored.append(LogitsQuery(at, (), (token,), mask, top, groups=self.groups))
             self._commit(token)
 
-    def _score(self, *further: Read) -> Policy[list[Reading]]:
+    def _score(self, *further: LogitsQuery) -> Policy[list[LogitsResult]]:
         """Score the committed tokens, in one move with the `further` reads."""
         reads = [*self._unscored, *further]
         return self._record((yield from self._fetch(reads)) if reads else [])
 
-    def _fetch(self, reads: list[Read]) -> Policy[list[Reading]]:
+    def _fetch(self, reads: list[LogitsQuery]) -> Policy[list[LogitsResult]]:
         if missing := [read for read in reads if read.at not in self._ahead]:
             move = self._move(missing)
             if self._may_draft() and reads[-1].draw and self._has_room(self.output):
@@ -255,15 +265,15 @@ class Writer:
         self._drafted, self._hits = output[len(self.output) :], 0
         return Draft(list(self._drafted), reads)
 
-    def _move(self, reads: list[Read]) -> Move:
+    def _move(self, reads: list[LogitsQuery]) -> ForwardRequest:
         room = max(0, self._limit - len(self.output))
         self._draws_in_a_row = self._draws_in_a_row + 1 if len(reads) == 1 else 0
         is_free = self._is_free or self._draws_in_a_row > _LONG_VALUE
         runs_ahead = is_free and room > 1 and reads[-1].draw is not None
         unchanged, self._sent = self._sent, len(self.context)
-        return Move(self.context, reads, room, unchanged=unchanged, runs_ahead=runs_ahead)
+        return ForwardRequest(self.context, reads, room, unchanged=unchanged, runs_ahead=runs_ahead)
 
-    def _record(self, readings: list[Reading]) -> list[Reading]:
+    def _record(self, readings: list[LogitsResult]) -> list[LogitsResult]:
         """Give the unscored tokens their readings, which come first. Returns the rest."""
         scored, self._unscored = self._unscored, []
         for read, reading in zip(scored, readings[: len(scored)], strict=True):

@@ -47,7 +47,7 @@ class Dog(BaseModel):
 
 
 def masks_admit(model, kind, text):
-    return matches(language_of(model.compile(kind)).source, text.encode())
+    return matches(language_of(model.compile(kind)).grammar, text.encode())
 
 
 def value_of(model, kind, text):

@@ -70,7 +70,7 @@ def test_a_bound_is_exact_to_the_last_digit(model, size, sign, side):
     ("kind", "start"), [({"format": "time"}, '"10:15:00.'), (list[float], "[4."), (float, "4.")]
 )
 def test_other_fractions_end_too(model, kind, start):
-    source = language_of(model.compile(kind)).source
-    assert ord("0") in next_bytes(state_after(source, start.encode() + b"0" * 9))
+    grammar = language_of(model.compile(kind)).grammar
+    assert ord("0") in next_bytes(state_after(grammar, start.encode() + b"0" * 9))
     with pytest.raises(ConstraintError, match="not the start"):
-        state_after(source, start.encode() + b"0" * 18)
+        state_after(grammar, start.encode() + b"0" * 18)

@@ -123,7 +123,7 @@ DECIMALS = [f"{n / 100:.2f}" for n in range(-300, 300, 5)] + [str(n / 10) for n 
 def test_the_mask_of_a_range_holds_its_numbers_and_no_others(model, bounds, above, below):
     names = "exclusiveMinimum" if above else "minimum", "exclusiveMaximum" if below else "maximum"
     schema = {"type": "number", **dict(zip(names, bounds, strict=True))}
-    mask, judge = language_of(model.compile(schema)).source, jsonschema.Draft7Validator(schema)
+    mask, judge = language_of(model.compile(schema)).grammar, jsonschema.Draft7Validator(schema)
     for text in [*DECIMALS, "-1", "0", "1", "2"]:
         is_taken, is_valid = matches(mask, text.encode()), judge.is_valid(float(text))
         # Where a last zero is not taken, the number has ended before it: no digit is forced.

@@ -167,8 +167,8 @@ def test_the_integer_keys_of_a_dict_are_masked(model):
     level = enum.IntEnum("Level", {"LOW": 1, "HIGH": 2})
     constraint = model.compile(pydantic.RootModel[tuple[dict[level, level], dict[int, int]]])
     assert accepts(constraint, [{"2": 1}, {"-7": 1}])
-    source = language_of(constraint).source
-    assert not any(matches(source, text) for text in (b'[{"3": 1}, {}]', b'[{}, {"a": 1}]'))
+    grammar = language_of(constraint).grammar
+    assert not any(matches(grammar, text) for text in (b'[{"3": 1}, {}]', b'[{}, {"a": 1}]'))
 
 
 @pytest.mark.parametrize(("size", "most"), [(64, 64), (77, 10), (1000, 7)])
@@ -245,7 +245,7 @@ def test_a_random_schema_of_any_keywords_is_judged_as_jsonschema_does(seed):
             elif constraint.checked_afterwards:
                 assert not constraint.accepts(texts[0]), (schema, document)
             else:
-                assert not matches(language_of(constraint).source, texts[0].encode()), (
+                assert not matches(language_of(constraint).grammar, texts[0].encode()), (
                     schema,
                     document,
                 )

@@ -39,7 +39,7 @@ class TooComplexError(ConstraintError):
     """llguidance has exhausted one of its budgets."""
 
 
-class Grammar:
+class LLGrammar:
     """A grammar in llguidance's own format. `what` names it in errors.
 
     `samples` gives short strings that its regexes match, which help to end a text at its limit.
@@ -54,7 +54,7 @@ class Grammar:
         what: str,
         samples: Callable[[], list[str]] = list,
         names_tokens: bool = False,
-        hinted: Grammar | None = None,
+        hinted: LLGrammar | None = None,
         rules_end: bool = False,
         quoted: int = 0,
     ) -> None:
@@ -96,7 +96,7 @@ class Grammar:
 class _GrammarState:
     """Checks every call, as a failed matcher raises nothing and just offers the end token."""
 
-    def __init__(self, grammar: Grammar, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
+    def __init__(self, grammar: LLGrammar, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
         self._grammar = grammar
         self._matcher = matcher
         self._vocabulary = vocabulary
@@ -177,7 +177,7 @@ def try_out(terminal: str) -> Literal["fine", "empty", "too complex"]:
 def has_matches(terminal: str, quoted: int) -> bool:
     """Whether a Lark terminal with a source of `quoted` characters matches any text."""
     lark = LLMatcher.grammar_from_lark(f"start: TRIED\nTRIED: {terminal}")
-    state = Grammar(lark, "quote", rules_end=True, quoted=quoted).start(BYTES)
+    state = LLGrammar(lark, "quote", rules_end=True, quoted=quoted).start(BYTES)
     try:
         return bool(state.mask())
     except TooComplexError:
