@@ -62,8 +62,10 @@ class Trial:
         return done.stdout
 
     def recipe(self, heading, language):
-        docs = (ROOT / "docs" / "server.md").read_text()
-        block = re.search(rf"### {heading}\n.*?```{language}\n(.*?)```", docs, re.DOTALL)[1]
+        docs = (ROOT / "docs" / "clients.md").read_text()
+        block = re.search(rf"## {heading}\n.*?```{language}\n(.*?)```", docs, re.DOTALL)[1]
+        if language == "python":  # These continue the page's first block.
+            block = re.search(r"```python\n(.*?)```", docs, re.DOTALL)[1] + block
         return block.replace("http://127.0.0.1:8080", self.url)
 
     def ids(self, text):

@@ -1,4 +1,4 @@
-"""Run the recipes of docs/frameworks.md against a server on loopback.
+"""Run the frameworks' recipes in docs/clients.md against a server on loopback.
 
 The frameworks live in a virtual environment of their own:
 
@@ -46,7 +46,7 @@ def run(python, code):
 
 
 def main():
-    headings = re.findall(r"^## (.*)", forecaster.RECIPES, re.MULTILINE)
+    headings = re.findall(r"^### (.*)", forecaster.RECIPES, re.MULTILINE)
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--clients", type=Path, required=True, help="their virtual environment")
     parser.add_argument("--model")

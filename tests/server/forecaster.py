@@ -6,7 +6,7 @@ from pathlib import Path
 
 import templates
 
-RECIPES = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text()
+RECIPES = (Path(__file__).parents[2] / "docs" / "clients.md").read_text()
 TICKET, PARIS = {"team": "billing", "urgent": True}, {"city": "Paris"}
 # What each recipe prints. Only the tool knows the temperature.
 PRINTED = ["team='billing' urgent=True", "It is 21 degrees."]

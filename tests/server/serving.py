@@ -13,6 +13,7 @@ import tiny
 from outlines_mlx.server import Server
 
 DOCS = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
+RECIPES = (Path(__file__).parents[2] / "docs" / "clients.md").read_text()
 HELLO = [{"role": "user", "content": "hello"}]
 THINK = ("<think>", "</think>")
 # A toy's answer starts after the ">".
@@ -99,7 +100,8 @@ def connect(client):
 
 
 def run_recipe(heading, client):
-    code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", DOCS, re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", RECIPES, re.DOTALL)[1]
+    code += re.search(rf"## {heading}\n.*?```python\n(.*?)```", RECIPES, re.DOTALL)[1]
     names = {"__name__": "recipe"}
     exec(
         compile(code.replace("http://127.0.0.1:8080", client.url), heading, "exec", 0, True), names
