@@ -4,6 +4,7 @@
 finds what may be promised of them. SciPy is needed to fit and to evaluate, never to apply.
 """
 
+from . import report_html, report_json, report_text  # noqa: F401  They register the views.
 from .calibrating import calibrate
 from .calibration import Calibration, load_calibration
 from .drift import Drift

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..pictures import without_marks
-from ..results import html
 from ..results.decision import plain
+from ..results.forms import Presentable, as_text
 from ..results.ranking import not_among
 from . import intervals, reasons
 from .extra import library
@@ -53,7 +53,7 @@ class Bin(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Report:
+class Report(Presentable):
     """How right some answers are. `report[name]` is that of one question or field.
 
     Print it, show it in a notebook, or write `to_html()` to a file. Each figure is computed once.
@@ -182,25 +182,8 @@ class Report:
         wrong = (each for each in self._verdicts if not each.is_right)
         return sorted(wrong, key=lambda each: -each.confidence)
 
-    def to_dict(self) -> dict[str, Any]:
-        """All that the page shows as JSON data; with several questions or fields, in `parts`."""
-        from .report_json import view
-
-        return view(self)
-
-    def to_html(self) -> str:
-        """A stand-alone page of the figures and their charts."""
-        return html.page(self._repr_html_())
-
-    def _repr_html_(self) -> str:
-        from .report_html import view
-
-        return view(self)
-
     def __str__(self) -> str:
-        from .report_text import view
-
-        return view(self)
+        return as_text(self)
 
     def __repr__(self) -> str:
         if not self.count:

@@ -1,19 +1,20 @@
-"""A report as HTML with SVG charts, without scripts. The templates escape all that they show."""
+"""A report as HTML with SVG charts."""
 
 import math
 from collections.abc import Iterator
 
-import jinja2
-
-from ..results import html
+from .. import pages
+from ..results.forms import as_html
 from .items import key_of
 from .report import Report
 
 _MOST_POINTS = 300
 
 
-def view(report: Report) -> str:
-    return html.view(_TEMPLATES.get_template("report.html").render(whole=report))
+@as_html.register
+def _view(report: Report, standalone: bool) -> str:
+    helpers = {"risk_curve": _risk_curve, "shaded_row": _shaded_row, "shown": _shown}
+    return pages.render("report.html", standalone, whole=report, **helpers)
 
 
 def _risk_curve(report: Report) -> tuple[float, list[tuple[float, float]]]:
@@ -35,18 +36,4 @@ def _shaded_row(report: Report, truth: object) -> Iterator[tuple[int, str]]:
 
 
 def _shown(value: object, width: int = 80) -> str:
-    text = key_of(value)
-    return text if len(text) <= width else text[: width - 1] + "…"
-
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.globals.update(risk_curve=_risk_curve, shaded_row=_shaded_row)
-_TEMPLATES.filters.update(
-    shown=_shown, number="{:,}".format, percent=lambda share, digits=1: f"{share:.{digits}%}"
-)
+    return pages.clip(key_of(value), width)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..results.decision import plain
+from ..results.forms import as_dict
 from .intervals import Estimate
 from .items import key_of
 from .report import Report
@@ -15,7 +16,9 @@ _FIGURES = (
 _BY_LABEL = ("precision", "recall", "caught", "f1")
 
 
-def view(report: Report) -> dict[str, Any]:
+@as_dict.register
+def _view(report: Report) -> dict[str, Any]:
+    """All that the page shows; with several questions or fields, in `parts`."""
     data = {"count": report.count, "left_out": dict(report.left_out)}
     if not report.count:
         return data

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..results.forms import as_text
 from .intervals import Estimate
 from .items import key_of
 from .report import Report
@@ -11,7 +12,8 @@ _MOST_IN_MATRIX = 12
 _MOST_LISTED = 8
 
 
-def view(report: Report) -> str:
+@as_text.register
+def _view(report: Report) -> str:
     sections = [section for name in report.names for section in _sections(name, report[name])]
     if report.rows is not report:
         sections.append(_headlines(f"{report.rows.count:,} whole rows", report.rows))

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..results import Answer, Completion, Decision, Ranking, Token
+from ..results import Answer, Completion, Decision, Ranking, Token, views
 from .console import printable
 
 # Blue to red, which people with red-green blindness can tell apart, legible on dark and light.
@@ -42,11 +42,11 @@ class Screen:
     def decision(self, decision: Decision) -> None:
         rows: list[Sequence[str | Text]] = []
         for name, answer in decision.items():
-            for text, share, is_chosen in answer._bars():
+            for text, share, is_chosen in views.bars(answer):
                 option = Text(printable(text), "bold" if is_chosen else "")
                 rows.append((name, option, *self._share(share)))
                 name = ""
-            rows.append(("", "", Text("\n".join(answer._remarks()), "dim"), ""))
+            rows.append(("", "", Text("\n".join(views.remarks(answer)), "dim"), ""))
         self.table(["question", "option", "", "probability"], rows)
 
     def details(self, completion: Completion, calibrated: Mapping[str, Answer]) -> None:

@@ -1,5 +1,6 @@
 """What calls return: plain frozen values that need no model, tokenizer or MLX."""
 
+from . import views  # noqa: F401  It registers the pages.
 from .calls import ToolCall
 from .completion import Completion
 from .corpus import bits_per_byte, perplexity

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..errors import TruncatedError
-from . import html
 from .calls import ToolCall
 from .fields import Field, Fields, json_fields, quote_field
+from .forms import Presentable, as_value
 from .logspace import exp_or_inf, log_product
 from .ranking import Ranking, brief
 from .tokens import Token, Usage
@@ -19,7 +19,7 @@ from .truncation import why_cut_short
 
 
 @dataclass(frozen=True, repr=False)
-class Completion:
+class Completion(Presentable):
     """A generated or scored text with the likelihood of each token.
 
     `end` is the end token, if the text has one; `stop_string` is the one of `stop_at` that ended
@@ -105,25 +105,10 @@ class Completion:
             {"tool_calls": calls} if calls else {}
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        """Strict JSON that `from_dict` reloads without the model."""
-        from .storage import to_dict
-
-        return to_dict(self)
-
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> Completion:
         """Reload `to_dict()`. `value` comes back as plain JSON data."""
-        from .storage import load
-
-        return load(stored, "completion")
-
-    def to_html(self) -> str:
-        """A stand-alone page of the tokens, coloured by probability."""
-        return html.page(self._repr_html_())
-
-    def _repr_html_(self) -> str:
-        return html.completion_view(self)
+        return as_value.dispatch(Completion)(stored)
 
     def __repr__(self) -> str:
         calls = f"tool_calls={list(self.tool_calls)}, " if self.tool_calls else ""

@@ -10,19 +10,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from . import html
-from .coverage import LOW_COVERAGE
-from .ranking import brief, not_among
+from .forms import Presentable, as_value
+from .ranking import LOW_COVERAGE, brief, not_among
 from .tokens import Usage
 
 Kind = Literal["choice", "predicate", "score", "tags", "field"]
 
-_MOST_BARS = 12
 _MOST_IN_REPR = 8
 
 
 @dataclass(frozen=True, repr=False)
-class Answer:
+class Answer(Presentable):
     """A probability for every option of a question, by value and in the question's order.
 
     They sum to 1, except for tags, where each has its own. `coverage` is how much of the model's
@@ -69,47 +67,12 @@ class Answer:
             return None
         return math.fsum(level * share for level, share in enumerate(self.probabilities.values()))
 
-    def _remarks(self) -> list[str]:
-        """What the views say beside the bars."""
-        remarks = [] if self.expected is None else [f"expected level {self.expected:.2f}"]
-        if self.accepted is not None:
-            remarks.insert(0, _verdict(self))
-        if hidden := len(self.probabilities) - len(self._bars()):
-            remarks.append(f"{hidden:,} less likely options")
-        low = "low " if self.coverage < LOW_COVERAGE else ""
-        return [*remarks, f"{low}coverage {self.coverage:.2g}"]
-
-    def _bars(self) -> list[tuple[str, float, bool]]:
-        """What the views show: each option's text, its probability, and whether it is chosen.
-
-        Of many options, only the likeliest.
-        """
-        chosen = self.value if self.kind == "tags" else [self.value]
-        shares = list(self.probabilities.items())
-        if len(shares) > _MOST_BARS:
-            shares = sorted(shares, key=lambda pair: -pair[1])[: max(_MOST_BARS, len(chosen))]
-        words = {True: "yes", False: "no"} if self.kind == "predicate" else {}
-        return [(str(words.get(it, plain(it))), share, it in chosen) for it, share in shares]
-
-    def to_dict(self) -> dict[str, Any]:
-        """Strict JSON that `from_dict` reloads without the model."""
-        from .storage import to_dict
-
-        return to_dict(self)
-
-    def to_html(self) -> str:
-        """A stand-alone page of the options as bars."""
-        return html.page(self._repr_html_())
-
-    def _repr_html_(self) -> str:
-        return html.decision_view({"": self})
-
     def __repr__(self) -> str:
         return f"Answer({_summary(self)})"
 
 
 @dataclass(frozen=True, repr=False)
-class Decision(Mapping[str, Answer]):
+class Decision(Mapping[str, Answer], Presentable):
     """The answers by the names of their questions, in the order asked.
 
     Once calibrated, `accepted` and `reason` are about the whole row: that no answer is wrong.
@@ -151,25 +114,10 @@ class Decision(Mapping[str, Answer]):
             wanted += "_"
         return wanted
 
-    def to_dict(self) -> dict[str, Any]:
-        """Strict JSON that `from_dict` reloads without the model."""
-        from .storage import to_dict
-
-        return to_dict(self)
-
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> Decision:
         """Reload `to_dict()`. The members of an Enum come back as their values."""
-        from .storage import load
-
-        return load(stored, "decision")
-
-    def to_html(self) -> str:
-        """A stand-alone page of each question's options as bars."""
-        return html.page(self._repr_html_())
-
-    def _repr_html_(self) -> str:
-        return html.decision_view(self)
+        return as_value.dispatch(Decision)(stored)
 
     def __repr__(self) -> str:
         shown = [f"{brief(name)}: {_summary(answer)}" for name, answer in self.items()]
@@ -198,7 +146,7 @@ def plain(value: Any) -> Any:
     return value.value if isinstance(value, enum.Enum) else value
 
 
-def _verdict(answer: Answer) -> str:
+def verdict(answer: Answer) -> str:
     why = f" ({answer.reason})" if answer.reason else ""
     return "accepted" if answer.accepted else f"not accepted{why}"
 
@@ -208,7 +156,7 @@ def _summary(answer: Answer) -> str:
     if answer.expected is not None:
         summary += f", expected {answer.expected:.2f}"
     if answer.accepted is not None:
-        summary += f", {_verdict(answer)}"
+        summary += f", {verdict(answer)}"
     elif answer.coverage < LOW_COVERAGE:
         summary += f", low coverage {answer.coverage:.2g}"
     return summary

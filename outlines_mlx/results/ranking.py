@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
-from . import html
-from .coverage import coverage_warning
+from .forms import Presentable, as_value
 from .tokens import Usage
 
 if TYPE_CHECKING:
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 
 # The candidate that stands for all the other values of a field that may be null.
 NOT_NULL = "not null"
+# Below this, an answer is only the best of several that the model did not expect.
+LOW_COVERAGE = 1e-3
 
 _repr = reprlib.Repr()
 _repr.maxstring = _repr.maxother = 70
@@ -45,7 +46,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, repr=False)
-class Ranking(Sequence[Candidate]):
+class Ranking(Sequence[Candidate], Presentable):
     """Candidates, best first.
 
     `coverage` is the total probability that the model gave the candidates listed. `exact` says
@@ -102,25 +103,10 @@ class Ranking(Sequence[Candidate]):
     def __len__(self) -> int:
         return len(self.candidates)
 
-    def to_dict(self) -> dict[str, Any]:
-        """Strict JSON that `from_dict` reloads without the model."""
-        from .storage import to_dict
-
-        return to_dict(self)
-
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> Ranking:
         """Reload `to_dict()`. Values come back as plain JSON data."""
-        from .storage import load
-
-        return load(stored, "ranking")
-
-    def to_html(self) -> str:
-        """A stand-alone page of the candidates as bars."""
-        return html.page(self._repr_html_())
-
-    def _repr_html_(self) -> str:
-        return html.ranking_view(self)
+        return as_value.dispatch(Ranking)(stored)
 
     def __repr__(self) -> str:
         shown = [
@@ -132,6 +118,26 @@ class Ranking(Sequence[Candidate]):
             shown.append(f"... {len(self) - 5} more")
         warning = " (low: the model expected none of these)" if coverage_warning(self) else ""
         return f"Ranking({', '.join(shown)}; coverage={self.coverage:.3g}{warning})"
+
+
+def full_coverage(ranking: Ranking) -> float:
+    """The coverage of all the choices, also if only the best are listed.
+
+    With a prior, or ranked by a mean, it is estimated from the share that those listed have.
+    """
+    listed = sum(each.probability or 0.0 for each in ranking)
+    return min(1.0, ranking.coverage / listed) if listed else ranking.coverage
+
+
+def coverage_warning(ranking: Ranking) -> str:
+    """Empty unless probabilities are shown that are shares of next to nothing."""
+    coverage = full_coverage(ranking)
+    if ranking.best.probability is None or coverage >= LOW_COVERAGE:
+        return ""
+    return (
+        f"low coverage: the model gave all the choices together a probability of {coverage:.2g}, "
+        "so their shares say little; check the prompt, and how the choices are spelled"
+    )
 
 
 def not_among(key: object, keys: Iterable[str]) -> KeyError:

@@ -1,9 +1,6 @@
-"""Results as strict JSON, and back. `docs/results.md` describes the format.
+"""Results as strict JSON, and back. `docs/results.md` describes the format."""
 
-The results import this module only when they are stored or loaded, since it imports them.
-"""
-
-import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -12,13 +9,13 @@ from typing import Any
 from .calls import ToolCall
 from .completion import Completion
 from .decision import Answer, Decision, plain
+from .forms import as_dict, as_value
 from .ranking import Candidate, Ranking, brief
 from .tokens import Alternative, Token, Usage
 
 FORMAT_VERSION = 1
 # JSON has no infinity. The lowest float32 stands for the log of zero.
 _LOG_ZERO = -3.4028234663852886e38
-
 
 Result = Completion | Ranking | Decision | Answer
 
@@ -34,10 +31,10 @@ def to_dict(result: Result) -> dict[str, Any]:
 
 def from_dict(stored: Mapping[str, Any]) -> Result:
     """Reload the `to_dict()` of any kind of result."""
-    return load(stored, *_KINDS)
+    return _load(tuple(_KINDS), stored)
 
 
-def load(stored: object, *kinds: str) -> Any:
+def _load(kinds: tuple[str, ...], stored: object) -> Any:
     """The result in `stored`, which must be of one of the `kinds`."""
     if not isinstance(stored, Mapping) or (kind := stored.get("type")) not in kinds:
         raise ValueError(
@@ -53,6 +50,10 @@ def load(stored: object, *kinds: str) -> Any:
         return _KINDS[kind][2](stored)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"the stored {kind} is damaged: {error!r}") from error
+
+
+def _present(optional: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in optional.items() if value is not None}
 
 
 def _pack_completion(completion: Completion) -> dict[str, Any]:
@@ -75,9 +76,9 @@ def _pack_completion(completion: Completion) -> dict[str, Any]:
         "value": _pack_value(completion),
         "logprob": _pack_log(completion.logprob),
         "finish_reason": completion.finish_reason,
-        "usage": dataclasses.asdict(completion.usage),
+        "usage": _pack_usage(completion.usage),
         "tokens": [_pack_token(token) for token in completion.tokens],
-        **{key: value for key, value in optional.items() if value is not None},
+        **_present(optional),
     }
 
 
@@ -86,24 +87,25 @@ def _unpack_completion(stored: Mapping[str, Any]) -> Completion:
     for packed in stored["tokens"]:
         tokens.append(_unpack_token(packed, offset))
         offset += len(tokens[-1].text)
+    rankings = stored.get("field_rankings", {})
     return Completion(
-        stored["text"],
-        tuple(tokens),
-        _unpack_token(stored["end"], offset) if "end" in stored else None,
-        stored["finish_reason"],
-        Usage(**stored["usage"]),
-        stored.get("reasoning"),
-        stored.get("stop_string"),
-        stored.get("truncated", False),
-        stored["value"],
-        stored.get("json", False),
-        {key: _unpack_ranking(each) for key, each in stored.get("field_rankings", {}).items()},
-        tuple(map(_unpack_call, stored.get("tool_calls", ()))),
-        stored.get("call_probability"),
-        stored.get("quote", False),
-        stored.get("source"),
-        stored.get("origin", {}),
-        stored.get("discounts", {}),
+        text=stored["text"],
+        tokens=tuple(tokens),
+        end=_unpack_token(stored["end"], offset) if "end" in stored else None,
+        finish_reason=stored["finish_reason"],
+        usage=Usage(**stored["usage"]),
+        reasoning=stored.get("reasoning"),
+        stop_string=stored.get("stop_string"),
+        truncated=stored.get("truncated", False),
+        tool_calls=tuple(map(_unpack_call, stored.get("tool_calls", ()))),
+        call_probability=stored.get("call_probability"),
+        _value=stored["value"],
+        _is_json=stored.get("json", False),
+        _is_quote=stored.get("quote", False),
+        _source=stored.get("source"),
+        _field_rankings={key: _unpack_ranking(each) for key, each in rankings.items()},
+        _discounts=stored.get("discounts", {}),
+        _origin=stored.get("origin", {}),
     )
 
 
@@ -154,9 +156,8 @@ def _unpack_ranking(stored: Mapping[str, Any]) -> Ranking:
 
 def _pack_decision(decision: Decision) -> dict[str, Any]:
     answers = {name: _pack_answer(answer) for name, answer in decision.items()}
-    stored = {"answers": answers, "usage": dataclasses.asdict(decision.usage)}
-    verdict = {"accepted": decision.accepted, "reason": decision.reason}
-    return stored | {key: value for key, value in verdict.items() if value is not None}
+    stored = {"answers": answers, "usage": _pack_usage(decision.usage)}
+    return stored | _present({"accepted": decision.accepted, "reason": decision.reason})
 
 
 def _unpack_decision(stored: Mapping[str, Any]) -> Decision:
@@ -180,7 +181,7 @@ def _pack_answer(answer: Answer) -> dict[str, Any]:
         "confidence": answer.confidence,
         "coverage": answer.coverage,
         "probabilities": plain(list(answer.probabilities.items())),
-        **{key: value for key, value in optional.items() if value is not None},
+        **_present(optional),
     }
 
 
@@ -192,6 +193,10 @@ def _unpack_answer(stored: Mapping[str, Any]) -> Answer:
     shares = {option(value): share for value, share in stored["probabilities"]}
     details = stored.get("accepted"), plausible, stored.get("origin", {}), stored.get("part", "")
     return Answer(stored["kind"], shares, stored["coverage"], *details, stored.get("reason"))
+
+
+def _pack_usage(usage: Usage) -> dict[str, int]:
+    return {name: getattr(usage, name) for name in Usage.__slots__}
 
 
 def _pack_token(token: Token) -> list[Any]:
@@ -252,3 +257,6 @@ _KINDS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[[Any], R
     "decision": (Decision, _pack_decision, _unpack_decision),
     "answer": (Answer, _pack_answer, _unpack_answer),
 }
+for _kind, (_holder, *_) in _KINDS.items():
+    as_dict.register(_holder, to_dict)
+    as_value.register(_holder, functools.partial(_load, (_kind,)))

@@ -47,7 +47,8 @@ class Token:
 
     def __repr__(self) -> str:
         logprob = "None" if self.logprob is None else f"{self.logprob:.3f}"
-        return f"Token({self.text!r}, logprob={logprob}{', forced' * self.forced})"
+        forced = ", forced" if self.forced else ""
+        return f"Token({self.text!r}, logprob={logprob}{forced})"
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,7 +34,7 @@ def test_choice_writes_every_ranking_and_reports_accuracy(cli, library, reviews)
 def test_low_coverage_is_flagged_where_it_is_low(cli, library, reviews, monkeypatch):
     coverages = [each.coverage for each in library.rank_batch(texts_of(reviews), COLOURS)]
     bar = sum(sorted(coverages)[5:7]) / 2
-    monkeypatch.setattr("outlines_mlx.results.coverage.LOW_COVERAGE", bar)
+    monkeypatch.setattr("outlines_mlx.results.ranking.LOW_COVERAGE", bar)
     cli("choice", *files(output="out.csv"), *CHOICES, "--top", 1)
     rows = read_output("out.csv")
     assert [float(row["coverage"]) for row in rows] == pytest.approx(coverages, rel=1e-2)

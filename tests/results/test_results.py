@@ -74,6 +74,34 @@ def test_every_kind_of_result_that_the_first_release_stored_opens_whole(kind):
     assert result.to_html().endswith("</html>\n")
 
 
+SECOND = json.loads((FIXTURES / "results_v1_05f3e33.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("kind", SECOND)
+def test_what_the_second_release_stored_opens_whole_and_is_stored_byte_for_byte(kind):
+    saved = SECOND[kind]
+    result = outlines_mlx.from_dict(saved["stored"])
+    assert repr(result) == saved["repr"]
+    assert json.dumps(result.to_dict()) == json.dumps(saved["stored"])
+    assert result.to_html().endswith("</html>\n")
+    for pointer, (confidence, spans, best) in saved.get("fields", {}).items():
+        field = (result.tool_calls[0] if result.tool_calls else result).fields[pointer]
+        if pointer:  # An object's confidence has since become the product of its members'.
+            assert field.confidence == pytest.approx(confidence)
+        assert list(map(list, field.source_spans)) == spans
+        assert (field.alternatives and field.alternatives.best.text) == best
+
+
+def test_a_page_shows_the_tool_calls():
+    page = Tags(outlines_mlx.from_dict(SECOND["tool calls"]["stored"]).to_html())
+    assert all(each in page.text for each in ("get_weather", '{"city": "Paris"}', "89.4%"))
+
+
+def test_a_class_reloads_only_its_own_kind():
+    with pytest.raises(ValueError, match=r"not the to_dict\(\) of a completion"):
+        Completion.from_dict(SECOND["ranking"]["stored"])
+
+
 def test_a_ranking_contains_what_it_can_be_indexed_by(model):
     ranking = model.rank("?", [5, "six", True])
     size = enum.Enum("Size", {"FIVE": 5, "TEN": 10})

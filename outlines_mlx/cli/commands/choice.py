@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...options import RankOptions
 from ...results import Ranking
-from ...results.coverage import coverage_warning, full_coverage
 from ...results.decision import digest, plain
+from ...results.ranking import coverage_warning, full_coverage
 from .. import models
 from ..console import say
 from ..display import Screen, print_rows

@@ -12,8 +12,8 @@ from ...calibration import stored
 from ...options import PromptOptions
 from ...questions import Wording
 from ...results import Decision
-from ...results.coverage import LOW_COVERAGE
 from ...results.decision import plain
+from ...results.ranking import LOW_COVERAGE
 from .. import models
 from ..console import say
 from ..display import Screen, print_rows

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ...calibration import Calibration
 from ...options import CompleteOptions
 from ...quotes import Quote
-from ...results import Answer, Completion, html
+from ...results import Answer, Completion, views
 from ...results.truncation import why_cut_short
 from ..console import say
 from ..display import Screen
@@ -117,7 +117,7 @@ class GenerateCommand(Command):
         return record
 
     def to_html(self, result: Completion) -> str:
-        return html.page(html.completion_view(result, self._answers(result)))
+        return views.completion_html(result, standalone=True, calibrated=self._answers(result))
 
     def show(self, result: Completion, screen: Screen | None) -> None:
         answers = self._answers(result)
