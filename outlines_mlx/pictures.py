@@ -117,7 +117,7 @@ def _in_rgb(image: Image) -> Image:
     if image.mode.startswith("I"):  # Scanners write 16 bits, which RGB would clip.
         levels = np.asarray(image)
         is_deep = image.mode != "I" or levels.max() > 255
-        grey = np.clip(levels >> 8 * is_deep, 0, 255).astype(np.uint8)
+        grey = np.clip(levels >> 8 if is_deep else levels, 0, 255).astype(np.uint8)
         grey[levels == image.info.get("transparency", -1)] = 255
         image = Image.fromarray(grey)
     if image.has_transparency_data:
@@ -125,7 +125,7 @@ def _in_rgb(image: Image) -> Image:
     return image.convert("RGB")
 
 
-class Illustrated(str):
+class TextWithPictures(str):
     """Text with marks. It keeps their pictures alive."""
 
     pictures: list[Picture]
@@ -176,7 +176,7 @@ def joined(parts: Iterable[object], pictures: list[Picture]) -> str | None:
             return None
     if not pictures:
         return "".join(texts)
-    whole = Illustrated("".join(texts))
+    whole = TextWithPictures("".join(texts))
     whole.pictures = pictures
     return whole
 

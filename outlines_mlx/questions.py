@@ -60,7 +60,7 @@ class Question:
 
     def __repr__(self) -> str:
         options = self.options if any(self.options.values()) else list(self.options)
-        examples = f", examples={list(self.examples)!r}" * bool(self.examples)
+        examples = f", examples={list(self.examples)!r}" if self.examples else ""
         return f"{type(self).__name__}({self.text!r}, {options!r}{examples})"
 
 

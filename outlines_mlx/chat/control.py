@@ -12,10 +12,10 @@ from .format import Format, leading_tag
 class ControlTokens:
     """Added tokens that are markup. Others, such as runs of spaces, are text."""
 
-    def __init__(self, tokenizer: Any, source: str, format: Format) -> None:
+    def __init__(self, tokenizer: Any, jinja: str, format: Format) -> None:
         reasoning = format.reasoning
         self._markers = format.header + (reasoning.opening + reasoning.closing if reasoning else "")
-        markup = source + format.sample + self._markers
+        markup = jinja + format.sample + self._markers
         markup += (tokenizer.think_start or "") + (tokenizer.think_end or "")
         self.ids = {
             token.content: id_

@@ -30,11 +30,12 @@ def join(vocabulary: Vocabulary, prompt: Prompt, texts: Sequence[str]) -> Joined
     # Texts that bring a space of their own are taken as they are.
     gap = b"" if any(text[:1].isspace() for text in texts) else prompt.lead.encode()
     lead = vocabulary.decode(tail)
-    paths = [_spell(vocabulary, lead + gap * bool(text), text) for text in texts]
+    paths = [_encode_all(vocabulary, lead + gap if text else lead, text) for text in texts]
     shared = min(shared_length(tail, path) for path in paths)
     context = prompt.tokens[: len(prompt.tokens) - len(tail) + shared]
     if not context:
-        return Joined(prompt.tokens, [tuple(_spell(vocabulary, b"", text)) for text in texts], 0)
+        apart = [tuple(_encode_all(vocabulary, b"", text)) for text in texts]
+        return Joined(prompt.tokens, apart, 0)
     overlap = len(vocabulary.decode(tail[shared:]) + gap)
     return Joined(context, [tuple(path[shared:]) for path in paths], overlap)
 
@@ -50,7 +51,7 @@ def retokenisable_tail(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
     return []
 
 
-def _spell(vocabulary: Vocabulary, lead: bytes, text: str) -> list[int]:
+def _encode_all(vocabulary: Vocabulary, lead: bytes, text: str) -> list[int]:
     data = lead + check_text(text).encode()
     tokens = vocabulary.encode(data)
     if (spelt := len(vocabulary.decode(tokens))) < len(data):

@@ -13,7 +13,7 @@ from ..errors import PromptError
 from .template import ChatTemplate, Message, Variables
 from .tools import plain_call
 
-Fold = Callable[[Sequence[Message]], list[Message]]
+Rewrite = Callable[[Sequence[Message]], list[Message]]
 
 _INSTRUCTING = ("system", "developer")
 
@@ -50,15 +50,15 @@ def fit(template: ChatTemplate, messages: list[Message], variables: Variables) -
     """
     if not template.exists or [each["role"] for each in messages] == ["user"]:
         return messages
-    always: list[Fold] = [] if template.may_read("developer") else [_without_developer]
+    always: list[Rewrite] = [] if template.may_read("developer") else [_without_developer]
     always += [] if template.may_read("tool") or template.may_read("tool_calls") else [plain_calls]
     marked, marks = _marked(messages)
     missing = None
-    for folds in _combinations(always, marked):
-        text = template.sample(_folded(marked, folds), variables)
+    for rewrites in _combinations(always, marked):
+        text = template.sample(_rewritten(marked, rewrites), variables)
         lost = [index for mark, index in marks.items() if mark not in text]
         if not lost and _PYTHON_DICT not in text:
-            return _folded(messages, folds)
+            return _rewritten(messages, rewrites)
         missing = lost[0] if text and lost else missing
     if missing is None:
         return messages  # Rendering them gives the template's own complaint.
@@ -133,11 +133,11 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def _as_user(messages: Sequence[Message], is_folded: Callable[[str], bool]) -> list[Message]:
+def _as_user(messages: Sequence[Message], is_included: Callable[[str], bool]) -> list[Message]:
     """Messages of these roles, joined with the user's next to them."""
     result: list[Message] = []
     for is_user, group in itertools.groupby(
-        messages, lambda m: m["role"] == "user" or is_folded(m["role"])
+        messages, lambda m: m["role"] == "user" or is_included(m["role"])
     ):
         run = list(group)
         result += [{**_merged(run), "role": "user"}] if is_user else run
@@ -148,7 +148,7 @@ def _merged(messages: Sequence[Message], separator: str = "\n\n") -> Message:
     return {**messages[-1], "content": separator.join(each["content"] for each in messages)}
 
 
-def _with_arguments(convert: Callable[[Any], object]) -> Fold:
+def _with_arguments(convert: Callable[[Any], object]) -> Rewrite:
     def converted(call: Message) -> Message:
         function = _function(call)
         function = {**function, "arguments": convert(function.get("arguments", {}))}
@@ -179,9 +179,9 @@ def _function(call: Message) -> Message:
     return call.get("function", call)
 
 
-# Most templates want arguments as data, some as text. The earlier a fold, the less it changes.
+# Most templates want arguments as data, some as text. The earlier a rewrite, the less it changes.
 _AS_DATA, _AS_TEXT = _with_arguments(_as_data), _with_arguments(_as_text)
-_FOLDS = (
+_REWRITES = (
     *(_AS_TEXT, _short_ids, _without_developer, _one_system, _no_system),
     *(plain_calls, _alternating),
 )
@@ -189,17 +189,19 @@ _FOLDS = (
 _PYTHON_DICT = "{'marked': "
 
 
-def _combinations(always: list[Fold], messages: list[Message]) -> Iterator[list[Fold]]:
-    base = _folded(messages, always)
-    useful = [fold for fold in _FOLDS if fold is _alternating or fold(base) != base]
+def _combinations(always: list[Rewrite], messages: list[Message]) -> Iterator[list[Rewrite]]:
+    base = _rewritten(messages, always)
+    useful = [rewrite for rewrite in _REWRITES if rewrite is _alternating or rewrite(base) != base]
     for count in range(len(useful) + 1):
-        yield from ([*always, *folds] for folds in itertools.combinations(useful, count))
+        yield from ([*always, *rewrites] for rewrites in itertools.combinations(useful, count))
 
 
-def _folded(messages: list[Message], folds: Sequence[Fold]) -> list[Message]:
+def _rewritten(messages: list[Message], rewrites: Sequence[Rewrite]) -> list[Message]:
     # A plain call keeps its arguments as they were written.
-    for fold in folds if {plain_calls, _AS_TEXT}.intersection(folds) else [_AS_DATA, *folds]:
-        messages = fold(messages)
+    if {plain_calls, _AS_TEXT}.isdisjoint(rewrites):
+        messages = _AS_DATA(messages)
+    for rewrite in rewrites:
+        messages = rewrite(messages)
     return messages
 
 

@@ -18,7 +18,7 @@ from .format import Format
 from .messages import as_messages, fit, plain_calls
 from .reasoning import first_marker
 from .template import ASKED, ChatTemplate, Message, check_variables
-from .tools import with_menu
+from .tools import with_tool_list
 
 _SLICE = 1 << 15  # characters
 _CALL = 'one line, written as {"name": ..., "arguments":{...}}'
@@ -116,10 +116,10 @@ class PromptEncoder:
             if chat or (chat is None and (self.template.exists or options.tools) and not rendered):
                 encoded = self._chat([{"role": "user", "content": prompt}], options)
             else:
-                encoded = self._without_blanks(self._raw(prompt, options, rendered, constrained))
+                encoded = self._no_image_tokens(self._raw(prompt, options, rendered, constrained))
             return dataclasses.replace(encoded, source=str(prompt))
         if is_integer(prompt[0]):
-            return self._without_blanks(self._ids(prompt, options))
+            return self._no_image_tokens(self._ids(prompt, options))
         if any(isinstance(each, Path) for each in prompt):
             raise PromptError('a path is no prompt; a picture is {"type": "image", "image": path}')
         if isinstance(prompt[0], str):
@@ -140,10 +140,10 @@ class PromptEncoder:
         if not text:
             raise PromptError("the prompt is empty")
         self.check_size("the prompt", text)
-        encoded = self._without_blanks(self._raw(text, Options(), False, constrained))
+        encoded = self._no_image_tokens(self._raw(text, Options(), False, constrained))
         return dataclasses.replace(encoded, source=text)
 
-    def _without_blanks(self, prompt: Prompt) -> Prompt:
+    def _no_image_tokens(self, prompt: Prompt) -> Prompt:
         if self._vision and self._vision.has_blanks(prompt.tokens):
             raise PromptError(
                 "the prompt has the model's image token, but no picture; a rendered prompt loses "
@@ -258,7 +258,7 @@ class PromptEncoder:
         return self.vocabulary.mask([*self.vocabulary.text_tokens, *self.control.found_in(stop)])
 
     def _ids(self, ids: Sequence[Any], options: Options) -> Prompt:
-        if other := "chat=True" if options.chat else _for_template(options):
+        if other := "chat=True" if options.chat else _template_only_option(options):
             raise PromptError(f"token ids are used as they are, so they exclude {other}")
         tokens, thinking = self.check_ids(ids), options.thinking is not None
         if thinking and not self._is_open(self._last_turn(tokens)):
@@ -267,7 +267,7 @@ class PromptEncoder:
 
     def _raw(self, text: str, options: Options, is_chat: bool, constrained: bool) -> Prompt:
         """Text that the template does not touch: a document, or a chat that the caller rendered."""
-        if other := _for_template(options):
+        if other := _template_only_option(options):
             raise PromptError(
                 f"the chat template is not applied to this text, so it takes no {other}"
             )
@@ -330,12 +330,12 @@ class PromptEncoder:
         tools, own = [tool.definition for tool in options.tools], self.format.tools
         if not own:
             instruction = _INSTRUCTIONS[options.tool_choice]
-            return with_menu(plain_calls(messages), tools, instruction), variables
+            return with_tool_list(plain_calls(messages), tools, instruction), variables
         listing = {**variables, "tools": self.control.guarded(tools)}
         # A template may fail on a schema that it was not written for.
         if own.lists_tools and self.template.sample([ASKED], listing):
             return messages, listing
-        return with_menu(messages, tools, ""), variables
+        return with_tool_list(messages, tools, ""), variables
 
     def _at_answer(self, text: str, is_chat: bool = True) -> Prompt:
         body = text.rstrip(" ")
@@ -367,6 +367,8 @@ class PromptEncoder:
         return self.vocabulary.decode(tokens[max(ends, default=0) :]).decode(errors="replace")
 
 
-def _for_template(options: Options) -> str:
+def _template_only_option(options: Options) -> str:
     """The name of an option in force that only the chat template can honour, if there is one."""
-    return "tools" if options.tools else "template_kwargs" * bool(options.template_kwargs)
+    if options.tools:
+        return "tools"
+    return "template_kwargs" if options.template_kwargs else ""

@@ -146,17 +146,16 @@ def answer_header(turn: str, answered: str) -> str:
     """
     if answered.startswith(turn):
         return answered.removeprefix(turn)
-    block, header = _departures(turn, answered)
+    block, header = _differing_ends(turn, answered)
     markers = re.findall(TAG, block)
     is_block = re.fullmatch(rf"\s*(?:{TAG})\w*\s*(?:{TAG})?\s*", block)
     is_header = re.search(TAG, header) and not any(marker in header for marker in markers)
     return header if is_block and is_header else ""
 
 
-def _departures(first: str, second: str) -> tuple[str, str]:
+def _differing_ends(first: str, second: str) -> tuple[str, str]:
     """Each text from the tag or word at which the two differ."""
-    pieces = [re.findall(rf"{TAG}|\w+|.", text, re.S) for text in (first, second)]
-    shared = "".join(pieces[0][: shared_length(*pieces)])
+    shared = common_prefix(first, second, rf"{TAG}|\w+|.")
     return first.removeprefix(shared), second.removeprefix(shared)
 
 
@@ -175,7 +174,7 @@ def _shown(template: ChatTemplate, switch: Switch, keys: dict[str, str]) -> Reas
 
 def _switched(off: str, on: str) -> Markers | None:
     """From how the switch changes the end of the generation prompt."""
-    own = _departures(off, on)
+    own = _differing_ends(off, on)
     shared, off, on = off.removesuffix(own[0]), own[0].strip(), own[1].strip()
     if on and off:
         return (on, off) if first_marker(on) == on and first_marker(off) == off else None
@@ -188,6 +187,12 @@ def _named(prompt: str) -> Markers | None:
     """A tag like `<think>` that the prompt opens, or that its system message asks for."""
     tag = re.search(r"(?i)([<\[])([\w:]*(?:think|thought|reason)\w*[>\]])", prompt)
     return (tag[0], f"{tag[1]}/{tag[2]}") if tag else None
+
+
+def common_prefix(first: str, second: str, piece: str) -> str:
+    """What both texts start with, in whole matches of the regex `piece`."""
+    pieces = [re.findall(piece, text, re.S) for text in (first, second)]
+    return "".join(pieces[0][: shared_length(*pieces)])
 
 
 def between(text: str, first: str, second: str | None = None) -> str:

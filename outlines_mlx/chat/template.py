@@ -112,12 +112,11 @@ class ChatTemplate:
 
 def _parts(content: str | None) -> list[Message]:
     pieces = MARK.split(content or "")
-    parts = [
+    return [
         {"type": "image"} if place % 2 else {"type": "text", "text": piece}
         for place, piece in enumerate(pieces)
         if piece or len(pieces) == 1
     ]
-    return [*parts]
 
 
 def check_variables(variables: Variables) -> None:

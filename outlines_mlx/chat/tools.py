@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..tokens.notation import DOUBLE, SINGLE, Delimiters, Members, Notation, Syntax
-from ..tokens.vocabulary import shared_length
-from .reasoning import TAG, between, first_marker
+from .reasoning import TAG, between, common_prefix, first_marker
 from .template import ANSWER, ANSWERED, ASKED, QUESTION, ChatTemplate, Message, Variables
 
 # A tool as templates take it: `{"type": "function", "function": {"name": ...}}`.
@@ -59,13 +58,13 @@ def plain_call(name: str, arguments: str) -> str:
     return PLAIN.opening + name + name.join(PLAIN.middle) + arguments + PLAIN.ending
 
 
-def with_menu(
+def with_tool_list(
     messages: Sequence[Message], tools: Sequence[Definition], instruction: str
 ) -> list[Message]:
     """`messages` with a description of the `tools` in their system message."""
     described = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
-    menu = "\n".join(filter(None, ["You can call these functions:", *described, instruction]))
-    return with_instruction(messages, menu)
+    listing = "\n".join(filter(None, ["You can call these functions:", *described, instruction]))
+    return with_instruction(messages, listing)
 
 
 def with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
@@ -117,12 +116,12 @@ class _Samples:
         more = between(self._turn({_KEY: _TEXT}, {}), _NAME + call, _NEXT_NAME) or None
         chat = self._template.sample([ASKED, ANSWERED], self._variables, closed=True)
         answered = between(chat, QUESTION, ANSWER)
-        shared = _shared(before, answered)
+        shared = common_prefix(before, answered, _PIECE)
         opening, header = before.removeprefix(shared), answered.removeprefix(shared)
         if not (opening.strip() or header.strip()):
             return None
         is_listed = _NAME in self._template.sample([ASKED], self._variables)
-        header *= bool(header.strip())
+        header = header if header.strip() else ""
         return ToolFormat(
             opening, tuple(middle.split(_NAME)), syntax, more, ending, header, is_listed
         )
@@ -136,7 +135,7 @@ class _Samples:
         to_key, to_text, text_to_key, text_to_end = of_texts
         _, to_number, number_to_key, number_to_end = of_numbers
 
-        colon = _shared(to_text, to_number, r"\w+|.")
+        colon = common_prefix(to_text, to_number, r"\w+|.")
         if text_to_end == number_to_end:
             closing = other_closing = _leading(text_to_end)
         else:
@@ -148,7 +147,7 @@ class _Samples:
             return None
 
         to_end = between(self._turn({}), _NAME).removesuffix(ending)
-        middle = _shared(to_key, to_end)
+        middle = common_prefix(to_key, to_end, _PIECE)
         quote = Delimiters(to_text.removeprefix(colon), closing)
         quotes = {'"': (DOUBLE,), "'": (SINGLE, DOUBLE)}.get(closing, (quote,))
         first, empty = to_key.removeprefix(middle), to_end.removeprefix(middle)
@@ -181,11 +180,6 @@ class _Samples:
         message = {"role": "assistant", "content": self._content, "tool_calls": made}
         chat = self._template.sample([ASKED, message], self._variables, closed=True)
         return between(chat, QUESTION)
-
-
-def _shared(first: str, second: str, piece: str = _PIECE) -> str:
-    pieces = [re.findall(piece, text, re.S) for text in (first, second)]
-    return "".join(pieces[0][: shared_length(*pieces)])
 
 
 def _leading(markup: str) -> str:

@@ -43,12 +43,12 @@ def apply_adapter(network: nn.Module, folder: Path) -> None:
             raise _refusal(f"holds {key}")
         factors.setdefault(found[1], []).append(weight)
 
-    layers = {_place(path): (path, module) for path, module in network.named_modules()}
+    layers = {_layer_key(path): (path, module) for path, module in network.named_modules()}
     adapted = []
     for name, (down, up) in factors.items():  # [rank, inputs], [outputs, rank]
         if _FOR_PICTURES.search(name) and not hasattr(network, "vision"):
             continue  # Loaded for text, the model has no such part.
-        path, layer = layers.get(_place(name), (name, None))
+        path, layer = layers.get(_layer_key(name), (name, None))
         if not isinstance(layer, nn.Linear | nn.QuantizedLinear):
             raise _refusal(f"adapts {name}, which is no linear layer of this network")
         lora = LoRALinear.from_base(layer, r=len(down), scale=_scale(config, name, len(down)))
@@ -70,7 +70,7 @@ def _check_plain(config: Config) -> None:
             raise _refusal(f"sets {key}")
 
 
-def _place(path: str) -> tuple[str, ...]:
+def _layer_key(path: str) -> tuple[str, ...]:
     """transformers and mlx-lm name a layer alike, but for the wrappers around it."""
     wrappers = ("model", "language_model", "transformer")
     return tuple(part for part in path.split(".") if part not in wrappers)

@@ -27,7 +27,7 @@ _DETOUR = 8
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*("?)', re.DOTALL)
 
 
-class _Prefix(NamedTuple):
+class _Hypothesis(NamedTuple):
     """The start of an ending. `detours` counts its escapes and wide characters."""
 
     data: bytes
@@ -48,12 +48,12 @@ def shortest_ending(grammar: Grammar, written: bytes, rejected: Collection[bytes
     state = state_after(hinted or grammar, written)
     if state.accepting() and b"" not in rejected:
         return b""
-    chance = random.Random(len(rejected)) if rejected else None
-    successors = _Successors(chance, _open_string(written) if hinted else None)
+    rng = random.Random(len(rejected)) if rejected else None
+    successors = _Successors(rng, _open_string(written) if hinted else None)
     best: bytes | None = None
-    beam = [_Prefix(b"", state, state.mask(), Counter(), 0)]
+    beam = [_Hypothesis(b"", state, state.mask(), Counter(), 0)]
     while beam:
-        reached: dict[bytes, tuple[int, _Prefix]] = {}
+        reached: dict[bytes, tuple[int, _Hypothesis]] = {}
         for child in (child for path in beam for child in successors.children(path)):
             if len(child.data) > (LONGEST_ENDING if best is None else len(best) - 1):
                 continue
@@ -76,31 +76,29 @@ class _Successors:
     `lead` is None unless the text is JSON. Then it is the string that was cut off, if any.
     """
 
-    def __init__(self, chance: random.Random | None, lead: bytes | None) -> None:
-        self._chance = chance
+    def __init__(self, rng: random.Random | None, lead: bytes | None) -> None:
+        self._rng = rng
         self._lead = lead
         self._groups: dict[bytes, list[list[bytes]]] = {}
 
-    def children(self, path: _Prefix) -> list[_Prefix]:
-        for move in self._sure_moves(path):
-            if child := _extend(path, bytes([move]), is_hint=move == ord(HINT)):
+    def children(self, path: _Hypothesis) -> list[_Hypothesis]:
+        for step in self._dominant_bytes(path):
+            if child := _extend(path, bytes([step]), is_hint=step == ord(HINT)):
                 return [child]
-        shortcuts = []
         if path.signature not in self._groups:
             groups = defaultdict(list)
             for byte in sorted(next_bytes(path.state), key=_PREFERENCE.__getitem__):
                 if child := _extend(path, bytes([byte])):
                     groups[child.signature].append(bytes([byte]))
             self._groups[path.signature] = list(groups.values())
-        if path.visits[path.signature] <= 1:
-            # Inside `.*END`, neither E nor N changes the signature.
-            shortcuts = path.state.shortcuts()
-        moves = [group[0] for group in self._groups[path.signature]]
-        if self._chance:
-            moves = [self._chance.choice(group) for group in self._groups[path.signature]]
-            self._chance.shuffle(moves)
-        children = [child for move in moves + shortcuts if (child := _extend(path, move))]
-        if self._lead is None or self._chance:
+        # Inside `.*END`, neither E nor N changes the signature.
+        shortcuts = path.state.shortcuts() if path.visits[path.signature] <= 1 else []
+        steps = [group[0] for group in self._groups[path.signature]]
+        if self._rng:
+            steps = [self._rng.choice(group) for group in self._groups[path.signature]]
+            self._rng.shuffle(steps)
+        children = [child for step in steps + shortcuts if (child := _extend(path, step))]
+        if self._lead is None or self._rng:
             return children
         # A path that lingers in a string would keep sending rivals after the one that has left it.
         onward = [
@@ -108,11 +106,11 @@ class _Successors:
         ]
         return onward or children
 
-    def _sure_moves(self, path: _Prefix) -> bytes:
+    def _dominant_bytes(self, path: _Hypothesis) -> bytes:
         """The first of these bytes that is legal leaves no other worth trying."""
         if self._lead is None:
             return b""
-        if self._chance:  # The shortest filler has been rejected.
+        if self._rng:  # The shortest filler has been rejected.
             return HINT
         return HINT + (b'"' if _open_string(self._lead + path.data) else b"}],")
 
@@ -123,13 +121,13 @@ def _open_string(json_text: bytes) -> bytes:
     return next((json_text[each.start() :] for each in unclosed), b"")
 
 
-def _extend(path: _Prefix, move: bytes, is_hint: bool = False) -> _Prefix | None:
+def _extend(path: _Hypothesis, step: bytes, is_hint: bool = False) -> _Hypothesis | None:
     state = path.state.fork()
-    if not all(map(state.advance, move)):
+    if not all(map(state.advance, step)):
         return None
     if len(forced := state.forced_bytes()) > LONGEST_ENDING:
         return None
     state = after(state, forced) if forced else state
-    detours = path.detours + (move[0] == ord("\\") or move[0] >= 0xC0)
-    data = path.data + (b"" if is_hint else move) + forced
-    return _Prefix(data, state, state.mask() + forced, path.visits, detours)
+    detours = path.detours + (step[0] == ord("\\") or step[0] >= 0xC0)
+    data = path.data + (b"" if is_hint else step) + forced
+    return _Hypothesis(data, state, state.mask() + forced, path.visits, detours)

@@ -169,7 +169,7 @@ def _whole_quote(source: str) -> Language:
 def _term_language(
     output_type: object, term: dsl.Term, style: JsonStyle, backend: str | None
 ) -> Language:
-    members = _Members(style)
+    members = _NestedSchemas(style)
     parser = values.Parser(output_type, members.parser)
     parse = parser if parser.is_readable else str
     afterwards = {"calendar dates"} if parser.is_readable and parser.has_dates else set()
@@ -221,7 +221,7 @@ def _foreign_parser(
     return lambda text: parse(text) if matches(grammar, text.encode()) else whole().parse(text)
 
 
-class _Members:
+class _NestedSchemas:
     """The JSON types within another type, each compiled once for both its mask and its parser."""
 
     def __init__(self, style: JsonStyle) -> None:

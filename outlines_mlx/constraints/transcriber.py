@@ -9,14 +9,14 @@ from typing import Protocol, TypeVar
 
 from ..tokens.notation import PYTHON_WORDS, Delimiters, Syntax
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 # A step yields whenever it needs more text.
-Step = Generator[None, None, Result]
+Step = Generator[None, None, T]
 
 _WORD = re.compile(r"[\w.+-]+(?=[^\w.+-])|[^\w.+-]")
 
 
-class Parameters(Protocol):
+class ArgumentTypes(Protocol):
     """Some formats write the string "12" as they write the number. The schema then decides."""
 
     def kinds(self, key: str) -> frozenset[str]: ...
@@ -30,7 +30,7 @@ class Transcriber:
     `pieces` has the JSON for each character that has been read, so every token keeps its place.
     """
 
-    def __init__(self, syntax: Syntax, parameters: Parameters) -> None:
+    def __init__(self, syntax: Syntax, parameters: ArgumentTypes) -> None:
         self.text = ""
         self.pieces: list[str] = []
         self.is_done = False
@@ -39,7 +39,7 @@ class Transcriber:
         self.argument: str | None = None
         self.syntax = syntax
         self._parameters = parameters
-        self._owed = ""  # JSON for markup of no length, which goes to the next character.
+        self._pending = ""  # JSON for markup of no length, which goes to the next character.
         self._steps = self._members() if syntax.members else self._value()
 
     def feed(self, text: str) -> None:
@@ -59,16 +59,16 @@ class Transcriber:
     def _members(self) -> Step[None]:
         members = self.syntax.members
         assert members is not None
-        if (yield from self._sees(members.empty)):
-            return (yield from self._pass(members.empty, "{}"))
-        yield from self._pass(members.first, '{"')
+        if (yield from self._peek(members.empty)):
+            return (yield from self._consume(members.empty, "{}"))
+        yield from self._consume(members.first, '{"')
         while True:
             key = yield from self._verbatim(members.colon)
-            yield from self._pass(members.colon, last='": ')
+            yield from self._consume(members.colon, last='": ')
             yield from self._argument(key)
-            if (yield from self._sees(members.last)):
-                return (yield from self._pass(members.last, "}"))
-            yield from self._pass(members.between, ', "')
+            if (yield from self._peek(members.last)):
+                return (yield from self._consume(members.last, "}"))
+            yield from self._consume(members.between, ', "')
 
     def _argument(self, key: str) -> Step[None]:
         members = self.syntax.members
@@ -76,15 +76,15 @@ class Transcriber:
         self.value_start, self.argument = len(self.pieces), key
         opening, closing = members.around
         for quote in members.quotes:
-            if (yield from self._sees(quote.opening)) and (
+            if (yield from self._peek(quote.opening)) and (
                 quote.opening != opening or (yield from self._is_string(key, quote))
             ):
                 return (yield from self._string(quote))
-        yield from self._pass(opening)
+        yield from self._consume(opening)
         yield from self._value()
-        if not (yield from self._sees(closing)):
+        if not (yield from self._peek(closing)):
             closing = closing.lstrip()
-        return (yield from self._pass(closing))
+        return (yield from self._consume(closing))
 
     def _is_string(self, key: str, quote: Delimiters) -> Step[bool]:
         kinds = self._parameters.kinds(key)
@@ -110,10 +110,10 @@ class Transcriber:
             if open_brackets:
                 self.value_start, self.argument = len(self.pieces), None
             is_at_key = open_brackets[-1:] == ["{"] and lexeme in ("{", ",")
-            if notation.has_bare_keys and is_at_key and not (yield from self._sees("}")):
-                self._owed = '"'
+            if notation.has_bare_keys and is_at_key and not (yield from self._peek("}")):
+                self._pending = '"'
                 yield from self._verbatim(":")
-                self._owed += '"'
+                self._pending += '"'
             lexeme = yield from self._lexeme()
             if lexeme in ("{", "["):
                 open_brackets.append(lexeme)
@@ -125,7 +125,7 @@ class Transcriber:
     def _lexeme(self) -> Step[str]:
         """A string, a word or a mark of punctuation. Only the last two are returned."""
         for quote in self.syntax.nested.quotes:
-            if (yield from self._sees(quote.opening)):
+            if (yield from self._peek(quote.opening)):
                 yield from self._string(quote)
                 return ""
         while not (found := _WORD.match(self.text, len(self.pieces))):
@@ -135,13 +135,13 @@ class Transcriber:
         return lexeme
 
     def _string(self, quote: Delimiters) -> Step[None]:
-        yield from self._pass(quote.opening, last='"')
+        yield from self._consume(quote.opening, last='"')
         if not quote.escapes:
             yield from self._verbatim(quote.closing, quote.mark)
-            closing = quote.closing if (yield from self._sees(quote.closing)) else quote.mark
-            return (yield from self._pass(closing, '"'))
-        while not (yield from self._sees(quote.closing)):
-            if (yield from self._sees("\\'")):
+            closing = quote.closing if (yield from self._peek(quote.closing)) else quote.mark
+            return (yield from self._consume(closing, '"'))
+        while not (yield from self._peek(quote.closing)):
+            if (yield from self._peek("\\'")):
                 self._write("", "'")
             elif (char := self.text[len(self.pieces)]) == "\\":
                 self._write(char, self.text[len(self.pieces) + 1])
@@ -154,27 +154,28 @@ class Transcriber:
         start = len(self.pieces)
         while True:
             for ending in endings:
-                if (yield from self._sees(ending)):
+                if (yield from self._peek(ending)):
                     return self.text[start : len(self.pieces)]
             self._write(json.dumps(self.text[len(self.pieces)], ensure_ascii=False)[1:-1])
 
-    def _sees(self, text: str) -> Step[bool]:
+    def _peek(self, text: str) -> Step[bool]:
         """Whether `text` comes next."""
         start = len(self.pieces)
         while (found := self.text[start : start + len(text)]) != text and text.startswith(found):
             yield
         return found == text
 
-    def _pass(self, markup: str, first: str = "", last: str = "") -> Step[None]:
+    def _consume(self, markup: str, first: str = "", last: str = "") -> Step[None]:
         """Read `markup`, with JSON for its first and its last character."""
-        self._owed += first
+        self._pending += first
         while len(self.text) < len(self.pieces) + len(markup):
             yield
         self._write(*[""] * (len(markup) - 1))
-        self._owed += last
-        self._write(*[""] * bool(markup))
+        self._pending += last
+        if markup:
+            self._write("")
 
     def _write(self, *pieces: str) -> None:
         for piece in pieces:
-            self.pieces.append(self._owed + piece)
-            self._owed = ""
+            self.pieces.append(self._pending + piece)
+            self._pending = ""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import regex
 
-Span = tuple[int, int]
+CharRange = tuple[int, int]
 
 # These scripts put no spaces between words, so any of their characters may start one.
 _UNSPACED = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
@@ -30,7 +30,7 @@ def units(source: str) -> list[str]:
     return _WORD.findall(source)
 
 
-def spans_of(value: object, source: str) -> tuple[Span, ...]:
+def spans_of(value: object, source: str) -> tuple[CharRange, ...]:
     """As whole words, or if a string is only inside words, there. Empty for other values."""
     if isinstance(value, str):
         return word_spans(value, source) or tuple(_occurrences(value, source))
@@ -42,12 +42,12 @@ def spans_of(value: object, source: str) -> tuple[Span, ...]:
     return tuple(found)
 
 
-def word_spans(text: str, source: str) -> tuple[Span, ...]:
+def word_spans(text: str, source: str) -> tuple[CharRange, ...]:
     edges = _edges(source)
     return tuple(span for span in _occurrences(text, source) if edges.issuperset(span))
 
 
-def _occurrences(text: str, source: str) -> Iterator[Span]:
+def _occurrences(text: str, source: str) -> Iterator[CharRange]:
     start = -1
     while text and (start := source.find(text, start + 1)) >= 0:
         yield start, start + len(text)
@@ -59,9 +59,9 @@ def _edges(source: str) -> frozenset[int]:
 
 
 @functools.lru_cache(4)
-def _numbers(source: str) -> dict[float, list[Span]]:
+def _numbers(source: str) -> dict[float, list[CharRange]]:
     """Where each number stands, whatever its sign."""
-    places: dict[float, list[Span]] = {}
+    places: dict[float, list[CharRange]] = {}
     written = (found for each in (_NUMBER, _SPACED) for found in each.finditer(source))
     for found in sorted(written, key=lambda found: found.span()):
         for start, text in _parted(found.start(), found[0], ",."):
@@ -80,7 +80,7 @@ def _parted(start: int, text: str, marks: str) -> Iterator[tuple[int, str]]:
         start += len(part) + 1
 
 
-def _with_sign(source: str, start: int, end: int) -> Span | None:
+def _with_sign(source: str, start: int, end: int) -> CharRange | None:
     if minus := _MINUS.match(source, endpos=start):
         return minus.start(), end
     if source.startswith(")", end) and (bracket := _BRACKET.match(source, endpos=start)):

@@ -25,16 +25,16 @@ class Automaton:
     """A deterministic automaton. States from which no final state can be reached are dropped."""
 
     def __init__(self, edges: Edges, initial: Hashable, finals: Set[Hashable]) -> None:
-        sources = defaultdict(set)
+        predecessors = defaultdict(set)
         for state, row in edges.items():
             for target in set(row.values()):
-                sources[target].add(state)
+                predecessors[target].add(state)
         live = list(finals)
         number = {state: index + 1 for index, state in enumerate(live)}
         for state in live:
-            for source in sources[state].difference(number):
-                live.append(source)
-                number[source] = len(live)
+            for previous in predecessors[state].difference(number):
+                live.append(previous)
+                number[previous] = len(live)
         if initial not in number:
             raise dead_end()
 
@@ -44,7 +44,7 @@ class Automaton:
         for state in live:
             row = edges.get(state, {})
             self.table[number[state], list(row)] = [number.get(t, _DEAD) for t in row.values()]
-        self.options = functools.lru_cache(_CACHED_STATES)(self._options)
+        self.mask_at = functools.lru_cache(_CACHED_STATES)(self._mask_at)
 
     def start(self, vocabulary: Vocabulary) -> _AutomatonState:
         return _AutomatonState(self, vocabulary, self.initial)
@@ -68,7 +68,7 @@ class Automaton:
             ending.append(min(np.flatnonzero(targets == state), key=lambda byte: byte < ord("0")))
         return bytes(ending)
 
-    def _options(self, state: int, vocabulary: Vocabulary) -> tuple[Mask, int | None]:
+    def _mask_at(self, state: int, vocabulary: Vocabulary) -> tuple[Mask, int | None]:
         """The mask at `state`, and the forced token if there is one."""
         tokens, sizes, offsets, data = _flatten(vocabulary)
         # Walk all tokens at once, a byte a round, dropping those that die or end.
@@ -100,7 +100,7 @@ class _AutomatonState:
         self._state = state
 
     def mask(self) -> Mask:
-        mask, _ = self._automaton.options(self._state, self._vocabulary)
+        mask, _ = self._automaton.mask_at(self._state, self._vocabulary)
         if not count_tokens(mask):
             raise dead_end()
         return mask
@@ -111,7 +111,7 @@ class _AutomatonState:
     def forced_token(self) -> int | None:
         if not self.forced_bytes():
             return None
-        return self._automaton.options(self._state, self._vocabulary)[1]
+        return self._automaton.mask_at(self._state, self._vocabulary)[1]
 
     def shortcuts(self) -> list[bytes]:
         return [self._automaton.shortest_ending(self._state)]

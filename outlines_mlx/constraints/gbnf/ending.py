@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 
 from ... import limits
 from ...errors import ConstraintError
-from .reading import ROOT, Item, Rules
+from .reading import ROOT, Item, Productions
 
 
-def finite_part(rules: Rules) -> Rules:
+def finite_part(rules: Productions) -> Productions:
     """Without the rules that can never end, which a mask would lead into."""
     shortest = _shortest(rules)
     if ROOT not in shortest:
@@ -27,7 +27,7 @@ def finite_part(rules: Rules) -> Rules:
     }
 
 
-def _shortest(rules: Rules) -> dict[int, int]:
+def _shortest(rules: Productions) -> dict[int, int]:
     """The length of the shortest text of each rule that has one, by Dijkstra's method."""
     options = [(number, items) for number, each in rules.items() for items in each]
     lengths = [0] * len(options)

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from ... import limits
 from ..backends.llguidance.depth import depth_of
 from .ending import finite_part
-from .reading import ROOT, Item, Rules, read
+from .reading import ROOT, Item, Productions, read
 
 # llguidance builds a terminal by recursion, and writes out each use of another one.
 _DEEPEST_TERMINAL, _LARGEST_TERMINAL = 40, 5_000
@@ -40,15 +40,15 @@ def _text(start: str, bodies: dict[str, list[str]]) -> str:
     return "\n".join([f"start: {start}", *lines])
 
 
-def _items(rules: Rules, number: int) -> Iterator[Item]:
+def _items(rules: Productions, number: int) -> Iterator[Item]:
     return itertools.chain.from_iterable(rules[number])
 
 
-def _uses(rules: Rules, number: int) -> Iterator[int]:
+def _uses(rules: Productions, number: int) -> Iterator[int]:
     return (item.symbol for item in _items(rules, number) if isinstance(item.symbol, int))
 
 
-def _leaves_first(rules: Rules) -> tuple[list[int], set[int]]:
+def _leaves_first(rules: Productions) -> tuple[list[int], set[int]]:
     """The rules in use, each after those that it uses; and the ones that close a cycle."""
     done: dict[int, None] = {}
     recursive = set()
@@ -64,7 +64,7 @@ def _leaves_first(rules: Rules) -> tuple[list[int], set[int]]:
     return list(done), recursive
 
 
-def _fits_a_terminal(rules: Rules, order: list[int]) -> bool:
+def _fits_a_terminal(rules: Productions, order: list[int]) -> bool:
     depths: dict[int, int] = {}
     sizes: dict[int, int] = {}
     for number in order:
@@ -74,7 +74,7 @@ def _fits_a_terminal(rules: Rules, order: list[int]) -> bool:
     return depths[ROOT] <= _DEEPEST_TERMINAL and sizes[ROOT] <= _LARGEST_TERMINAL
 
 
-def _worth_inlining(rules: Rules, order: list[int], recursive: set[int]) -> set[int]:
+def _worth_inlining(rules: Productions, order: list[int], recursive: set[int]) -> set[int]:
     """The small rules that hold a loop."""
     sizes: dict[int, int] = {}
     for number in order:
@@ -95,7 +95,7 @@ class _Automata:
     track them all. So each state is a Lark rule, for all the text that leads to that state.
     """
 
-    def __init__(self, rules: Rules, order: list[int], inlined: set[int]) -> None:
+    def __init__(self, rules: Productions, order: list[int], inlined: set[int]) -> None:
         self.bodies: dict[str, list[str]] = defaultdict(list)
         self._rules = rules
         self._inlined = inlined
@@ -103,10 +103,10 @@ class _Automata:
         for number in order:
             self._add_rule(number, "", f"r{number}")
 
-    def _add_rule(self, number: int, source: str, target: str) -> None:
-        """`source` is Lark for the text so far, and `target` is a state."""
+    def _add_rule(self, number: int, before: str, target: str) -> None:
+        """`before` is Lark for the text so far, and `target` is a state."""
         for items in self._rules[number]:
-            text = source
+            text = before
             for item in items:
                 text = self._after(text, item)
             self.bodies[target].append(text or '""')
@@ -121,9 +121,9 @@ class _Automata:
             self.bodies[loop].append(again)
             return again if least else loop
         if isinstance(symbol, int) and symbol in self._inlined and most == 1:
-            source, target = self._state(text), next(self._states)
-            self._add_rule(symbol, source, target)
-            self.bodies[target] += [] if least else [source]
+            before, target = self._state(text), next(self._states)
+            self._add_rule(symbol, before, target)
+            self.bodies[target] += [] if least else [before]
             return target
         return f"{text} {_sequence([item], 'r')}"
 

@@ -35,11 +35,11 @@ class Item(NamedTuple):
 
 _Options = list[list[Item]]
 # The alternatives of each rule, by its number. Each group is a rule too.
-Rules = dict[int, _Options]
+Productions = dict[int, _Options]
 ROOT = 0
 
 
-def read(gbnf: str) -> tuple[Rules, bool]:
+def read(gbnf: str) -> tuple[Productions, bool]:
     """The rules, and whether they name tokens."""
     reader = _Reader(gbnf)
     return reader.rules, reader.names_tokens
@@ -47,7 +47,7 @@ def read(gbnf: str) -> tuple[Rules, bool]:
 
 class _Reader:
     def __init__(self, gbnf: str) -> None:
-        self.rules: Rules = {}
+        self.rules: Productions = {}
         self.names_tokens = False
         self._numbers: dict[str | int, int] = {"root": ROOT}
         self._open: list[_Options] = []  # The rule that is being read, and its open groups.

@@ -155,7 +155,9 @@ def _items(readers: list[Reader], closer: str, collect: Callable[[list[Any]], An
         items: list[Any] = []
         at += 1
         while readers and not text.startswith(closer, at):
-            item, at = readers[len(items) % len(readers)](text, at + len(", ") * bool(items))
+            if items:
+                at += len(", ")
+            item, at = readers[len(items) % len(readers)](text, at)
             items.append(item)
         return collect(items), at + 1
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ...errors import ConstraintError
@@ -44,7 +45,7 @@ class ArgumentsGrammar(SchemaGrammar):
 
         @functools.cache
         def value(schemas: Schemas) -> str:
-            cases = self._simplifier.cases(self._simplifier.essence(schemas))
+            cases = self._simplifier.cases(schemas)
             strings, others = (
                 self.one_of([_only(case, is_string) for case in cases], rules)
                 for is_string in (True, False)
@@ -86,8 +87,8 @@ class Parameters:
             name: frozenset(
                 kind
                 for case in cases
-                for each in simplifier.cases(simplifier.essence(case.member(name)))
-                for kind in (each.kinds if each.values is None else map(kind_of, _listed(each)))
+                for each in simplifier.cases(case.member(name))
+                for kind in _kinds_of(each)
             )
             for name in {name for case in cases for name in case.names}
         }
@@ -100,8 +101,8 @@ class Parameters:
         return any(all(self._validator.allows(each, value) for each in it) for it in members)
 
 
-def _listed(case: Case) -> list[object]:
-    return list((case.values or {}).values())
+def _kinds_of(case: Case) -> Iterable[str]:
+    return case.kinds if case.values is None else map(kind_of, case.values.values())
 
 
 def _only(case: Case, is_string: bool) -> Case:

@@ -14,7 +14,7 @@ from typing import Any
 
 from . import patterns
 from .deadline import Deadline
-from .dialects import DEPENDENCIES, Document, Node, Schema
+from .dialects import DEPENDENCIES, Node, Schema, SchemaDocument
 from .negation import FAILS, ORIGIN, negate
 from .validation import Validator
 
@@ -75,7 +75,7 @@ class Case:
 
 
 class Simplifier:
-    def __init__(self, document: Document, validator: Validator, deadline: Deadline) -> None:
+    def __init__(self, document: SchemaDocument, validator: Validator, deadline: Deadline) -> None:
         self.deadline = deadline
         self._validator = validator
         self._document = document
@@ -87,8 +87,8 @@ class Simplifier:
         self.deadline.check()
         return self._validator.allows(schema, value)
 
-    def essence(self, schemas: Iterable[Schema]) -> Schemas:
-        """The same demands, with bare references followed, so that equal ones compare equal."""
+    def canonical(self, schemas: Iterable[Schema]) -> Schemas:
+        """The same schemas, with bare references followed, so that equal ones compare equal."""
         found = []
         for schema in schemas:
             while isinstance(schema, Node) and schema.keys() == {"$ref"}:
@@ -103,7 +103,7 @@ class Simplifier:
         It looks one level deep, which tells the branches of a tagged union apart.
         """
         self.deadline.check()
-        return self._cases(self.essence(schemas), inside)
+        return self._cases(self.canonical(schemas), inside)
 
     def _cases(self, schemas: Schemas, inside: bool) -> list[Case]:
         nodes = list(dict.fromkeys(each for schema in schemas for each in self._flatten(schema)))

@@ -23,7 +23,7 @@ from ..transcriber import Transcriber
 from .arguments import ArgumentsGrammar, Parameters
 from .cases import Simplifier
 from .deadline import Deadline
-from .dialects import Document, Node
+from .dialects import Node, SchemaDocument
 from .drafts import KEYWORDS
 from .grammar import SchemaGrammar
 from .rules import Rules
@@ -57,7 +57,7 @@ class CompiledSchema:
         whitespace = style.whitespace_pattern and whitespace_regex(style.whitespace_pattern)
         try:
             deadline = Deadline()
-            document = Document(schema, deadline, style.source)
+            document = SchemaDocument(schema, deadline, style.source)
             self.has_quotes, self.quoted = document.has_quotes, len(style.source or "")
             self._validator = Validator(document)
             simplifier = Simplifier(document, self._validator, deadline)

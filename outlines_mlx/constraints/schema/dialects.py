@@ -53,7 +53,7 @@ _VALUE_TYPES: dict[str, Any] = {
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 
-class Document:
+class SchemaDocument:
     """The rewritten schema is `root`. Each `$ref` in it is a key of `targets`."""
 
     def __init__(self, schema: Any, deadline: Deadline, source: str | None = None) -> None:

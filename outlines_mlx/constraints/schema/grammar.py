@@ -61,13 +61,13 @@ class SchemaGrammar:
         """Follows required keys to the place where no value fits."""
         path: list[str] = []
         seen = set()
-        while (schemas := self._simplifier.essence(schemas)) not in seen:
+        while (schemas := self._simplifier.canonical(schemas)) not in seen:
             seen.add(schemas)
             cases = self._simplifier.cases(schemas)
             members = ((name, case.member(name)) for case in cases for name in case.required)
             if not (found := next((m for m in members if not self.has_values(m[1])), None)):
                 shown = " and ".join(map(json.dumps, schemas))
-                where = " in the source" * (f'"{KEYWORD}"' in shown)
+                where = " in the source" if f'"{KEYWORD}"' in shown else ""
                 return f"at {pointer_to(path) or 'the root'}, no value passes {shown:.300}{where}"
             path.append(found[0])
             schemas = found[1]
@@ -75,7 +75,7 @@ class SchemaGrammar:
 
     def value(self, schemas: Schemas) -> str:
         """The name of the rule for a value that passes `schemas`, of which there must be some."""
-        schemas = self._simplifier.essence(schemas)
+        schemas = self._simplifier.canonical(schemas)
         if schemas not in self._names:
             self._names[schemas] = self.one_of(self._simplifier.cases(schemas), self.rules)
         return self._names[schemas]
@@ -130,7 +130,7 @@ class SchemaGrammar:
 
     def has_values(self, schemas: Schemas) -> bool:
         """Whether some finite value passes. A schema that needs itself, and no more, has none."""
-        schemas = self._simplifier.essence(schemas)
+        schemas = self._simplifier.canonical(schemas)
         while schemas not in self._is_possible:
             known, tried = len(self._is_possible), set[Schemas]()
             # What failed only for needing a schema that was still being tried gets another round.
@@ -139,7 +139,7 @@ class SchemaGrammar:
         return self._is_possible[schemas]
 
     def _find_value(self, schemas: Schemas, tried: set[Schemas]) -> bool:
-        schemas = self._simplifier.essence(schemas)
+        schemas = self._simplifier.canonical(schemas)
         if schemas in self._is_possible or schemas in tried:
             return self._is_possible.get(schemas, False)
         tried.add(schemas)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...quotes import KEYWORD
-from .dialects import DEPENDENCIES, Document, Node, Schema
+from .dialects import DEPENDENCIES, Node, Schema, SchemaDocument
 
 # In a schema made here, names the user's keyword that it stands for.
 ORIGIN = "x-origin"
@@ -26,13 +26,13 @@ _GROUPS = {
 }
 
 
-def negate(schema: Schema, document: Document, origin: str) -> Schema:
+def negate(schema: Schema, document: SchemaDocument, origin: str) -> Schema:
     if isinstance(schema, bool):
         return not schema
     return Node({"anyOf": list(_ways_to_fail(schema, document, origin)), ORIGIN: origin})
 
 
-def _ways_to_fail(node: Node, document: Document, origin: str) -> Iterator[Schema]:
+def _ways_to_fail(node: Node, document: SchemaDocument, origin: str) -> Iterator[Schema]:
     def opposite(schema: Schema) -> Node:
         """Left for later, since a schema may hold itself."""
         return Node({"not": schema, ORIGIN: origin})

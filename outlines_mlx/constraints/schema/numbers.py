@@ -6,7 +6,7 @@ import math
 from decimal import Decimal, localcontext
 from fractions import Fraction
 
-from ..backends.llguidance.matcher import try_out
+from ..backends.llguidance.matcher import probe_terminal
 from ..backends.llguidance.multiples import multiples
 from .cases import Case, kind_of, listed_in
 
@@ -49,7 +49,7 @@ class Numbers:
         self._is_whole = "fraction" not in case.kinds
         self._is_fraction = "integer" not in case.kinds
         steps = [Fraction(str(each)) for each in case.all("multipleOf")]
-        step = _common_multiple(steps + [Fraction(1)] * self._is_whole)
+        step = _common_multiple([*steps, Fraction(1)] if self._is_whole else steps)
         with localcontext(prec=_PRECISION):
             self._step = _decimal(step) if step else None
             self._ranges = _ranges(case, step)
@@ -83,10 +83,10 @@ class Numbers:
             return self._signed(low, high, f"[0-9]+(?:{'|'.join(endings)})")
         if (high - low) / step < _MOST_LISTED:
             found = self._multiples(low, high, step)
-            texts = ["-" * (each < 0) + _split(each)[0] + _ending(each, places) for each in found]
+            texts = [_whole_part(each) + _ending(each, places) for each in found]
             return [f"/{'|'.join(texts)}/"] if texts else []
         lark = None if self._is_fraction else multiples(step, low, high)
-        if lark and try_out(lark) == "fine":
+        if lark and probe_terminal(lark) == "fine":
             return [lark]
         self.unmasked.add("multipleOf")
         return self._signed(low, high, None)
@@ -99,7 +99,7 @@ class Numbers:
             least = max(-high, self._step or Decimal(0))  # Only a float without a step may be -0.
             options.append(f'"-" ({self._magnitudes(least, -low, form)})')
         may_be_empty = form or self._is_fraction
-        return [each for each in options if not may_be_empty or try_out(each) != "empty"]
+        return [each for each in options if not may_be_empty or probe_terminal(each) != "empty"]
 
     def _magnitudes(self, low: Decimal, high: Decimal, form: str | None) -> str:
         """A terminal for the numbers without a sign, which also match the regex `form`."""
@@ -161,6 +161,11 @@ def _decimal(fraction: Fraction) -> Decimal:
 def _common_multiple(steps: list[Fraction]) -> Fraction | None:
     numerator = math.lcm(*(each.numerator for each in steps))
     return Fraction(numerator, math.gcd(*(each.denominator for each in steps))) if steps else None
+
+
+def _whole_part(number: Decimal) -> str:
+    whole, _ = _split(number)
+    return f"-{whole}" if number < 0 else whole
 
 
 def _ending(number: Decimal, places: int) -> str:

@@ -94,8 +94,9 @@ def search(pattern: str, text: str) -> bool:
 @functools.lru_cache(128)
 def terminal(pattern: str, quote: Delimiters = DOUBLE) -> str | None:
     """Lark for the strings in which `pattern` is found. None if no mask can follow it."""
+    spell = functools.partial(char_regex, quote=quote)
     try:
-        body = regexes.to_rust_search(_to_python(pattern), functools.partial(spell, quote=quote))
+        body = regexes.to_rust_search(_to_python(pattern), spell)
     except ConstraintError:
         return None
     return quoted(body, quote)
@@ -110,11 +111,11 @@ def literal(text: str, quote: Delimiters = DOUBLE) -> str:
     """As `quoted`, for every spelling of `text`."""
     if text.isprintable() and quote == DOUBLE:
         return json.dumps(json.dumps(text, ensure_ascii=False))
-    return quoted("".join(spell(((ord(char), ord(char)),), quote) for char in text), quote)
+    return quoted("".join(char_regex(((ord(char), ord(char)),), quote) for char in text), quote)
 
 
 @functools.lru_cache(1024)
-def spell(characters: CodePoints, quote: Delimiters) -> str:
+def char_regex(characters: CodePoints, quote: Delimiters) -> str:
     """A regex for one of the `characters`. Only what cannot stand as itself is an escape."""
     if not quote.escapes:
         return regexes.rust_class(characters)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...quotes import KEYWORD
 from ...tokens.notation import DOUBLE, Delimiters
 from .. import regexes
-from ..backends.llguidance.matcher import has_matches, try_out
+from ..backends.llguidance.matcher import has_matches, probe_terminal
 from . import patterns
 from .cases import Case, listed_in
 from .formats import FORMATS
@@ -51,12 +51,12 @@ class Strings:
             return
         # A few names cannot use up the strings of an open length.
         is_certain = not self._factors and (self._most == math.inf or not self._excluded)
-        verdict = "fine" if is_certain else try_out(self.within(DOUBLE))
+        verdict = "fine" if is_certain else probe_terminal(self.within(DOUBLE))
         most = self._most
         if verdict == "too complex" and most < math.inf:
             self.unmasked.add("maxLength")
             self._most = math.inf
-            verdict = try_out(self.within(DOUBLE))
+            verdict = probe_terminal(self.within(DOUBLE))
         if verdict == "too complex":
             self.unmasked.update(self._factors.values())
             self._factors, self._most = {}, most
@@ -80,7 +80,7 @@ class Strings:
         factors = [f"{sign}{patterns.terminal(each, quote)}" for sign, each in self._factors]
         is_free = not (factors or least or self._excluded)
         if least or most != "" or all(each.startswith("~") for each in factors):
-            anything = f"{patterns.spell(regexes.ANY, quote)}{{{least},{most}}}"
+            anything = f"{patterns.char_regex(regexes.ANY, quote)}{{{least},{most}}}"
             factors.insert(0, patterns.quoted(anything, quote))
         if excluded := [patterns.literal(each, quote) for each in self._excluded]:
             factors.append(f"~({' | '.join(excluded)})")

@@ -14,13 +14,13 @@ from ...results.json_spans import pointer_to
 from ..constraint import Violation
 from ..distinct_keys import without_repeats
 from . import patterns
-from .dialects import DEPENDENCIES, Document, Schema
+from .dialects import DEPENDENCIES, Schema, SchemaDocument
 from .formats import FORMATS
 from .quoting import Quoting
 
 
 class Validator:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         definitions = {key.rpartition("/")[2]: each for key, each in document.targets.items()}
         schema = {"allOf": [document.root], "$defs": definitions}
         self._validator = _Dialect(schema, registry=referencing.Registry())

@@ -40,12 +40,15 @@ def test_steps_that_divide_one_are_kept_from_it_because_it_forces_zeros():
 
 def test_a_terminal_is_tried_out_because_it_compiles_what_it_cannot_follow():
     words = r"/(\S+\s+){0,9}\S+/ & /.{0,3000}/"
-    assert not lark(f"start: T\nT: {words}").is_error() and matcher.try_out(words) == "too complex"
+    assert (
+        not lark(f"start: T\nT: {words}").is_error()
+        and matcher.probe_terminal(words) == "too complex"
+    )
 
 
 def test_a_terminal_is_tried_out_because_it_leads_into_an_empty_one():
     assert allows(lark('start: "x" T | "y"\nT: /a+/ & /b+/').compute_bitmask(), ord("x"))
-    assert matcher.try_out("/a+/ & /b+/") == "empty"
+    assert matcher.probe_terminal("/a+/ & /b+/") == "empty"
 
 
 def test_gbnf_is_not_left_to_its_converter_because_that_makes_greedy_terminals():
@@ -72,7 +75,7 @@ def test_a_refused_token_is_probed_because_an_exhausted_lexer_reports_no_error()
 
 
 def test_the_byte_ff_is_hidden_because_it_takes_that_for_a_control_token():
-    spellings = matcher._Spellings(BYTES)
+    spellings = matcher._TokenizerAdapter(BYTES)
     spellings.tokens = [*BYTES.spellings, b"\xffa"]
     assert LLTokenizer(TokenizerWrapper(spellings)).is_special_token(257)
 

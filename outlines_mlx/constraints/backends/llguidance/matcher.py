@@ -155,7 +155,7 @@ class _GrammarState:
 
 
 @functools.lru_cache(128)
-def try_out(terminal: str) -> Literal["fine", "empty", "too complex"]:
+def probe_terminal(terminal: str) -> Literal["fine", "empty", "too complex"]:
     """Whether a Lark terminal or a `%json` number can be followed. Compiling does not show it.
 
     It gets llguidance's own, smaller budgets, since it is to be one of many in a grammar.
@@ -190,7 +190,7 @@ def _one_line(message: str) -> str:
     return " ".join(message.split("<state>")[0].split())[:400]
 
 
-class _Spellings:
+class _TokenizerAdapter:
     """A vocabulary in the shape that llguidance's `TokenizerWrapper` takes."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -206,5 +206,5 @@ class _Spellings:
 
 @cached(weakref.WeakKeyDictionary(), lambda vocabulary: vocabulary, condition=threading.Condition())
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
-    wrapper = TokenizerWrapper(_Spellings(vocabulary))
+    wrapper = TokenizerWrapper(_TokenizerAdapter(vocabulary))
     return LLTokenizer(wrapper, eos_token=list(vocabulary.end_tokens))
