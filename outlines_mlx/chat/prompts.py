@@ -109,6 +109,8 @@ class PromptEncoder:
             self.check_size("the prompt", prompt)
             rendered = not chat and prompt.startswith(self.control.chat_starts)
             if rendered and chat is None and not isinstance(prompt, Trusted):
+                # No setting of chat would help a text that has lost its pictures.
+                self._no_image_tokens(Prompt(self.encode_raw(prompt)))
                 raise PromptError(
                     "the text starts as a rendered chat does; pass chat=True to send it as a "
                     "message, or chat=False if you rendered it yourself"
