@@ -135,6 +135,8 @@ class Declaration(NamedTuple):
     # of each that affects the "output" too, unless it is a `remedy` for rows that failed.
     affects: Literal["odds", "output", "speed"] = "odds"
     remedy: bool = False
+    # Whether it is on wherever it applies, so that `True` changes nothing.
+    is_on: bool = False
 
 
 def _option(default: Any, rule: Rule, help: str, **facts: Any) -> Any:
@@ -257,7 +259,9 @@ class Options:
     top_logprobs: int = _option(
         0, at_least(0), "report N alternatives for each token", affects="output"
     )
-    chat: bool | None = _option(None, SWITCH, "use the chat template (default: if there is one)")
+    chat: bool | None = _option(
+        None, SWITCH, "use the chat template (default: if there is one)", is_on=True
+    )
     template_kwargs: Mapping[str, object] = _option({}, _VARIABLES, "set the template's variables")
     thinking: int | None = _option(None, _BUDGET, "reason freely before answering")
     on_limit: OnLimit = _option(
@@ -272,7 +276,11 @@ class Options:
     )
     fast_forward: bool = _option(True, SWITCH, "feed forced tokens together", affects="speed")
     rank_fields: bool | None = _option(
-        None, SWITCH, "decide JSON values with few options whole (default: on)", served=True
+        None,
+        SWITCH,
+        "decide JSON values with few options whole (default: on)",
+        served=True,
+        is_on=True,
     )
     tools: tuple[Any, ...] = _option((), _TOOLS, "the functions that the model may call")
     tool_choice: str = _option("auto", _NAME, "whether it must call one, or which")
@@ -300,11 +308,12 @@ class Options:
 
     def changed(self) -> dict[str, Any]:
         """As JSON data, those that are not at their defaults and affect more than the speed."""
-        changed = {
-            name: getattr(self, name)
-            for name, option in OPTIONS.items()
-            if option.affects != "speed" and getattr(self, name) != option.default
-        }
+        changed = {}
+        for name, option in OPTIONS.items():
+            value = getattr(self, name)
+            is_default = value == option.default or (option.is_on and value is True)
+            if option.affects != "speed" and not is_default:
+                changed[name] = value
         return _as_json(changed)
 
     @property

@@ -1,6 +1,6 @@
 """The `outlines-mlx` command. Nothing here imports MLX until the arguments have been checked.
 
-`commands` says what to ask the model, `single` and `jobs` ask it about one prompt or a whole file,
+`commands` turns flags into a task, `single` and `jobs` run it on one prompt or a whole file,
 `learning` fits and evaluates on labelled rows, and `readers` turns users' files into data.
 """
 
@@ -33,14 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> Status:
     if args.command == "serve":
-        from ..calibration import load_calibration
         from ..server import serve  # First: a missing extra should not wait for the weights.
-        from .learning.made_with import has_unranked_fields
+        from . import made_with
 
-        calibration = args.calibration and load_calibration(args.calibration)
+        calibration, origin = made_with.load(args.calibration) if args.calibration else (None, {})
         rank_fields = args.rank_fields
         if rank_fields is None:
-            rank_fields = not has_unranked_fields(calibration)
+            rank_fields = not made_with.has_unranked_fields(origin)
         model = models.load(args)
         serve(
             model,

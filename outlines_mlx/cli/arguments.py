@@ -62,6 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("evaluate", "measure a job's results against labels, and calibrate them", _evaluate),
         ("fit", "learn to answer typed questions from a labelled file", _fit),
         ("generate", "write text, free or under a regex, JSON Schema or grammar", _generate),
+        ("run", "run a task of your own on every row of a file", _run),
         ("score", "give the likelihood and perplexity of a text", _score),
         ("serve", "answer OpenAI-style requests over HTTP", _serve),
     ]:
@@ -149,6 +150,15 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--calibration", **_CALIBRATION)
     _options(parser, options.CompleteOptions, without=["end", "by"])
     _files(parser)("--source-column", **_SOURCE_COLUMN)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("task", metavar="FILE.py:CLASS", help="a subclass of tasks.Task, built as CLASS(model)")
+    add("--calibration", **_CALIBRATION)
+    add("--json", **_SWITCH, help="print the job's summary as JSON")
+    _files(parser)
+    parser.set_defaults(**dict.fromkeys(["text", "system", "chat", "html", "show_prompt"]))
 
 
 def _score(parser: argparse.ArgumentParser) -> None:

@@ -16,10 +16,7 @@ _FOR_FILES = (
     *("output", "column", "template", "input_format", "sheet"),
     *("retry_failed", "label_column", "prompt_column", "image_column", "source_column", "spans"),
 )
-_READ_FROM = (
-    *("input", "choices_file", "schema", "grammar", "prior", "chat_template", "questions"),
-    *("wording", "calibration", "decider", "certify", "results"),
-)
+_WRITTEN = ("output", "html", "save")
 # A decider holds these itself.
 _OF_A_DECIDER = ("wording", "system", "chat", "template_kwargs", "calibration", "show_prompt")
 _EXCLUSIVE = [
@@ -33,7 +30,6 @@ _EXCLUSIVE = [
 # By command: flags that need at least one of some others.
 _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
     "choice": [((*_SAMPLING, *PENALTIES, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
-    "decide": [],
     "generate": [
         (("rank_fields", "extra_keys", "whitespace_pattern", "calibration", "spans"), ("schema",)),
         (("source", "source_column"), ("schema", "quote")),
@@ -61,7 +57,10 @@ def check(args: argparse.Namespace) -> None:
 
 
 def _check_running(args: argparse.Namespace, given: set[str]) -> None:
-    needs = [(_FOR_FILES, ("input",)), (("overwrite",), ("input", "html")), *_NEEDS[args.command]]
+    if args.command == "run" and not (args.output and args.output.suffix.lower() != ".csv"):
+        raise UsageError("run needs --input, and an --output that ends in .jsonl")
+    needs = [(_FOR_FILES, ("input",)), (("overwrite",), ("input", "html"))]
+    needs += _NEEDS.get(args.command, [])
     needs += [] if args.show_prompt else [(("input",), ("output",))]
     for names, needed in needs:
         if (idle := given.intersection(names)) and given.isdisjoint(needed):
@@ -120,9 +119,10 @@ def _check_writable(target: Path, args: argparse.Namespace) -> None:
         raise UsageError(f"cannot write {target}: there is no folder {target.parent}")
     if target.is_dir():
         raise UsageError(f"cannot write {target}: it is a folder")
-    for name in _READ_FROM:
-        source = getattr(args, name, None)
-        if source and os.path.exists(source) and target.exists() and target.samefile(source):
+    for name, source in vars(args).items():
+        may_be_file = isinstance(source, Path) or name in ("prior", "chat_template")
+        is_read = may_be_file and name not in _WRITTEN and source and os.path.exists(source)
+        if is_read and target.exists() and target.samefile(source):
             what = "the results" if name == "results" else f"the file given to {flag(name)}"
             raise UsageError(f"cannot write {target}: it is {what}")
     if target == args.html and not args.overwrite and _is_foreign_to_html(target):

@@ -7,6 +7,18 @@ from collections.abc import Container, Iterator
 
 from ..errors import OutlinesMLXError
 
+# Settings that are not named after a flag.
+_SPOKEN = {
+    "choice": "list of choices",
+    "command": "command",
+    "chats": "reading of chats",
+    "adapter": "--adapter-path",
+    "chat template": "--chat-template",
+    "model config": "--model (its config or tokenizer differs)",
+    "adapter config": "--adapter-path (its config differs)",
+    **dict.fromkeys(["task", "class", "--class"], "task"),
+}
+
 
 class Status(enum.IntEnum):
     OK = 0
@@ -29,6 +41,11 @@ class Stopped(KeyboardInterrupt):
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def spoken(setting: str) -> str:
+    """What the user knows a setting as."""
+    return _SPOKEN.get(setting, flag(setting) if setting.isidentifier() else setting)
 
 
 def with_flags(advice: str) -> str:

@@ -14,8 +14,7 @@ from .readers.text import read_text
 if TYPE_CHECKING:
     from ..model import Model
 
-_CHECKPOINT_FILES = ("model*.safetensors", "*config.json", "tokenizer*", "chat_template*")
-_ADAPTER_FILES = ("adapters.safetensors", "adapter_model.safetensors", "adapter_config.json")
+CONFIG_FILES = ("*config.json", "tokenizer*", "chat_template*")
 
 
 def load(args: argparse.Namespace) -> Model:
@@ -65,16 +64,12 @@ def _is_downloaded(name: str, revision: str | None) -> bool:
     return isinstance(config, str) and any(Path(config).parent.glob("model*.safetensors"))
 
 
-def fingerprint(model: Model, args: argparse.Namespace) -> dict[str, str | None]:
-    """Digests of contents, as a name stays the same when weights are retrained or replaced."""
+def configs(model: Model, args: argparse.Namespace) -> dict[str, str | None]:
+    """Digests of the small files. A task's settings know the model by its weights alone."""
     return {
-        "model": _digest_of_folder(Path(model.mlx_tokenizer.name_or_path), _CHECKPOINT_FILES),
-        "adapter_path": adapter(args),
+        "model config": folder_digest(Path(model.mlx_tokenizer.name_or_path), *CONFIG_FILES),
+        "adapter config": folder_digest(args.adapter_path, "adapter_config.json"),
     }
-
-
-def adapter(args: argparse.Namespace) -> str | None:
-    return args.adapter_path and _digest_of_folder(args.adapter_path, _ADAPTER_FILES)
 
 
 def digest(path: Path) -> str:
@@ -82,7 +77,9 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _digest_of_folder(folder: Path, patterns: tuple[str, ...]) -> str:
+def folder_digest(folder: Path | None, *patterns: str) -> str | None:
+    if folder is None:
+        return None
     files = sorted({file for pattern in patterns for file in folder.glob(pattern)})
     digests = "".join(digest(file) for file in files if file.is_file())
     return hashlib.sha256(digests.encode()).hexdigest()

@@ -57,7 +57,7 @@ def test_the_examples_run(cli):
 
 
 @pytest.mark.parametrize(
-    "command", ["choice", "decide", "evaluate", "fit", "generate", "score", "serve"]
+    "command", ["choice", "decide", "evaluate", "fit", "generate", "run", "score", "serve"]
 )
 def test_every_flag_is_named(command, capsys):
     with pytest.raises(SystemExit):

@@ -98,10 +98,10 @@ def test_numbers_in_json_keep_their_spelling(cli, library, output):
 
 def test_batch_prior_is_the_librarys_and_serves_later_files(cli, library, reviews):
     assert cli("choice", *files(), *CHOICES, "--prior", "batch").status == 0
-    expected = [r.to_dict() for r in library.rank_batch(texts_of(reviews), COLOURS, prior="batch")]
-    assert_same([line["result"] for line in read_output()], expected)
     saved = json.loads(Path("out.jsonl.prior.json").read_text())["scores"]
     assert saved == pytest.approx(library.estimate_prior(texts_of(reviews), COLOURS), abs=1e-4)
+    expected = [r.to_dict() for r in library.rank_batch(texts_of(reviews), COLOURS, prior=saved)]
+    assert_same([line["result"] for line in read_output()], expected)
 
     later = ["choice", *files(output="later.jsonl"), *CHOICES, "--prior", "out.jsonl.prior.json"]
     assert cli(*later, "--by", "token_mean").refused("prior was estimated with another --by")

@@ -11,7 +11,6 @@ from cli_support import CHOICES, COLOURS, SCHEMA, assert_same, files, read_outpu
 
 import outlines_mlx
 from outlines_mlx.cli.learning.labels import truth_in
-from outlines_mlx.results.decision import digest
 
 QUESTIONS = """
 colour: {question: "Colour?", options: [red, green, blue]}
@@ -109,6 +108,7 @@ def test_evaluate_and_calibrate_rankings(cli, rows, library, no_model):
     calibrated = [*RANK, "--calibration", "it.json"]
     expected = list(map(outlines_mlx.calibrate(rankings, truths, max_error=0.2).apply, rankings))
     assert sum(it.accepted for it in expected) > 30
+    assert outlines_mlx.load_calibration("it.json").apply(rankings[0]).value == expected[0].value
 
     cli(*calibrated, *files("rows.csv", "out.csv"))
     assert [(it["label"], it["label"] + it["guess"]) for it in read_output("out.csv")] == [
@@ -117,7 +117,7 @@ def test_evaluate_and_calibrate_rankings(cli, rows, library, no_model):
     assert cli(*calibrated, rows[0]["text"], "--json").json["accepted"] == expected[0].accepted
     assert cli(*calibrated, "Hi", "--choice", "pink").refused("other options", "pink")
     assert cli(*calibrated, "Hi", "--system", "Be kind").refused("another --system")
-    assert cli(*calibrated, "Hi", "--no-chat").refused("another --no-chat")
+    assert cli(*calibrated, "Hi", "--no-chat").refused("another --chat")
     assert cli(*calibrated, "Hi", "--chat").status == 0
     assert cli(*calibrated, *files("rows.csv", "new.csv"), "--prior", "batch").refused("--prior")
 
@@ -170,12 +170,12 @@ def test_decisions_and_records_are_calibrated(cli, rows):
     assert read_output()[0]["result"]["answers"]["dog"]["accepted"] is False
 
     extract = ["generate", "--schema", "schema.json", "--rank-fields"]
-    assert cli(*extract, "Hi", "--calibration", "it.json").refused("made with another")
+    assert cli(*extract, "Hi", "--calibration", "it.json").refused("made for questions")
     Path("it.json").rename("decisions.json")
     cli(*extract, *files("rows.csv"), "--overwrite")
     assert cli(*EVALUATE, "colour").refused("error: row 0: the truth of a JSON result")
     mistaken = cli(*extract, *files("rows.csv"), "--calibration", "decisions.json")
-    assert mistaken.refused("decisions.json", "made for Decisions")
+    assert mistaken.refused("decisions.json", "made for questions")
     cli(*EVALUATE, "record", "--max-error", 0.9, "--save", "it.json")
     cli(*extract, *files("rows.csv", "out.csv"), "--calibration", "it.json")
     cli(*extract, *files("rows.csv"), "--calibration", "it.json")
@@ -193,19 +193,13 @@ def test_tags_as_people_and_programs_write_them(cell):
     assert truth_in({"tags": cell}, "tags", "tags", ["a", "b", "it's"]) == ["a", "it's"]
 
 
-@pytest.mark.parametrize("recorded", [None, False])
-def test_a_calibration_without_ranked_fields_keeps_its_command_line(
-    cli, rows, recorded, monkeypatch
-):
+def test_a_calibration_without_ranked_fields_keeps_its_command_line(cli, rows, monkeypatch):
     record = json.dumps({"kind": "billing", "customer": {"paid": True}})
     write_rows([row | {"record": record} for row in rows[:12]])
     Path("schema.json").write_text(json.dumps(SCHEMA))
     extract = ["generate", "--schema", "schema.json"]
     cli(*extract, *files("rows.csv"), "--no-rank-fields")
     cli(*EVALUATE, "record", "--max-error", 0.9, "--save", "it.json")
-    saved = json.loads(Path("it.json").read_text())
-    saved["made_with"]["--rank-fields"] = digest(recorded)  # Earlier releases wrote either.
-    Path("it.json").write_text(json.dumps(saved))
 
     calibrated = [*extract, "Hi", "--calibration", "it.json", "--json"]
     unranked = cli(*extract, "Hi", "--no-rank-fields", "--json").json

@@ -122,7 +122,7 @@ def test_two_ranks_retry_the_rows_that_failed(cli, job):
 
 def test_ranks_with_different_inputs_do_no_work(cli, job, monkeypatch):
     def gather(_group, value):
-        return [value, value and value | {"input": "another digest"}]
+        return [value, value | {"input": "another digest"} if "input" in value else None]
 
     monkeypatch.setattr("outlines_mlx.cli.jobs.processes.ProcessGroup.gather", gather)
     assert cli(*job).refused("rank 1 has another --input than rank 0")

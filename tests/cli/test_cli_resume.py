@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from outlines_mlx.cli.jobs.job import FileJob
 from outlines_mlx.cli.jobs.output import OutputFile
+from outlines_mlx.tasks import Rank, Task
 
 JOB = ["choice", *files(), *CHOICES]
 
@@ -120,13 +121,13 @@ def test_another_input_is_refused_until_overwrite_is_given(cli, reviews):
 
 
 def test_a_replaced_picture_is_noticed_and_a_broken_one_may_be_mended(cli, library, monkeypatch):
-    def by_size(self, prompts, choices, **options):
-        for (message,) in prompts:
-            size = len(message["content"][0]["image"].read_bytes())
-            yield library.rank("a" * size, choices) if size else ValueError("it is damaged")
+    def by_size(self, prompt):
+        if not (size := len(prompt[0]["content"][0]["image"].read_bytes())):
+            raise ValueError("it is damaged")
+        return Task.encode(self, "a" * size)
 
     monkeypatch.setattr("outlines_mlx.cli.models.load", lambda _: library)
-    monkeypatch.setattr("outlines_mlx.Model.iter_rank", by_size)
+    monkeypatch.setattr(Rank, "encode", by_size)
     Path("in.csv").write_text("photo\na.png\nb.png\n")
     Path("a.png").write_text("one")
     Path("b.png").write_text("")
@@ -143,17 +144,18 @@ def test_a_replaced_picture_is_noticed_and_a_broken_one_may_be_mended(cli, libra
     assert cli(*job, "--retry-failed").status == cli(*job).status == 0
 
 
-def test_a_new_job_records_that_it_ranks_fields(cli, reviews):
+def test_a_new_job_ranks_fields(cli, reviews):
     Path("schema.json").write_text(json.dumps(SCHEMA))
     job = ["generate", *files(), "--schema", "schema.json"]
     cli(*job)
-    assert json.loads(Path("out.jsonl.job.json").read_text())["settings"]["rank_fields"] is True
+    assert cli(*job, "--rank-fields").status == cli(*job).status
     assert cli(*job, "--no-rank-fields").refused("another --rank-fields")
 
 
 def test_weights_and_adapters_are_known_by_content(cli, reviews):
     def train_adapter(seed):
         weights = {"model.layers.1.self_attn.q_proj.lora_b": mx.full((2, 32), seed / 10)}
+        weights["model.layers.1.self_attn.q_proj.lora_a"] = mx.full((32, 2), 0.1)
         mx.save_safetensors("lora/adapters.safetensors", weights)
 
     Path("lora").mkdir()
@@ -167,6 +169,14 @@ def test_weights_and_adapters_are_known_by_content(cli, reviews):
     assert cli(*command, "--model", "mine").status == 0
     Path("mine").rename("moved")
     assert cli(*command, "--model", "moved").status == 0
+    for file, cause in [
+        ("lora/adapter_config.json", "--adapter-path"),
+        ("moved/config.json", "--model"),
+        ("moved/tokenizer.json", "--model"),
+    ]:
+        Path(file).write_text((text := Path(file).read_text()) + " ")
+        assert cli(*command, "--model", "moved").refused(f"another {cause}")
+        Path(file).write_text(text)
     train_adapter(2)
     assert cli(*command, "--model", "moved").refused("another --adapter-path")
     tiny.save_checkpoint("moved", num_hidden_layers=3)
@@ -231,8 +241,8 @@ def test_output_that_is_replaced_under_a_job_is_not_called_finished(
 def test_input_that_changes_under_a_job_stops_it(cli, reviews, monkeypatch):
     begin = OutputFile.begin
 
-    def begin_and_edit(*arguments):
-        begin(*arguments)
+    def begin_and_edit(*arguments, **facts):
+        begin(*arguments, **facts)
         Path("reviews.csv").write_text("id,text,label\n")
 
     monkeypatch.setattr(OutputFile, "begin", begin_and_edit)

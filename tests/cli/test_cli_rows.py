@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 from cli_support import CHOICES, COLOURS, assert_same, files, read_output
 
-from outlines_mlx import Model
 from outlines_mlx.cli.jobs import input as job_input
 from outlines_mlx.cli.jobs.output import OutputFile
 from outlines_mlx.cli.readers import open_table
+from outlines_mlx.tasks import Rank
 
 CHAT = [
     {"role": "user", "content": "Name a colour."},
@@ -61,13 +61,13 @@ def errors(output="out.jsonl"):
 @pytest.fixture
 def asked(monkeypatch):
     """The prompts that reach the library to be ranked."""
-    prompts, iter_rank = [], Model.iter_rank
+    prompts, encode = [], Rank.encode
 
-    def watched(self, given, *arguments, **options):
-        prompts.extend(given := list(given))
-        return iter_rank(self, given, *arguments, **options)
+    def watched(self, prompt):
+        prompts.append(prompt)
+        return encode(self, prompt)
 
-    monkeypatch.setattr(Model, "iter_rank", watched)
+    monkeypatch.setattr(Rank, "encode", watched)
     return prompts
 
 

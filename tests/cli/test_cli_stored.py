@@ -34,7 +34,7 @@ def stored(folder, monkeypatch):
     settings = json.loads(Path("labels.csv.job.json").read_text())["settings"]
     # Weights that are random differ between MLX's backends and releases.
     same_weights = {name: settings[name] for name in ("model", "adapter_path")}
-    monkeypatch.setattr("outlines_mlx.cli.models.fingerprint", lambda *_: same_weights)
+    monkeypatch.setattr("outlines_mlx.cli.migration.file_digests", lambda *_: same_weights)
 
 
 def resume(cli, output, *flags):
@@ -55,7 +55,7 @@ def test_a_stored_job_resumes_with_all_that_it_held(cli, name, suffix, flags):
         list((row | added).items()) for row in before
     ]
     job = json.loads(job_file.read_text())
-    assert job["settings"] == job["settings"] | job_before["settings"]
+    assert job["settings"]["input"] == job_before["settings"]["input"]
     assert (job["version"], job["prior"], job["summary"]) == (2, job_before["prior"], summary)
     assert resume(cli, output, "--json").json == summary | {"output": output}
 
@@ -144,3 +144,69 @@ def test_a_migrated_row_whose_guess_was_never_stored_can_be_run_again(cli):
 @pytest.mark.parametrize("output", ["labels.jsonl", "05f3e33/labels.jsonl"])
 def test_a_stored_output_is_evaluated_as_it_is(cli, output):
     assert cli("evaluate", output, "--label-column", "label", "--json").json["count"] == 2
+
+
+@pytest.mark.parametrize(
+    ("output", "flags", "cause"),
+    [
+        ("labels.csv", ["--choice", "pink"], "list of choices"),
+        ("texts.jsonl", ["--top-k", 8], "--top-k"),
+        ("texts.jsonl", ["--regex", "a+"], "--regex"),
+        ("records.csv", ["--extra-keys"], "--extra-keys"),
+        ("05f3e33/answers.csv", ["--questions", "other.yaml"], "--questions"),
+    ],
+)
+def test_a_stored_job_refuses_other_flags(cli, output, flags, cause):
+    Path("other.yaml").write_text(Path("05f3e33/questions.yaml").read_text().replace("?", "!"))
+    before = Path(output).read_bytes()
+    assert resume(cli, output, *flags).refused(f"another {cause}")
+    assert Path(output).read_bytes() == before
+
+
+@pytest.mark.parametrize("other", ["model", "adapter_path"])
+def test_stored_jobs_and_priors_refuse_other_weights(cli, monkeypatch, other):
+    same = json.loads(Path("labels.csv.prior.json").read_text())["made_with"]
+    digests = {"model": same["model"], "adapter_path": None, other: "retrained"}
+    monkeypatch.setattr("outlines_mlx.cli.migration.file_digests", lambda _: digests)
+    cause = "another --" + other.replace("_", "-")
+    assert resume(cli, "scores.jsonl").refused(cause)
+    assert cli("choice", "Hi", *CHOICES, "--prior", "labels.csv.prior.json").refused(cause)
+
+
+def test_a_stored_prior_refuses_another_scale(cli):
+    ranked = ["choice", "Hi", *CHOICES, "--prior", "05f3e33/labels.csv.prior.json"]
+    assert cli(*ranked, "--by", "byte_mean").refused("estimated with another --by")
+    assert cli(*ranked, "--no-end").refused("estimated with another --end")
+
+
+@pytest.fixture
+def calibrations(library):
+    """Those that `evaluate --save` wrote, as if of this machine's random weights."""
+    for path in Path("05f3e33").glob("*.calibration.json"):
+        stored = json.loads(path.read_text())
+        stored["made_with"] |= library._encoder.origin
+        path.write_text(json.dumps(stored))
+
+
+def test_a_stored_calibration_holds_for_its_own_flags_alone(cli, calibrations):
+    rank = ["choice", *CHOICES, "--calibration", "05f3e33/labels.calibration.json"]
+    job = [*rank, *files("input.jsonl"), "--template", "Say:{text}"]
+    same = ["--by", "byte_mean", "--system", "Brief."]
+    assert "accepted" in cli(*rank, "Hi", *same, "--json").json
+    assert cli(*job, *same, "--template", "{text}").refused("another --template")
+    assert cli(*job, *same, "--system", "Long.").refused("another --system")
+    assert cli(*job, *same, "--by", "token_mean").refused("another --by")
+    assert cli(*job, *same, "--no-end").refused("another --end")
+    assert cli(*job, *same).status == 3
+    measure = ["evaluate", "--label-column", "label", *rank[-2:], "--json"]
+    assert cli(*measure, "out.jsonl").json["count"] == 3
+    assert cli(*measure, "labels.jsonl").refused("another --template")
+
+
+def test_a_stored_calibration_of_records_keeps_its_fields_unranked(cli, calibrations, library):
+    extract = ["generate", "Hi", "--schema", "schema.json", "--json"]
+    extract += ["--calibration", "05f3e33/records.calibration.json"]
+    unranked = library.complete("Hi", SCHEMA, rank_fields=False).to_dict()
+    assert_same(cli(*extract).json["tokens"], unranked["tokens"])
+    assert cli(*extract, "--rank-fields").refused("another --rank-fields")
+    assert cli(*extract, "--top-k", 3).refused("another --top-k")

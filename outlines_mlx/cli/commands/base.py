@@ -8,20 +8,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ...calibration import Calibration, load_calibration
+from ...calibration import Calibration
 from ...options import Options, RenderOptions
+from ...origins import Settings
 from ...results import Completion, Decision, Ranking
-from .. import models
+from .. import made_with, migration, models
 from ..display import Screen
 from ..errors import CommandError, blaming_flags
-from ..learning import made_with
 from ..readers.records import Cells
 
 if TYPE_CHECKING:
     from ...model import Model
+    from ...tasks import Task
 
 Result = Completion | Ranking | Decision
 Messages = list[dict[str, Any]]
+
+_MADE_FOR = {"answer": "choices", "decision": "questions", "record": "JSON records"}
 
 
 class Query(NamedTuple):
@@ -47,57 +50,63 @@ class Command(abc.ABC):
     """Built from flags and small files, so that mistakes show before the model is loaded."""
 
     accepted: ClassVar[type]  # The TypedDict of the library call's options.
+    calibrates: ClassVar[str | None] = None  # The type of calibration that fits, if it is known.
     columns: list[str]  # The spreadsheet columns that a result fills.
     last_columns: tuple[str, ...] = ()  # Those that follow the column `error`.
     takes_prompts = True
     model: Model
+    task: Task[Any]
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self.options = _library_options(args, self.accepted)
-        # All that decides a result. A job is resumed only if none of it has changed.
-        self.settings: dict[str, Any] = {**self.options, "system": args.system}
-        self.settings.pop("fast_forward", None)
+        # All that decides a result. `prepare` adds the task's own to what the flags say.
+        with blaming_flags(self.options):
+            self.settings = Options.parse(self.options, self.accepted).changed()
+        self.settings["system"] = args.system
+        if args.input:
+            self.settings["template"] = args.template
         self.calibration: Calibration | None = None
+        self.calibrated_with: Settings = {}
+        self.origin: Settings = {}
         if path := getattr(args, "calibration", None):
-            self.calibration = load_calibration(path)
+            self.calibration, self.calibrated_with = made_with.load(path)
             self.settings["calibration"] = models.digest(path)
+            if self.calibrates not in (None, self.calibration._type):
+                raise CommandError(f"{path} was made for {_MADE_FOR[self.calibration._type]}")
 
-    def resume(self, earlier: Mapping[str, Any]) -> None:  # noqa: B027
-        """Go on as a job with the `earlier` settings was begun, where the flags leave that open."""
+    def resume(self, earlier: Settings, prior: dict[str, float] | None) -> None:  # noqa: B027
+        """Go on as a job was begun, where the flags leave that open."""
 
-    def check_calibration(self, model: Mapping[str, object]) -> None:
-        """Refuse one that was made with other flags, or under another `model`."""
-        if self.calibration:
-            flags = made_with.of_settings(self.settings | {"template": self.args.template})
-            if not self.args.input:  # One prompt comes filled in.
-                del flags["--template"]
-            made_with.check(self.args.calibration, self.calibration, {**flags, **model})
+    @abc.abstractmethod
+    def build(self, options: dict[str, Any]) -> Task[Any]:
+        """The task that the flags describe, on `self.model`."""
 
     def prepare(self, model: Model) -> None:
-        """Take the model, and fail now on what would fail every row."""
-        self.model = model
+        """Build the task, and fail now on what would fail every row."""
+        self.model, options = model, dict(self.options)
         if (self.args.chat or self.args.system is not None) and not model.has_chat_template:
             raise CommandError(
                 "the model has no chat template, which --chat and --system need; "
                 "supply one with --chat-template"
             )
         if self.args.input and self.takes_prompts:  # A row must not pass for a rendered chat.
-            self.options.setdefault("chat", model.has_chat_template)
-        with blaming_flags(self.options):
-            list(self.run([]))
-        if self.calibration:
-            known: dict[str, object] = {**model._encoder.origin}
-            if "--model" in self.calibration._made_with:
-                files = models.fingerprint(model, self.args)
-                known |= made_with.of_settings(files, made_with.OF_FILES)
-            self.check_calibration(known)
-            self.try_calibration(self.calibration)
+            options.setdefault("chat", model.has_chat_template)
+        with blaming_flags(options):
+            self.task = self.build(options)
+        self.settings, self.origin = self.task.settings | self.settings, self.task.origin
+        self.check_calibration(self.settings, self.origin)
 
-    def try_calibration(self, calibration: Calibration) -> None:
-        """Raise if it is for another kind of result, or for other options or questions."""
-        if not isinstance(result := next(self.run([self.query(Query("N/A"))])), Exception):
-            self.calibrated(result)
+    def check_calibration(self, settings: Settings, origin: Settings) -> None:
+        if not self.calibration:
+            return
+        if "--model" in self.calibrated_with:
+            settings = settings | migration.file_digests(self)
+        if "prior" in self.options:  # The scores, where a job's settings say "batch".
+            settings = settings | {"prior": self.options["prior"]}
+        made_with.check_flags(self.args.calibration, self.calibrated_with, settings)
+        then = {name: it for name, it in self.calibrated_with.items() if name[:2] != "--"}
+        made_with.check(self.args.calibration, then, origin)
 
     def calibrated(self, result: Result) -> Any:
         """What the calibration makes of `result`; without one, `result` itself."""
@@ -122,36 +131,50 @@ class Command(abc.ABC):
             raise CommandError("the chat has a system message of its own, so it excludes --system")
         return [{"role": "system", "content": self.args.system}, *chat]
 
-    def _options_for(self, queries: Sequence[Query]) -> dict[str, Any]:
-        has_sources = any(each.source is not None for each in queries)
-        return self.options | ({"source": [it.source for it in queries]} if has_sources else {})
-
     def render(self, query: Query) -> str:
         """What the model is fed for `query`."""
         options = {n: it for n, it in self.options.items() if n in RenderOptions.__annotations__}
         return self.model.render(query.text, **options)
 
-    @abc.abstractmethod
     def run(self, queries: Sequence[Query]) -> Iterator[Result | Exception]:
         """Each query's result or error, in order."""
+        from ...running import run
+
+        own = {name: [getattr(each, name) for each in queries] for name in ("prompt", "source")}
+        own = {name: it for name, it in own.items() if any(each is not None for each in it)}
+        return run(self.task, [each.text for each in queries], own)
 
     def run_one(self, query: Query, screen: Screen | None) -> Result | Exception:
         return next(self.run([query]))
 
     def finish(self, result: Any) -> Result | Exception:
-        """`result` as it is to be reported."""
+        """`result` as it is to be reported, or why it cannot be."""
+        try:
+            self.calibrated(result)
+        except CommandError as error:
+            return error
         return result
 
     def record(self, result: Any) -> dict[str, Any]:
         """What JSON output says of a row: its `result`, and any keys beside that."""
-        return {"result": result.to_dict()}
+        record = {"result": result.to_dict()}
+        if not self.calibration:
+            return record
+        final = self.calibrated(result)
+        if isinstance(final, Decision):
+            record = {"result": final.to_dict(), "uncalibrated": record["result"]}
+        elif isinstance(final, dict):
+            record["calibrated"] = {pointer: it.to_dict() for pointer, it in final.items()}
+        else:
+            record["calibrated"] = final.to_dict()
+        return record | {"accepted": final.accepted}
 
     def to_html(self, result: Any) -> str:
-        return str(result.to_html())
+        return str(self.calibrated(result).to_html())
 
-    @abc.abstractmethod
     def show(self, result: Any, screen: Screen | None) -> None:
         """Print the result of `run_one`: on the terminal's `screen`, or else plainly."""
+        print(result)
 
     @abc.abstractmethod
     def cells(self, result: Any, row: Cells) -> Cells:
@@ -170,7 +193,4 @@ def _library_options(args: argparse.Namespace, accepted: type) -> dict[str, Any]
     flags = vars(args) | {"prior": None}  # The flag names a file, not a prompt.
     flags["thinking"] = flags.get("thinking_budget") or flags.get("thinking")
     flags["logit_bias"] = dict(flags.get("logit_bias") or ()) or None
-    given = {name: flags[name] for name in accepted.__annotations__ if flags.get(name) is not None}
-    with blaming_flags(given):
-        Options.parse(given, accepted)
-    return given
+    return {name: flags[name] for name in accepted.__annotations__ if flags.get(name) is not None}

@@ -6,30 +6,33 @@ import argparse
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...options import RankOptions
+from ...origins import Settings, difference
 from ...results import Ranking
-from ...results.decision import digest, plain
+from ...results.decision import plain
 from ...results.ranking import coverage_warning, full_coverage
-from .. import models
+from .. import made_with, migration
 from ..console import say
 from ..display import Screen, print_rows
-from ..errors import CommandError, UsageError, flag
+from ..errors import CommandError, UsageError, spoken
 from ..readers.records import Cells, fold, text_in
 from ..readers.small_files import read_choices, read_prior
-from .base import Command, Query
+from .base import Command, Result
 
 if TYPE_CHECKING:
     from ...model import Model
+    from ...tasks import Task
 
 _UNKNOWN = "not a choice"
 
 
 class ChoiceCommand(Command):
     accepted = RankOptions
+    calibrates = "answer"
     last_columns = ("coverage", "warning", "guess")
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -39,18 +42,21 @@ class ChoiceCommand(Command):
             raise UsageError(f"there is only one choice, {self.choices[0]!r:.60}; give two or more")
         self._exact = set(self.choices)
         self._by_folded = {fold(choice): choice for choice in self.choices}
-        self.prior: dict[str, float] | None = None
-        self._prior_made_with: dict[str, object] = {}
+        self._prior_made_with: Settings = {}
         if args.prior not in (None, "batch"):
             path = Path(args.prior).expanduser()
-            self.prior, self._prior_made_with = read_prior(path, self.choices)
+            self.options["prior"], self._prior_made_with = read_prior(path, self.choices)
         self.settings |= {
-            "choice": self.choices,
             "top": args.top,
             "min_probability": args.min_probability,
-            "prior": self.prior or args.prior,
+            "prior": self.options.get("prior", args.prior),
             "label_column": args.label_column,
         }
+        known = self.calibration._parts[""].options if self.calibration else ()
+        if known and (other := self._exact.symmetric_difference(known)):
+            raise CommandError(
+                f"{args.calibration} was made for other options; only one list has {min(other)!r}"
+            )
         places = range(2, min(args.top or 1, len(self.choices)) + 1)
         others = [f"{name}_{place}" for place in places for name in ("label", "probability")]
         self.columns = ["label", "probability", *others]
@@ -59,38 +65,40 @@ class ChoiceCommand(Command):
         if self.calibration:
             self.columns += ["accepted", "plausible"]
 
+    def resume(self, earlier: Settings, prior: dict[str, float] | None) -> None:
+        if prior and self.args.prior == "batch" and prior.keys() == self._exact:
+            self.options["prior"] = prior
+
+    def build(self, options: dict[str, Any]) -> Task[Ranking]:
+        from ...tasks import Rank
+
+        return Rank(self.model, self.choices, **options)
+
     def prepare(self, model: Model) -> None:
         super().prepare(model)
-        if not self._prior_made_with:
-            return
         # Scores on another scale would skew every ranking without a sign.
-        for name, value in (self.scale | models.fingerprint(model, self.args)).items():
-            if self._prior_made_with.get(name, value) != value:
-                raise CommandError(
-                    f"the prior was estimated with another {flag(name)}; "
-                    "use the same, or estimate a new one with --prior batch"
-                )
+        then, now = self._prior_made_with, self.scale
+        if "adapter_path" in then:
+            now = migration.prior_made_with(self)
+        if not self.args.input:
+            then.pop("--template", None)
+        if other := difference(then, now):
+            raise CommandError(
+                f"the prior was estimated with another {spoken(other)}; "
+                "use the same, or estimate a new one with --prior batch"
+            )
 
     @property
-    def scale(self) -> dict[str, object]:
-        """The options that decide what a score measures. One prompt comes filled in."""
-        is_chat = self.options.get("chat", self.model.has_chat_template)
-        scale = {"by": self.options.get("by", "sum"), "end": self.options.get("end", is_chat)}
-        scale |= {"chat": is_chat, "system": digest(self.args.system)}
-        if self.args.input:
-            scale["template"] = digest(self.args.template)
-        return scale
+    def scale(self) -> Settings:
+        """What decides the scores that a prior is the mean of."""
+        origin = {name: value for name, value in self.task.origin.items() if name != "prior"}
+        return origin | made_with.flags(self.settings)
 
-    def run(self, queries: Sequence[Query]) -> Iterator[Ranking | Exception]:
-        prompts = (query.text for query in queries)
-        options = {**self.options, "prior": self.prior}
-        return self.model.iter_rank(prompts, self.choices, return_errors=True, **options)
-
-    def finish(self, result: Ranking) -> Ranking:
+    def finish(self, result: Ranking) -> Result | Exception:
         """The best `--top`. The library's `k` would prune, and so leave probabilities unknown."""
         kept = result[: self.args.top]
         if len(kept) == len(result):
-            return result
+            return super().finish(result)
         listed = math.fsum(math.exp(each.logprob) for each in kept)
         return Ranking(kept, min(listed, result.coverage), result.exact)
 
@@ -107,15 +115,9 @@ class ChoiceCommand(Command):
 
     def record(self, result: Ranking) -> dict[str, Any]:
         record = super().record(result)
-        if self.calibration:
-            answer = self.calibrated(result)
-            record |= {"accepted": answer.accepted, "calibrated": answer.to_dict()}
-        elif self.args.min_probability is not None:
+        if self.args.min_probability is not None:
             record["abstained"] = not self._best(result)[2]
         return record
-
-    def to_html(self, result: Ranking) -> str:
-        return self.calibrated(result).to_html()
 
     def show(self, result: Ranking, screen: Screen | None) -> None:
         best, probability, is_sure = self._best(result)

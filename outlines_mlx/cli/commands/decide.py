@@ -14,22 +14,23 @@ from ...questions import Wording
 from ...results import Decision
 from ...results.decision import plain
 from ...results.ranking import LOW_COVERAGE
-from .. import models
+from .. import made_with, models
 from ..console import say
 from ..display import Screen, print_rows
-from ..errors import UsageError
-from ..learning import made_with
+from ..errors import CommandError, UsageError
 from ..readers.questions import read_questions, read_wording
 from ..readers.records import Cells, as_text, distinct
-from .base import Command, Query, illustrated
+from .base import Command, Query, Result, illustrated
 
 if TYPE_CHECKING:
     from ...fitting import Decider
     from ...model import Model
+    from ...tasks import Task
 
 
 class DecideCommand(Command):
     accepted = PromptOptions
+    calibrates = "decision"
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
@@ -65,16 +66,22 @@ class DecideCommand(Command):
             if self.wording.system:
                 raise UsageError(f"{args.wording} has a system message, so it excludes --system")
             self.wording = dataclasses.replace(self.wording, system=args.system)
-        self.settings["questions"] = {name: repr(it) for name, it in self.questions.items()}
-        self.settings["wording"] = dataclasses.asdict(self.wording)
+        for name in self.questions:
+            if self.calibration and name not in self.calibration.thresholds:
+                raise CommandError(f"{args.calibration} was not made for the question {name!r}")
+
+    def build(self, options: dict[str, Any]) -> Task[Decision]:
+        from ...tasks import Decide
+
+        return Decide(self.model, self.questions, self.wording, **options)
 
     def prepare(self, model: Model) -> None:
-        if self._decider_path:
-            self._decider = model.load_decider(self._decider_path)
-            if self.args.input:
-                flags = made_with.of_settings(vars(self.args), ("template",))
-                made_with.check(self._decider_path, self._decider._calibration, flags)
-        super().prepare(model)
+        if not self._decider_path:
+            return super().prepare(model)
+        self.model, self._decider = model, model.load_decider(self._decider_path)
+        self.settings |= model._encoder.origin
+        then = self._decider._calibration._made_with
+        return made_with.check(self._decider_path, then, made_with.flags(self.settings))
 
     def query(self, given: Query) -> Query:
         return Query(illustrated(given.text, given.images))
@@ -85,22 +92,14 @@ class DecideCommand(Command):
         )
         return "".join(f"--- {name} ---\n{text}\n" for name in prompts for text in prompts[name])
 
-    def run(self, queries: Sequence[Query]) -> Iterator[Decision | Exception]:
-        inputs = (query.text for query in queries)
+    def run(self, queries: Sequence[Query]) -> Iterator[Result | Exception]:
         if self._decider:
-            return self._decider.iter_decide(inputs, return_errors=True)
-        return self.model.iter_decide(
-            inputs, self.questions, wording=self.wording, return_errors=True, **self.options
-        )
+            return self._decider.iter_decide([it.text for it in queries], return_errors=True)
+        return super().run(queries)
 
     def record(self, result: Decision) -> dict[str, Any]:
-        record = super().record(final := self.calibrated(result))
-        if self._accepts:
-            record["accepted"] = all(answer.accepted for answer in final.values())
-        return record | ({"uncalibrated": result.to_dict()} if self.calibration else {})
-
-    def to_html(self, result: Decision) -> str:
-        return self.calibrated(result).to_html()
+        record = super().record(result)
+        return record | {"accepted": result.accepted} if self._decider_path else record
 
     def show(self, result: Decision, screen: Screen | None) -> None:
         if screen:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ...calibration import Calibration
 from ...options import CompleteOptions
+from ...origins import Settings
 from ...quotes import Quote
 from ...results import Answer, Completion, views
 from ...results.truncation import why_cut_short
+from .. import made_with
 from ..console import say
 from ..display import Screen
 from ..errors import CommandError, with_flags
-from ..learning import made_with
 from ..readers.records import Cells, as_text
 from ..readers.small_files import read_schema
 from ..readers.text import read_text
@@ -22,26 +22,19 @@ from .base import Command, Query, Result
 from .fields import FieldColumns, are_accepted, has_quotes
 
 if TYPE_CHECKING:
-    from ...constraints.constraint import Constraint
-    from ...model import Model
+    from ...tasks import Task
 
 
 class GenerateCommand(Command):
     accepted = CompleteOptions
+    calibrates = "record"
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
         self._schema = args.schema and read_schema(args.schema)
         self._grammar = args.grammar and read_text(args.grammar)
-        self._style = {
-            name: getattr(args, name)
-            for name in ("extra_keys", "whitespace_pattern")
-            if getattr(args, name) is not None
-        }
-        self._constraint: Constraint | None = None
-        self.settings |= {"regex": args.regex, "schema": self._schema, "grammar": self._grammar}
-        self.settings |= {**self._style, "quote": args.quote}
-        self.resume({"rank_fields": not made_with.has_unranked_fields(self.calibration)})
+        if made_with.has_unranked_fields(self.calibrated_with):
+            self.resume({"rank_fields": False}, None)
 
         extras = ["accepted"] if self.calibration else []
         self._own = ["logprob", "finish_reason"]
@@ -55,52 +48,46 @@ class GenerateCommand(Command):
         self.columns = [*self._fields.names, *taken]
         self.last_columns = ("spans",) if args.quote else self._fields.of_spans
 
-    def resume(self, earlier: Mapping[str, Any]) -> None:
-        if self._schema is not None and self.args.rank_fields is None and "rank_fields" in earlier:
-            self.options["rank_fields"] = earlier["rank_fields"]
-            self.settings["rank_fields"] = self.options["rank_fields"]
+    def resume(self, earlier: Settings, prior: dict[str, float] | None) -> None:
+        is_open = self._schema is not None and self.args.rank_fields is None
+        if is_open and earlier.get("rank_fields") is False:
+            self.options["rank_fields"] = self.settings["rank_fields"] = False
 
-    def prepare(self, model: Model) -> None:
+    def build(self, options: dict[str, Any]) -> Task[Completion]:
         from outlines.types import CFG, Regex
 
-        if self._schema is not None:
-            self._constraint = model.compile(self._schema, **self._style)
-        elif self._grammar is not None:
-            self._constraint = model.compile(CFG(self._grammar))
-        elif self.args.regex is not None:
-            self._constraint = model.compile(Regex(self.args.regex))
-        elif self.args.quote:
-            self._constraint = model.compile(Quote)
-        super().prepare(model)
+        from ...tasks import Generate
 
-    def try_calibration(self, calibration: Calibration) -> None:
-        if calibration._type != "record":
-            raise CommandError(f"{self.args.calibration} was not made from JSON records")
+        args = self.args
+        output_type: Any = Quote if args.quote else None
+        if self._schema is not None:
+            style = {
+                "extra_keys": bool(args.extra_keys),
+                "whitespace_pattern": args.whitespace_pattern,
+            }
+            output_type = self.model.compile(self._schema, **style)
+        elif self._grammar is not None:
+            output_type = CFG(self._grammar)
+        elif args.regex is not None:
+            output_type = Regex(args.regex)
+        return Generate(self.model, output_type, **options)
 
     def _answers(self, result: Completion) -> dict[str, Answer]:
         return self.calibrated(result) if self.calibration else {}
 
-    def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
-        prompts = (query.text for query in queries)
-        return self.model.iter_complete(
-            prompts, self._constraint, return_errors=True, **self._options_for(queries)
-        )
-
     def run_one(self, query: Query, screen: Screen | None) -> Result | Exception:
+        from ...running import TokenStream
+
         if screen is None:
             return super().run_one(query, screen)
-        stream = self.model.stream_tokens(query.text, self._constraint, **self.options)
+        stream = TokenStream(self.task, query.text)
         screen.tokens(stream)
         assert stream.completion is not None
         return stream.completion
 
-    def finish(self, result: Completion) -> Completion | Exception:
+    def finish(self, result: Completion) -> Result | Exception:
         if not result.truncated:
-            try:
-                self._answers(result)
-            except CommandError as error:
-                return error
-            return result
+            return super().finish(result)
         if result.stop_string is not None:
             return CommandError(
                 f"the output was cut short after {len(result.tokens)} tokens, "
@@ -108,13 +95,6 @@ class GenerateCommand(Command):
             )
         cause, _, advice = why_cut_short(result.tokens).rpartition("; ")
         return CommandError(f"{cause}; {with_flags(advice)}")
-
-    def record(self, result: Completion) -> dict[str, Any]:
-        record, answers = super().record(result), self._answers(result)
-        if self.calibration:
-            record["accepted"] = are_accepted(answers.values())
-            record["calibrated"] = {pointer: it.to_dict() for pointer, it in answers.items()}
-        return record
 
     def to_html(self, result: Completion) -> str:
         return views.completion_html(result, standalone=True, calibrated=self._answers(result))

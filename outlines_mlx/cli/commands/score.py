@@ -1,8 +1,10 @@
 """`score`: the likelihood of given texts, and of the corpus that they make."""
 
+from __future__ import annotations
+
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from ...options import ScoreOptions
 from ...results import Completion
@@ -14,6 +16,9 @@ from ..readers.small_files import read_schema
 from .base import Command, Query
 from .fields import FieldColumns
 
+if TYPE_CHECKING:
+    from ...tasks import Task
+
 
 class ScoreCommand(Command):
     accepted = ScoreOptions
@@ -23,7 +28,6 @@ class ScoreCommand(Command):
         self.settings |= {"prompt": args.prompt, "prompt_column": args.prompt_column}
         self.takes_prompts = args.prompt is not None or args.prompt_column is not None
         self._schema = args.schema and read_schema(args.schema)
-        self.settings["schema"] = self._schema
         own = list(_figures(Corpus()))
         self._fields = FieldColumns(self._schema, ["spans"], own)
         self.columns = [*own, *self._fields.names, *self._fields.of_spans]
@@ -38,13 +42,10 @@ class ScoreCommand(Command):
             text, prompt = text[-1].get("content", ""), text[:-1]
         return Query(text, prompt and self._prompt(prompt, given.images), given.source)
 
-    def run(self, queries: Sequence[Query]) -> Iterator[Completion | Exception]:
-        texts: list[Any] = [each.text for each in queries]  # `query` has taken chats apart.
-        prompts = [each.prompt for each in queries]
-        options = self._options_for(queries)
-        return self.model.iter_score(
-            texts, prompts=prompts, output_type=self._schema, return_errors=True, **options
-        )
+    def build(self, options: dict[str, Any]) -> Task[Completion]:
+        from ...tasks import Score
+
+        return Score(self.model, self._schema, **options)
 
     def render(self, query: Query) -> str:
         if query.prompt is None:

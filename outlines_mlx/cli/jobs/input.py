@@ -36,7 +36,7 @@ _CHUNK_CHARACTERS = 4 * ROW_CHARACTERS
 # {name}, or {{name}} for the braces themselves. Braces around anything else, such as an example
 # of JSON, are text.
 _PLACEHOLDER = re.compile(r'\{(\{[^{}"\n]+\})\}|\{(\s*[^{}"\s][^{}"\n]*)\}')
-_FLAGS = ("template", "input_format", "encoding", "sheet", "source_column", "image_column")
+_FLAGS = ("input_format", "encoding", "sheet", "source_column", "image_column")
 _URL = re.compile(r"data:|\w+://")
 _SPELT_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 

@@ -11,22 +11,23 @@ import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from ...options import PENALTIES
+from ...origins import Settings
 from ...policies.priors import with_prior
 from ...results import Ranking
-from .. import display, models
+from ...results.decision import digest
+from .. import display, migration, models
 from ..commands import ChoiceCommand
 from ..commands.base import Command, Query, Result
 from ..console import progress, say
-from ..errors import CommandError, Status, Stopped, UsageError, flag
-from ..learning import made_with
+from ..errors import CommandError, Status, Stopped, UsageError, flag, spoken
 from ..readers.records import Cells
 from .formats import CsvFormat, JsonLinesFormat, OutputFormat
 from .input import InputFile, InputRow, chunks
-from .job_file import Settings
-from .output import HOW_ROWS_ARE_READ, OutputChanged, OutputFile
+from .output import HOW_ROWS_ARE_READ, THRESHOLDS, OutputChanged, OutputFile
 from .processes import ProcessGroup
 
 T = TypeVar("T")
@@ -65,6 +66,7 @@ class FileJob:
             self.format = CsvFormat(command, self.input.columns)
         self.output: OutputFile | None = None
         self.has_begun = False
+        self._flags = _digest_of_flags(args)
         self._earlier: Settings = {}  # Those of the run that this one goes on from.
         self._done = 0
         self._to_retry: list[int] = []
@@ -78,48 +80,45 @@ class FileJob:
         if self.group.leads:
             self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))
             self._earlier = self.output.find_earlier_work()
-        if earlier := self.group.from_leader(self._earlier):
-            command.resume(earlier)
+        command.resume(*self.group.from_leader([self._earlier, self.output and self.output.prior]))
         settings = {"command": args.command, **self.input.settings, **command.settings}
         settings |= {name: getattr(args, name) for name in _LOADER_FLAGS}
         settings |= {"vision": models.vision(args), "chat_template": models.chat_template(args)}
         if self.output:
             self.output.check(settings, partly=True)
-            if self._needs_no_model(self.output):
-                settings |= {name: earlier[name] for name in made_with.OF_FILES}
-                used = settings | {"prior": self.output.prior or settings.get("prior")}
-                command.check_calibration(
-                    made_with.of_settings(used, (*made_with.OF_FILES, "prior"))
-                )
-                self._take_over(self.output, settings)
+            if finished := self._needs_no_model(self.output):
+                settings = finished["settings"] | {it: settings.get(it) for it in THRESHOLDS}
+                command.check_calibration(settings, finished["origin"])
+                self._take_over(self.output, settings, finished["origin"])
                 return
 
         command.prepare(models.load(args))
-        fingerprint = models.fingerprint(command.model, args)
-        settings |= fingerprint
+        command.settings |= models.configs(command.model, args)
+        settings |= command.settings
         for rank, theirs in enumerate(everyones := self.group.gather(settings)):
             for name in everyones[0] | theirs:
                 if everyones[0].get(name) != theirs.get(name):
-                    raise CommandError(f"rank {rank} has another {flag(name)} than rank 0")
+                    raise CommandError(f"rank {rank} has another {spoken(name)} than rank 0")
         if self.output:
-            self._take_over(self.output, settings)
+            self.output.migrate(settings, lambda old: migration.task_settings(old, command))
+            self._take_over(self.output, settings, command.origin)
         if isinstance(command, ChoiceCommand) and args.prior == "batch":
-            saved = self.group.from_leader(self.output and self.output.prior)
-            command.prior = saved or self._estimate_prior(command.choices)
+            if "prior" not in command.options:
+                command.options["prior"] = self._estimate_prior(command.choices)
+                command.prepare(command.model)
             if self.output:
-                self.output.save_prior(command.prior, made_with=command.scale | fingerprint)
+                self.output.note(origin=command.origin)
+                self.output.save_prior(command.options["prior"], made_with=command.scale)
 
-    def _needs_no_model(self, output: OutputFile) -> bool:
-        """Whether all rows are there, and only the thresholds have changed."""
-        return (
-            bool(output.changed_thresholds)
-            and output.is_finished_under_this_name
-            and not (self.args.retry_failed or self.group.size > 1)
-            and self._earlier["adapter_path"] == models.adapter(self.args)
-            and sum(1 for _ in output.rows()) == self.input.total
-        )
+    def _needs_no_model(self, output: OutputFile) -> Settings:
+        """The earlier job file, if all rows are there and only the thresholds have changed."""
+        needs_model = self.args.retry_failed or "--model" in self.command.calibrated_with
+        if needs_model or self.group.size > 1 or not output.changed_thresholds:
+            return {}
+        finished = output.finished_under(self._flags)
+        return finished if finished and sum(1 for _ in output.rows()) == self.input.total else {}
 
-    def _take_over(self, output: OutputFile, settings: Settings) -> None:
+    def _take_over(self, output: OutputFile, settings: Settings, origin: Settings) -> None:
         """Go on from the rows that an earlier run left."""
         output.check(settings)
         if self._earlier:
@@ -131,7 +130,7 @@ class FileJob:
         self.input.check_unchanged()
         if self._done and output.changed_thresholds:
             self._decide_anew(output)
-        output.begin(settings)
+        output.begin(settings, origin=origin, flags=self._flags)
         self.has_begun = True
         if self._done:
             say(f"{output.path} already has {self._done:,} of {self.input.total:,} rows")
@@ -230,9 +229,9 @@ class FileJob:
     def _sampled_ranking(self, number: int) -> Ranking | None:
         if number not in self._sampled:
             return None
-        assert isinstance(self.command, ChoiceCommand) and self.command.prior
+        prior = self.command.options["prior"]
         plain = Ranking.from_dict(json.loads(zlib.decompress(self._sampled.pop(number))))
-        return with_prior(plain, self.command.prior, None, self.command.prior)
+        return with_prior(plain, prior, None, prior)
 
     def sum_up(self, output: OutputFile) -> dict[str, float | None]:
         """The summary is counted from the rows as stored, so resuming cannot change it."""
@@ -279,6 +278,18 @@ class FileJob:
             f"the job is unfinished, with {self._done:,} of {self.input.total:,} rows in "
             f"{self.args.output}; {command} resumes it"
         )
+
+
+def _digest_of_flags(args: argparse.Namespace) -> str:
+    """While it stays the same, so does the task, which thus need not be built to compare it."""
+    flags = {}
+    for name, value in vars(args).items():
+        if name not in (*THRESHOLDS, "input", "output", "json", "overwrite", "retry_failed"):
+            is_file = isinstance(value, Path) and value.is_file()
+            flags[name] = models.digest(value) if is_file else value
+    # An adapter is trained again in the same folder.
+    adapter = sorted(args.adapter_path.glob("adapter*")) if args.adapter_path else []
+    return digest([flags, [file.stat().st_mtime_ns for file in adapter]])
 
 
 @contextlib.contextmanager

@@ -1,18 +1,15 @@
 """The job file, which lies beside an output and records what made it."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...files import write_text
+from .. import migration
 from ..errors import CommandError
 from ..readers.small_files import read_json
-from . import migration
 
 VERSION = 2
-# All that decides a job's results, as JSON data by the name of a flag.
-Settings = Mapping[str, Any]
 
 
 def path_of(output: Path, kind: str = "job") -> Path:
@@ -25,8 +22,10 @@ def read(path: Path) -> dict[str, Any]:
         job = read_json(path)
         if (version := job["version"]) in (1, VERSION):
             settings = {**job["settings"]}
-            return job | {"settings": migration.settings(settings) if version == 1 else settings}
-    except (CommandError, KeyError, TypeError):
+            return job | {
+                "settings": migration.job_settings(settings) if version == 1 else settings
+            }
+    except (CommandError, KeyError, TypeError, ValueError, AttributeError):
         raise CommandError(f"{path} is damaged") from None
     raise CommandError(f"{path} has version {version!r}, and this release reads up to {VERSION}")
 

@@ -16,23 +16,22 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from ...files import naming, replacing
-from ...options import PENALTIES
+from ...options import OPTIONS
+from ...origins import Settings
+from .. import migration
 from ..console import say
-from ..errors import CommandError, flag
+from ..errors import CommandError, spoken
 from ..readers.small_files import PRIOR_VERSION
-from . import job_file, migration
+from . import job_file
 from .formats import OutputFormat, OutputRow
-from .job_file import Settings
 
 _SECONDS_BETWEEN_SYNCS = 5
-# Settings that no single flag stands for.
-_SPOKEN = {"choice": "list of choices", "command": "command", "chats": "reading of chats"}
 # A job goes on under others of these, if each row that has a result is still the same.
 HOW_ROWS_ARE_READ = ("encoding", "input_format", "pictures")
 # What may differ under --retry-failed: the settings that mend a failed row.
-_REMEDIES = {"input", "max_tokens", "on_limit", "retries", "context_length", *PENALTIES}
+_REMEDIES = {"input", "context_length", *(name for name, it in OPTIONS.items() if it.remedy)}
 # What only decides which results to act on. If it changes, the stored results are decided anew.
-_THRESHOLDS = ("min_probability", "calibration")
+THRESHOLDS = ("min_probability", "calibration")
 
 
 class OutputChanged(CommandError):
@@ -104,23 +103,25 @@ class OutputFile:
         old, free = self._job["settings"], {*HOW_ROWS_ARE_READ}
         if self._args.retry_failed:
             free |= _REMEDIES
-        self.changed_thresholds = [it for it in _THRESHOLDS if old.get(it) != settings.get(it)]
+        self.changed_thresholds = [it for it in THRESHOLDS if old.get(it) != settings.get(it)]
         if self._format.can_decide_anew(self.changed_thresholds):
-            free |= {*_THRESHOLDS}
+            free |= {*THRESHOLDS}
         for name in settings if partly else {**settings, **old}:
             # As text, because the order of a schema's keys decides that of the output.
             if name not in free and json.dumps(old.get(name)) != json.dumps(settings.get(name)):
-                what = _SPOKEN.get(name, flag(name))
-                problem = f"{self.path} was made with another {what}"
+                problem = f"{self.path} was made with another {spoken(name)}"
                 if name == "input":
                     problem += " (if its finished rows are still the same, --retry-failed goes on)"
                 raise self.refusal(problem)
         if self._job["rows"] != self._total and not self._args.retry_failed:
             raise self.refusal(f"{self.path} was made by a run that found other rows in --input")
-        if self._job["version"] == 1:
-            self._migrate()
 
-    def _migrate(self) -> None:
+    def migrate(self, settings: Settings, earlier: Callable[[Settings], Settings]) -> None:
+        """Bring a job of version 1 up to date, if `earlier` of its settings are `settings`."""
+        if self._job.get("version") != 1:
+            return
+        self._job |= {"version": job_file.VERSION, "settings": earlier(self._job["settings"])}
+        self.check(settings)
         with self.path.open("rb") as file:
             rows, header = self._format.split(file), self._format.header
             if missing := migration.missing_columns(next(rows, b""), header):
@@ -150,7 +151,7 @@ class OutputFile:
             if count == self._total and file.tell() > self._kept_bytes:
                 raise self.refusal(f"{self.path} has been edited after its last row")
 
-    def begin(self, settings: Settings) -> None:
+    def begin(self, settings: Settings, **facts: object) -> None:
         """Drop what follows the last whole row, or everything if the job starts anew."""
         # In this order, no moment shows old rows under a new job file.
         if self.path.stat().st_size != self._kept_bytes:
@@ -166,7 +167,7 @@ class OutputFile:
             "finished": False,
             "rows": self._total,
         }
-        self.note(model=self._args.model, settings=settings, prior=prior, summary=None)
+        self.note(model=self._args.model, settings=settings, **facts, prior=prior, summary=None)
         if not self._kept_bytes:
             self.append(self._format.header)
 
@@ -195,10 +196,9 @@ class OutputFile:
             if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
                 self.sync()
 
-    @property
-    def is_finished_under_this_name(self) -> bool:
-        """Whether the earlier run finished, and named its model as this one does."""
-        return bool(self._job.get("finished")) and self._job["model"] == self._args.model
+    def finished_under(self, flags: str) -> dict[str, Any]:
+        """The job file of the earlier run, if that finished under flags of this digest."""
+        return self._job if self._job.get("finished") and self._job.get("flags") == flags else {}
 
     def decide_anew(self, revised: Callable[[int, bytes], bytes]) -> None:
         # If this is interrupted, no threshold may pass for that of the rows.

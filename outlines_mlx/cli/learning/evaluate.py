@@ -6,22 +6,23 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...calibration import Calibration, Report, load_calibration
+from ...calibration import Calibration, Report
 from ...calibration.calibrating import calibrate_rows
-from ...calibration.calibration import origin_of
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
 from ...calibration.items import items_of, type_of
 from ...calibration.report import evaluate_rows
 from ...calibration.truths import folded, is_complete
+from ...origins import COMPLETE
 from ...results import Decision, from_dict
+from .. import made_with, migration
 from ..console import progress, say
 from ..errors import CommandError, Status
 from ..jobs import job_file
 from ..readers import json_records
 from ..readers.records import DEFAULT_COLUMN, Cells, require_columns, text_in, value_in
 from ..readers.text import TextFile
-from . import labels, made_with, reporting
+from . import labels, reporting
 
 
 class _Row(NamedTuple):
@@ -36,9 +37,9 @@ def run(args: argparse.Namespace) -> Status:
     library("sklearn.metrics")
     reporting.check_replaceable(args.save, "calibration", args.overwrite)
     settings = _settings_of_job(args.results)
-    saved = args.calibration and load_calibration(args.calibration)
+    saved, saved_with = made_with.load(args.calibration) if args.calibration else (None, {})
     if saved and settings:
-        made_with.check(args.calibration, saved, made_with.of_settings(settings))
+        made_with.check_flags(args.calibration, saved_with, settings)
     calibrates = bool(args.save or args.max_error)
     rows = _read(args, settings, is_raw=calibrates or bool(saved))
     texts = {number: row.text for number, row in rows.items() if row.text}
@@ -51,26 +52,28 @@ def run(args: argparse.Namespace) -> Status:
         reporting.show(_above(report, args.min_probability), args)
         return Status.OK
 
-    calibration = _calibrate(rows, settings, Promise.of(args.max_error, args.confidence))
+    calibration = _calibrate(rows, Promise.of(args.max_error, args.confidence))
     report = dataclasses.replace(calibration.report, _texts=texts)
     reporting.show(report, args, thresholds=calibration.thresholds, notes=calibration.notes)
     say(f"{calibration!r}; the figures are of the rows that certified it")
     if args.save:
-        calibration.save(args.save)
+        made_with.save(calibration, args.save, _flags(settings, calibration))
         say(f"saved it; for other rows, pass --calibration {args.save}")
     return Status.OK
 
 
-def _calibrate(rows: Mapping[int, _Row], settings: Cells, promise: Promise) -> Calibration:
+def _calibrate(rows: Mapping[int, _Row], promise: Promise) -> Calibration:
     pairs = ((number, (row.result, row.truth)) for number, row in rows.items())
     with reporting.telling():
-        calibration = calibrate_rows(pairs, promise, [row.key for row in rows.values()])
-    known = dict(calibration._made_with)
-    if settings:
-        known |= made_with.of_settings(settings)
-        if not origin_of(next(iter(rows.values())).result):
-            known |= made_with.of_settings(settings, made_with.OF_FILES)
-    return dataclasses.replace(calibration, _made_with=known)
+        return calibrate_rows(pairs, promise, [row.key for row in rows.values()])
+
+
+def _flags(settings: Cells, calibration: Calibration) -> Cells:
+    """What the job file knows of the results, and they do not say themselves."""
+    flags, origin = made_with.flags(settings), calibration._made_with
+    if settings and COMPLETE not in origin and calibration._type != "decision":
+        flags |= migration.flags_of_results(settings, origin)
+    return flags
 
 
 def _above(report: Report, least: float | None) -> Report:

@@ -8,12 +8,12 @@ from typing import Any
 
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
-from .. import models
+from .. import made_with, models
 from ..commands.decide import DecideCommand
 from ..console import progress, say
 from ..errors import CommandError, Status
 from ..jobs.input import InputFile
-from . import labels, made_with, reporting
+from . import labels, reporting
 
 
 def run(args: argparse.Namespace) -> Status:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> Status:
     promise = Promise.of(args.max_error, args.confidence)
     with reporting.telling():
         decider = fitting.fit(reader, rows, to_certify, promise, progress)
-    known = {**decider._calibration._made_with, **made_with.of_settings(vars(args), ("template",))}
+    known = {**decider._calibration._made_with, **made_with.flags({"template": args.template})}
     decider._calibration = dataclasses.replace(decider._calibration, _made_with=known)
     decider.save(args.output)
     reporting.show(decider.report, args, notes=decider.notes, output=str(args.output))

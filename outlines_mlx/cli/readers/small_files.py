@@ -14,7 +14,7 @@ from ..console import say
 from ..errors import CommandError
 from .text import read_text
 
-PRIOR_VERSION = 1
+PRIOR_VERSION = 2
 _HEADERS = {"label", "labels", "choice", "choices", "category", "categories", "class", "classes"}
 
 
@@ -69,8 +69,8 @@ def read_prior(path: Path, choices: Sequence[str]) -> tuple[dict[str, float], di
     stored = read_json(path)
     scores, made_with = stored, {}
     if isinstance(stored, dict) and isinstance(stored.get("scores"), dict):
-        if (version := stored.get("version")) != PRIOR_VERSION:
-            raise CommandError(f"{path} has version {version!r}, not {PRIOR_VERSION}")
+        if (version := stored.get("version")) not in (1, PRIOR_VERSION):
+            raise CommandError(f"{path} has version {version!r}, not 1 or {PRIOR_VERSION}")
         scores, made_with = stored["scores"], stored.get("made_with", {})
     if not isinstance(scores, dict) or not isinstance(made_with, dict):
         raise CommandError(f'{path}: a prior maps choices to scores, like {{"yes": -1.5}}')
