@@ -58,7 +58,7 @@ def count(model, work):
 
     copies = [
         (caches._Attention, "gather", of_result),
-        (caches._Attention, "put", lambda _, lanes, source: lambda _: _bytes(source)),
+        (caches._Attention, "put", lambda _, indices, source: lambda _: _bytes(source)),
         (caches._Attention, "update_and_fetch", if_grown),
         (KVCache, "update_and_fetch", if_grown),
         (BatchKVCache, "update_and_fetch", if_grown),

@@ -354,12 +354,12 @@ class Model(Runtime, MLXLM):
         the rows `certify=(texts, truths)`, or else on a part of these.
         """
         promise = Promise.of(max_error, confidence)
-        reader = fitting.Reader(Decide(self, questions, wording, **options))
+        task = Decide(self, questions, wording, **options)
         if certify is not None and not (isinstance(certify, tuple | list) and len(certify) == 2):
             raise TypeError(f"certify must be a pair (texts, truths), not {certify!r:.60}")
         to_certify = certify and paired(*certify, "texts to certify")
         rows = paired(texts, truths, "texts")
-        return fitting.fit(reader, rows, to_certify, promise, min_recall=min_recall)
+        return fitting.fit(task, rows, to_certify, promise, min_recall=min_recall)
 
     def load_decider(
         self, path: PathLike, questions: Mapping[str, Question] | None = None

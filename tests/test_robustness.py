@@ -14,7 +14,7 @@ from outlines.types import CFG, Regex
 
 import outlines_mlx
 from outlines_mlx import ConstraintError, LoadError
-from outlines_mlx.engine.sampler import Sample
+from outlines_mlx.engine.sampler import Sampler
 
 DIGITS = Regex(r"n=\d{8}")
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
@@ -51,14 +51,14 @@ def test_ctrl_c_in_mid_step_leaves_the_model_usable(monkeypatch, at_pass):
     prompts = [f"The same long beginning for all, and then {index}" for index in range(3)]
     expected = model.batch(prompts, DIGITS)
     model.prefix_cache.clear()
-    count, read = itertools.count(1), Sample.readings
+    count, read = itertools.count(1), Sampler.results
 
     def interrupted(self):
         if next(count) == at_pass:
             raise KeyboardInterrupt
         return read(self)
 
-    monkeypatch.setattr(Sample, "readings", interrupted)
+    monkeypatch.setattr(Sampler, "results", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.batch(prompts, DIGITS)
     with ThreadPoolExecutor(1) as pool:

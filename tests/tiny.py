@@ -18,6 +18,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import outlines_mlx
+from outlines_mlx.engine.scheduler import Scheduler
+from outlines_mlx.policies.features import FeatureExtractor
 from outlines_mlx.policies.generate import generate
 from outlines_mlx.tasks import Generate
 
@@ -179,6 +181,16 @@ def add_job(scheduler, model, prompt, output_type=None, policy=generate, **optio
         return (yield from policy(task.context(encoded, progress), task.language))
 
     return scheduler.add(start)
+
+
+def hidden_states(model, texts, features, prefix=()):
+    """Each text's pooled hidden states, or its error, from one batch."""
+    scheduler, extractor = Scheduler(model._engine), FeatureExtractor(features, list(prefix))
+    scheduler.is_batch = len(texts) > 1
+    jobs = [scheduler.add(lambda _, text=text: extractor.extract(text)) for text in texts]
+    while len(scheduler):
+        scheduler.step()
+    return [job.error or job.result for job in jobs]
 
 
 def save_checkpoint(folder, tokenizer=None, architecture="llama", **overrides):

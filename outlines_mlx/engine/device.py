@@ -1,4 +1,4 @@
-"""The device that MLX runs on: taking turns on it, and what a pass of a network costs there."""
+"""The device that MLX runs on: the lock on it, and what a pass of a network costs there."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ LOCK = threading.RLock()
 # pass's arrays for valid. So whatever keeps arrays drops them when this count has changed.
 failures = 0
 _this_thread = threading.local()
-_FEWEST_POSITIONS = 16
+_MIN_POSITIONS = 16
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|insufficient memory|bad_alloc|unable to allocate|\[metal::malloc\]", re.I
 )
@@ -37,10 +37,10 @@ class _Backend(NamedTuple):
     position_seconds: float  # The least that a position takes in one layer, however thin.
     bytes_per_second: float
     flops: float
-    most_rows: int
+    max_rows: int
     # Of one row in one pass. A CPU's attention is not fused, so it is better off with less.
-    most_tokens: int
-    most_logits: int
+    max_tokens: int
+    max_logits: int
     # How much of a pass's fixed cost to spend on padding it to a common shape, and to what
     # multiple attention is padded. cuDNN builds a plan for each shape, which takes many passes;
     # the other backends only reuse buffers of the same size.
@@ -65,7 +65,7 @@ class Limits:
     rows: int
     tokens: int  # Of one row.
     positions: int  # Of all rows, padding included.
-    reads: int
+    queries: int
     padding: int  # Positions that may be added to reach a common shape.
     slot_step: int
     free_bytes: int  # Beside the weights.
@@ -73,11 +73,13 @@ class Limits:
 
     def halved(self) -> "Limits | None":
         """Limits for passes that take half the memory, if there are any."""
-        if self.positions <= _FEWEST_POSITIONS:
+        if self.positions <= _MIN_POSITIONS:
             return None
         positions = self.positions // 2
-        tokens, reads = min(self.tokens, positions), max(1, self.reads // 2)
-        return dataclasses.replace(self, tokens=tokens, positions=positions, reads=reads, padding=0)
+        tokens, queries = min(self.tokens, positions), max(1, self.queries // 2)
+        return dataclasses.replace(
+            self, tokens=tokens, positions=positions, queries=queries, padding=0
+        )
 
 
 def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_bytes: int) -> Limits:
@@ -91,23 +93,23 @@ def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_byt
 
     free = max(memory() - weight_bytes, memory() // 16)
     # A layer has about 12 * hidden_size ** 2 weights, and a position in it some 100 bytes of
-    # activations for each unit of that size. A read holds about four float32 copies of its logits.
+    # activations for each unit of that size. A query holds about four float32 copies of its logits.
     position_bytes = 100 * math.sqrt(parameters / layers / 12)
-    positions = min(max(backend.most_tokens, 16 * pass_cost), 8192, free / 4 / position_bytes)
-    positions = 1 << int(math.log2(max(positions, _FEWEST_POSITIONS)))
+    positions = min(max(backend.max_tokens, 16 * pass_cost), 8192, free / 4 / position_bytes)
+    positions = 1 << int(math.log2(max(positions, _MIN_POSITIONS)))
     return Limits(
         pass_cost=pass_cost,
         pass_cost_in_slots=pass_seconds * backend.bytes_per_second / max(slot_bytes, 1),
         # With this many rows, the fixed cost is at most a fifth of a decode pass.
-        rows=min(max(32, 1 << (4 * pass_cost - 1).bit_length()), backend.most_rows),
-        tokens=min(backend.most_tokens, positions),
+        rows=min(max(32, 1 << (4 * pass_cost - 1).bit_length()), backend.max_rows),
+        tokens=min(backend.max_tokens, positions),
         positions=positions,
-        reads=max(1, min(backend.most_logits, free // 4 // 16) // logit_width),
+        queries=max(1, min(backend.max_logits, free // 4 // 16) // logit_width),
         padding=int(backend.padding * pass_cost),
         slot_step=getattr(network, "slot_step", None) or backend.slot_step,
         free_bytes=free,
         # Padding may add a whole pass to a row's length.
-        longest_batched=getattr(network, "batches_up_to", math.inf) - 2 * backend.most_tokens,
+        longest_batched=getattr(network, "batches_up_to", math.inf) - 2 * backend.max_tokens,
     )
 
 

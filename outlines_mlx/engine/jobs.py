@@ -1,18 +1,18 @@
-"""A job: a policy, the move that it waits on, and the rows that serve the move."""
+"""A job: a policy, the request that it waits on, and the rows that serve the request."""
 
 import contextlib
 import itertools
 from typing import Any
 
 from ..errors import OutlinesMLXError
-from .protocol import ForwardRequest, LogitsResult, Progress, Request
+from .protocol import ForwardRequest, Progress, Request
 from .rows import Row
 
 
 class Job:
     """Once `done`, it has a `result` or an `error`."""
 
-    move: ForwardRequest
+    forward: ForwardRequest
 
     def __init__(self, start: Request, progress: Progress, owner: object) -> None:
         self.progress, self.owner = progress, owner
@@ -20,11 +20,11 @@ class Job:
         self.result: Any = None
         self.error: Exception | None = None
         self.row = Row()
-        # Where there are no trees, each branch that is being read is a row.
+        # Without tree attention, each branch in progress is a row.
         self.branches: list[Row] = []
         self._policy = start(self.progress)
         self._has_begun = False
-        self._readings: list[Any] = []
+        self._results: list[Any] = []
         self._unanswered = 0
 
     @property
@@ -32,34 +32,33 @@ class Job:
         return [self.row, *self.branches]
 
     def begin(self) -> None:
-        """Run the policy up to its first move."""
+        """Run the policy up to its first request."""
         if not self._has_begun:
             self._has_begun = True
             self._advance(None)
 
     def plan(self, may_speculate: bool) -> None:
         draft = None
-        if may_speculate and self.move.speculate:
+        if may_speculate and self.forward.speculate:
             with contextlib.suppress(OutlinesMLXError):  # If it matters, the real path meets it.
-                draft = self.move.speculate()
-        self._unanswered = len(self.move.reads) + len(draft.reads if draft else ())
-        self._readings = [None] * self._unanswered
-        self.row.plan(self.move, draft)
+                draft = self.forward.speculate()
+        self._unanswered = len(self.forward.queries) + len(draft.queries if draft else ())
+        self._results = [None] * self._unanswered
+        self.row.plan(self.forward, draft)
 
-    def answer(self, index: int, reading: LogitsResult | Exception) -> None:
-        self._readings[index] = reading
+    def set_result(self, number: int, result: object) -> None:
+        self._results[number] = result
         self._unanswered -= 1
-        # The reads of a draft may fail: the policy then gets those before them.
-        if isinstance(reading, Exception) and index < len(self.move.reads):
-            self.finish(error=reading)
+        # The queries of a draft may fail: the policy then gets those before them.
+        if isinstance(result, Exception) and number < len(self.forward.queries):
+            self.finish(error=result)
 
     def resume(self) -> bool:
-        """Hand the policy its readings, if it has them all. Returns whether it has a new move."""
+        """Hand the policy its results, if it has them all. Returns whether it asks for more."""
         if self.done or self._unanswered:
             return False
-        self._advance(
-            list(itertools.takewhile(lambda r: isinstance(r, LogitsResult), self._readings))
-        )
+        results = itertools.takewhile(lambda each: not isinstance(each, Exception), self._results)
+        self._advance(list(results))
         return not self.done
 
     def finish(self, result: Any = None, error: Exception | None = None) -> None:
@@ -67,20 +66,20 @@ class Job:
             self.done, self.result, self.error = True, result, error
             self._policy.close()
 
-    def _advance(self, readings: Any) -> None:
+    def _advance(self, results: Any) -> None:
         try:
-            self.move = self._policy.send(readings)
-            while not self.move.reads:
-                self.move = self._policy.send([])
+            self.forward = self._policy.send(results)
+            while not self.forward.queries:
+                self.forward = self._policy.send([])
         except StopIteration as stop:
             self.finish(result=stop.value)
         except Exception as error:
             self.finish(error=error)
 
     def drop_rows(self) -> list[Row]:
-        """Start afresh: a move names its whole context, so it can be planned again."""
+        """Start afresh: a request names its whole context, so it can be planned again."""
         rows, self.row, self.branches = self.rows, Row(), []
-        self._readings = []
+        self._results = []
         if self.done:
-            self.move = ForwardRequest([], [])
+            self.forward = ForwardRequest([], [])
         return rows

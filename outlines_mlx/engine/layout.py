@@ -9,31 +9,31 @@ import numpy as np
 
 
 class RowInput(NamedTuple):
-    """What one lane of a pass is fed, after the `filled` slots that it has.
+    """What one row of a pass is fed, after the `cached_len` slots that it has.
 
-    Its first `trunk` slots are a plain sequence. Each slot after them is a node of a tree that
+    Its first `trunk_len` slots are a plain sequence. Each slot after them is a node of a tree that
     grows from the trunk's end, and `parents` has the slot of each node's parent.
-    A negative token `~i` stands for the `i`th of the tokens drawn in the pass before.
+    A negative token `~i` stands for the `i`th of the tokens sampled in the pass before.
     """
 
-    filled: int
+    cached_len: int
     tokens: Sequence[int]
-    trunk: int
+    trunk_len: int
     parents: Sequence[int] = ()
-    # All of the lane's tokens, from its first slot on. Positions depend on the pictures in them.
-    whole: Sequence[int] = ()
+    # All of the row's tokens, from its first slot on. Positions depend on the pictures in them.
+    all_tokens: Sequence[int] = ()
 
     @property
     def nodes(self) -> range:
         """The slots of the nodes that the cache holds after the pass."""
-        return range(self.trunk, self.filled + len(self.tokens))
+        return range(self.trunk_len, self.cached_len + len(self.tokens))
 
     def parent(self, slot: int) -> int:
-        return self.parents[slot - self.trunk]
+        return self.parents[slot - self.trunk_len]
 
 
 class Layout:
-    """B lanes, padded on the right to W tokens, attend to S slots.
+    """B rows, padded on the right to W tokens, attend to S slots.
 
     Padding is written to the cache, and overwritten later. Whatever is as long as the context is
     computed on the device.
@@ -41,23 +41,23 @@ class Layout:
 
     def __init__(
         self,
-        feeds: Sequence[RowInput],
+        rows: Sequence[RowInput],
         width: int = 0,
         slot_step: int = 1,
-        drawn: mx.array | None = None,
+        sampled: mx.array | None = None,
     ) -> None:
-        self.feeds = feeds
-        self.lengths = [len(feed.tokens) for feed in feeds]
+        self.rows = rows
+        self.lengths = [len(row.tokens) for row in rows]
         self.width = max(width, *self.lengths)
-        self.starts = [feed.filled for feed in feeds]
+        self.starts = [row.cached_len for row in rows]
         self.is_aligned = len(set(self.starts)) == 1
-        self.is_tree = any(feed.nodes for feed in feeds)
+        self.is_tree = any(row.nodes for row in rows)
         self._is_plain = self.is_aligned and not self.is_tree
         # A pass that needs a mask anyway attends to a round number of slots, for fewer shapes.
         self.slot_step = 1 if self._is_plain else slot_step
         self.end = round_up(max(self.starts) + self.width, self.slot_step)
         # No later pass needs a query before this position, so windows are counted back from it.
-        self.settled = min(min(feed.filled, feed.trunk) for feed in feeds)
+        self.settled = min(min(row.cached_len, row.trunk_len) for row in rows)
         self.offset = self.starts[0] if self.is_aligned else mx.array(self.starts)
         self.offset_after = self.offset + self.width
         # Some networks mask a wider window than they size their caches for. The mask is right.
@@ -65,20 +65,19 @@ class Layout:
         # [B, W, 2]: how many slots behind and ahead each token sees, whatever else is masked.
         # A network for pictures sets it, if their tokens attend to one another.
         self.spans: mx.array | None = None
-        self._drawn = drawn
+        self._sampled = sampled
         self._masks: dict[tuple[int, int | None], mx.array] = {}
         self._indices: dict[tuple[int, ...], tuple[mx.array, ...]] = {}
 
     def inputs(self) -> mx.array:
         """[B, W]."""
-        rows = [list(feed.tokens) for feed in self.feeds]
-        rows = [row + row[-1:] * (self.width - len(row)) for row in rows]
-        if self._drawn is None or all(row[0] >= 0 for row in rows):
-            return mx.array(rows)
-        if rows == [[~index] for index in range(len(self._drawn))]:
-            return self._drawn[:, None]
-        tokens = mx.array(rows)
-        return mx.where(tokens < 0, self._drawn[mx.maximum(~tokens, 0)].astype(mx.int32), tokens)
+        ids = [[*it.tokens, *[it.tokens[-1]] * (self.width - len(it.tokens))] for it in self.rows]
+        if self._sampled is None or all(row[0] >= 0 for row in ids):
+            return mx.array(ids)
+        if ids == [[~index] for index in range(len(self._sampled))]:
+            return self._sampled[:, None]
+        tokens = mx.array(ids)
+        return mx.where(tokens < 0, self._sampled[mx.maximum(~tokens, 0)].astype(mx.int32), tokens)
 
     @functools.cached_property
     def positions(self) -> mx.array:
@@ -86,7 +85,7 @@ class Layout:
         return self._positions_of(self._slots)
 
     def indices(self, first: int, shape: tuple[int, ...]) -> tuple[mx.array, ...]:
-        """The lane, head and slot (from `first`) of each element of `shape`: [B, heads, W, ...]."""
+        """The row, head and slot (from `first`) of each element of `shape`: [B, heads, W, ...]."""
         if (first, *shape) not in self._indices:
             axes = mx.arange(shape[0])[:, None, None], mx.arange(shape[1])[:, None]
             rest = tuple(range(3, len(shape)))
@@ -97,7 +96,7 @@ class Layout:
         return self._indices[first, *shape]
 
     def mask(self, first: int, window: int | None, as_array: bool) -> mx.array | str | None:
-        """Over the slots from `first` on: [B, 1, W, S], or less when the lanes are alike."""
+        """Over the slots from `first` on: [B, 1, W, S], or less when the rows are alike."""
         if window and self.end - first <= window:
             window = None
         is_causal = self._is_plain and not window and self.spans is None
@@ -132,10 +131,10 @@ class Layout:
 
     @functools.cached_property
     def _column_count(self) -> int:
-        return 1 + max(feed.filled + self.width - feed.trunk for feed in self.feeds)
+        return 1 + max(row.cached_len + self.width - row.trunk_len for row in self.rows)
 
     def _columns(self, slots: mx.array) -> mx.array:
-        last_of_trunk = mx.array([[feed.trunk - 1] for feed in self.feeds])
+        last_of_trunk = mx.array([[row.trunk_len - 1] for row in self.rows])
         return mx.clip(slots - last_of_trunk, 0, self._column_count - 1)
 
     def _positions_of(self, slots: mx.array) -> mx.array:
@@ -146,35 +145,35 @@ class Layout:
     @functools.cached_property
     def _lags(self) -> mx.array:
         """[B, columns]: by how much a slot's number exceeds the position of its token."""
-        lags = np.zeros((len(self.feeds), self._column_count), np.int32)
-        for lane, feed in enumerate(self.feeds):
+        lags = np.zeros((len(self.rows), self._column_count), np.int32)
+        for batch_index, row in enumerate(self.rows):
             own = [0]
-            for slot in feed.nodes:
-                parent = feed.parent(slot)
-                own.append(own[parent - feed.trunk + 1] + slot - parent - 1)
-            lags[lane, : len(own)] = own
+            for slot in row.nodes:
+                parent = row.parent(slot)
+                own.append(own[parent - row.trunk_len + 1] + slot - parent - 1)
+            lags[batch_index, : len(own)] = own
         return mx.array(lags)
 
     def _ancestors(self) -> np.ndarray:
         """[B, W, columns]: a node sees the trunk, itself and its ancestors. The rest see all."""
-        table = np.ones((len(self.feeds), self.width, self._column_count), bool)
-        for seen, feed in zip(table[:, :, 1:], self.feeds, strict=True):
-            fed = range(max(feed.filled, feed.trunk), feed.nodes.stop)
+        table = np.ones((len(self.rows), self.width, self._column_count), bool)
+        for seen, row in zip(table[:, :, 1:], self.rows, strict=True):
+            fed = range(max(row.cached_len, row.trunk_len), row.nodes.stop)
             for slot in fed:
-                own, ancestor = seen[slot - feed.filled], feed.parent(slot)
+                own, ancestor = seen[slot - row.cached_len], row.parent(slot)
                 if ancestor in fed:
-                    own[:] = seen[ancestor - feed.filled]
+                    own[:] = seen[ancestor - row.cached_len]
                 else:
                     own[:] = False
-                    while ancestor >= feed.trunk:
-                        own[ancestor - feed.trunk] = True
-                        ancestor = feed.parent(ancestor)
-                own[slot - feed.trunk] = True
+                    while ancestor >= row.trunk_len:
+                        own[ancestor - row.trunk_len] = True
+                        ancestor = row.parent(ancestor)
+                own[slot - row.trunk_len] = True
         return table
 
 
-def overhang(tokens: Sequence[int], end: int) -> int:
-    """How many more tokens a pass that would stop at `end` must feed, as it has to see them."""
+def image_overhang(tokens: Sequence[int], end: int) -> int:
+    """How many more tokens a pass that stops at `end` must feed: a picture may attend ahead."""
     return getattr(tokens[end - 1], "ahead", 0) if 0 < end < len(tokens) else 0
 
 
@@ -182,7 +181,7 @@ def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
-def roundest(size: int, slack: int) -> int:
+def bucket_size(size: int, slack: int) -> int:
     """The multiple of the largest power of two that lies from `size` to `size + slack`."""
     step = 1 << (size - 1).bit_length()
     while round_up(size, step) > size + slack:

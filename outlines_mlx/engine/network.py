@@ -5,9 +5,8 @@ states. These are supplied by calling a shallow copy of the network with a few m
 network is never changed.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -15,16 +14,16 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from .kv.caches import Cache
-from .layout import Layout, roundest
+from .layout import Layout, bucket_size
 
 _Path = tuple[str | int, ...]
-_Swaps = dict[_Path, Callable[[Any], Any]]
-_TRUNKS: tuple[_Path, ...] = (
+_Patches = dict[_Path, Callable[[Any], Any]]
+_BACKBONES: tuple[_Path, ...] = (
     ("language_model", "model"),
     ("model",),
     ("backbone",),
     ("transformer",),
-    ("language_model", "norm"),  # A network without a trunk of its own ends in this.
+    ("language_model", "norm"),  # A network without a backbone of its own ends in this.
 )
 # The layers whose arrays all have a row for each token, if they serve as the output layer.
 _HEADS = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
@@ -33,7 +32,9 @@ _HEADS = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
 class Network:
     def __init__(self, module: Any) -> None:
         self.module = module
-        self._trunk = next((path for path in _TRUNKS if _find(module, path) is not None), None)
+        self._backbone = next(
+            (path for path in _BACKBONES if _find(module, path) is not None), None
+        )
         # A network for pictures is given the layout, and may then place tokens itself.
         self._takes_layout = getattr(module, "takes_layout", False)
         self._takes_positions = getattr(module, "takes_positions", False)
@@ -61,7 +62,7 @@ class Network:
 
     @property
     def can_skip_logits(self) -> bool:
-        return self._trunk is not None
+        return self._backbone is not None
 
     @property
     def can_place_tokens(self) -> bool:
@@ -83,66 +84,61 @@ class Network:
         wanted: list[int],
         skip: bool,
         precise: Sequence[int] = (),
+        hooks: Mapping[int, Callable[[mx.array], None]] = {},
+        exit_layer: int | None = None,
     ) -> mx.array:
         """Lazy logits [len(wanted), V]; `wanted` indexes the flattened [B, W] inputs.
 
         With `skip`, the output layer only sees those positions. It computes the logits of the
-        tokens in `precise` in float32.
+        tokens in `precise` in float32. A hook gets the output [B, W, D] of its layer, counted
+        from 1. No layer after `exit_layer` runs, and then there are no logits.
         """
-        swaps: _Swaps = {}
+        patches: _Patches = {}
         if layout.is_tree:
             positions = layout.positions.reshape(-1)
-            swaps = dict.fromkeys(self._ropes, lambda rope: _PlacedRope(rope, positions))
+            patches = dict.fromkeys(self._ropes, lambda rope: _PerTokenRope(rope, positions))
         if precise:
-            extra = roundest(len(precise), len(precise)) - len(precise)  # For fewer shapes.
+            extra = bucket_size(len(precise), len(precise)) - len(precise)  # For fewer shapes.
             tokens = mx.array([*precise, *[precise[-1]] * extra])
-            swaps |= dict.fromkeys(self._heads, lambda head: _Float32Head(head, tokens))
+            patches |= dict.fromkeys(self._heads, lambda head: _Float32Head(head, tokens))
         rows = None
-        if wanted != list(range(len(layout.feeds) * layout.width)):
+        if wanted != list(range(len(layout.rows) * layout.width)):
             rows = mx.array(wanted, mx.int32)
-        if skip and wanted and rows is not None and self._trunk:
+        if skip and wanted and rows is not None and self._backbone:
             selected, rows = rows, None
-            swaps[self._trunk] = lambda trunk: _SelectingTrunk(trunk, selected)
+            patches[self._backbone] = lambda backbone: _SelectingBackbone(backbone, selected)
 
-        logits = self._call(swaps, layout, cache)
+        uncalled = dict(hooks)
+
+        def after_layer(layer: int, hidden: mx.array) -> None:
+            if hidden.shape[:2] != (len(layout.rows), layout.width):
+                raise ValueError(f"its layers put out arrays of the shape {hidden.shape}")
+            if hook := uncalled.pop(layer, None):
+                hook(hidden.flatten(2))
+            if layer == exit_layer:
+                raise _EarlyExit
+
+        for layer in filter(None, {*hooks, exit_layer}):
+            hook = functools.partial(after_layer, layer)
+            patches[self._layers[layer - 1]] = functools.partial(_HookedLayer, argument=hook)
+
+        module = _patched(self.module, patches) if patches else self.module
+        extras = {"layout": layout} if self._takes_layout else {}
+        try:
+            logits = module(layout.inputs(), cache=cache.begin(layout), **extras)
+        except _EarlyExit:
+            logits = None
+        if uncalled:
+            raise ValueError("it does not call its layers one by one")
         cache.finish()
+        if logits is None:
+            return mx.zeros((0, 0))
         logits = logits.reshape(-1, logits.shape[-1])
         return logits if rows is None else logits[rows]
 
-    def hidden_states(
-        self, layout: Layout, cache: Cache, layers: Collection[int]
-    ) -> dict[int, mx.array]:
-        """What each of `layers`, counted from 1, puts out: [B, W, D]. No later layer runs."""
-        states: dict[int, mx.array] = {}
 
-        def keep(layer: int, output: Any) -> None:
-            hidden = output if isinstance(output, mx.array) else output[0]
-            if hidden.shape[:2] != (len(layout.feeds), layout.width):
-                raise ValueError(f"its layers put out arrays of the shape {hidden.shape}")
-            states.setdefault(layer, hidden.flatten(2))
-            if len(states) == len(layers):
-                raise _Enough
-
-        swaps: _Swaps = {
-            self._layers[n - 1]: functools.partial(
-                _TappedLayer, argument=functools.partial(keep, n)
-            )
-            for n in layers
-        }
-        with contextlib.suppress(_Enough):
-            self._call(swaps, layout, cache)
-            raise ValueError("it does not call its layers one by one")
-        cache.finish()
-        return states
-
-    def _call(self, swaps: _Swaps, layout: Layout, cache: Cache) -> mx.array:
-        module = _swapped(self.module, swaps) if swaps else self.module
-        extras = {"layout": layout} if self._takes_layout else {}
-        return module(layout.inputs(), cache=cache.begin(layout), **extras)
-
-
-class _Enough(Exception):
-    """Ends a forward pass at the last layer that is wanted."""
+class _EarlyExit(Exception):
+    """Ends a forward pass after its exit layer."""
 
 
 class _Wrapper:
@@ -154,7 +150,7 @@ class _Wrapper:
         return getattr(self._inner, name)
 
 
-class _SelectingTrunk(_Wrapper):
+class _SelectingBackbone(_Wrapper):
     """Hidden states [B, W, D] -> [1, wanted, D]. The network applies its own head and scaling."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
@@ -162,14 +158,14 @@ class _SelectingTrunk(_Wrapper):
         return hidden.reshape(-1, hidden.shape[-1])[self._argument][None]
 
 
-class _TappedLayer(_Wrapper):
+class _HookedLayer(_Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self._inner(*args, **kwargs)
-        self._argument(output)
+        self._argument(output if isinstance(output, mx.array) else output[0])
         return output
 
 
-class _PlacedRope(_Wrapper):
+class _PerTokenRope(_Wrapper):
     """`mx.fast.rope` takes one offset a row, so each token is made a row of its own."""
 
     def __call__(self, x: mx.array, offset: Any = None) -> mx.array:
@@ -196,7 +192,7 @@ class _Float32Head(_Wrapper):
     def _logits(self, method: str, x: mx.array) -> mx.array:
         tokens = self._argument
         arrays = [(name,) for name, array in self._inner.items() if isinstance(array, mx.array)]
-        few = _swapped(self._inner, dict.fromkeys(arrays, lambda array: array[tokens]))
+        few = _patched(self._inner, dict.fromkeys(arrays, lambda array: array[tokens]))
         logits = getattr(self._inner, method)(x).astype(mx.float32)
         logits[..., tokens] = getattr(few, method)(x.astype(mx.float32))
         return logits
@@ -219,10 +215,10 @@ def _walk(node: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
             yield from _walk(child, (*path, key))
 
 
-def _swapped(node: Any, swaps: _Swaps) -> Any:
-    """A copy of `node` that shares all but the modules on the paths to the swaps."""
-    below: dict[str | int, _Swaps] = {}
-    for path, wrap in swaps.items():
+def _patched(node: Any, patches: _Patches) -> Any:
+    """A copy of `node` that shares all but the modules on the paths to the patches."""
+    below: dict[str | int, _Patches] = {}
+    for path, wrap in patches.items():
         if path:
             below.setdefault(path[0], {})[path[1:]] = wrap
     if below:
@@ -235,5 +231,5 @@ def _swapped(node: Any, swaps: _Swaps) -> Any:
             if isinstance(original, nn.Module):
                 vars(node).update(vars(original))
         for key, inner in below.items():
-            node[key] = _swapped(original[key], inner)
-    return swaps[()](node) if () in swaps else node
+            node[key] = _patched(original[key], inner)
+    return patches[()](node) if () in patches else node

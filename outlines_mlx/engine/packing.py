@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from .device import Limits
 from .kv.caches import Cache
-from .layout import overhang
+from .layout import image_overhang
 from .rows import Row
 
 _Item = TypeVar("_Item")
@@ -18,12 +18,22 @@ _PREFILL_ATTENTION = 8
 
 
 def is_prefill(row: Row, limits: Limits) -> bool:
-    """Whether the row has a prompt to feed, or too much else to ride along with decoding."""
+    """Whether the row has a prompt to feed, or too much else to share a decode pass."""
     return not row.is_prefilled or row.pending > max(16, limits.pass_cost // 8)
 
 
 def groups(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
     """The passes that `rows` need. Prefill comes first, so that a batch decodes together."""
+    return [group for alike in by_exit_layer(rows) for group in _groups(alike, limits)]
+
+
+def by_exit_layer(rows: Sequence[Row]) -> list[list[Row]]:
+    """Only rows that run the same layers can share a pass or a cache."""
+    layers = dict.fromkeys(row.exit_layer for row in rows)
+    return [[row for row in rows if row.exit_layer == layer] for layer in layers]
+
+
+def _groups(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
     alone: list[list[Row]] = []
     prefill: list[Row] = []
     decode: list[Row] = []
@@ -63,50 +73,50 @@ def split(items: Sequence[_Item], size: Callable[[_Item], int], cost: float) -> 
 def _within_limits(longest_first: list[Row], limits: Limits) -> list[list[Row]]:
     """In as few passes as can feed each row whole."""
     passes: list[list[Row]] = []
-    room = reads = 0
+    room = queries = 0
     for row in longest_first:
-        reads += len(row.reads)
-        if not room or reads > limits.reads:
+        queries += len(row.queries)
+        if not room or queries > limits.queries:
             passes.append([])
-            room, reads = limits.positions // row.pending, len(row.reads)
+            room, queries = limits.positions // row.pending, len(row.queries)
         passes[-1].append(row)
         room -= 1
     return passes
 
 
-def counts(
+def token_counts(
     rows: Sequence[Row], limits: Limits, skip_logits: bool, context_length: int | None
-) -> list[int]:
+) -> dict[Row, int]:
     """How many tokens each of a group feeds."""
     if all(row.pending == 1 for row in rows):
-        return [1] * len(rows)
-    most_reads = limits.reads
-    if sum(len(row.reads) for row in rows) > most_reads or not skip_logits:
-        most_reads = max(1, most_reads // len(rows))
-    wanted = [_most_tokens(row, most_reads, skip_logits, limits.pass_cost) for row in rows]
+        return dict.fromkeys(rows, 1)
+    max_queries = limits.queries
+    if sum(len(row.queries) for row in rows) > max_queries or not skip_logits:
+        max_queries = max(1, max_queries // len(rows))
+    wanted = [_max_tokens(row, max_queries, skip_logits, limits.pass_cost) for row in rows]
 
     widest = min(limits.tokens, max(1, limits.positions // len(rows)))
     for row, count in zip(rows, wanted, strict=True):
         if context_length:  # Padding past it would look up positions that the network lacks.
-            widest = min(widest, max(count, context_length - row.filled))
-        if not skip_logits and row.reads and row.reads[0][0] < row.filled + count:
-            widest = min(widest, most_reads)
+            widest = min(widest, max(count, context_length - row.cached_len))
+        if not skip_logits and row.queries and row.queries[0].slot < row.cached_len + count:
+            widest = min(widest, max_queries)
 
     def useful_share(width: int) -> float:
         return sum(min(count, width) for count in wanted) / (limits.pass_cost + len(rows) * width)
 
     widths = {min(count, widest) for count in wanted}
     width = max(widths) if is_prefill(rows[0], limits) else max(widths, key=useful_share)
-    fed = [min(count, width) for count in wanted]
-    return [n + overhang(row.tokens, row.filled + n) for row, n in zip(rows, fed, strict=True)]
+    fed = {row: min(count, width) for row, count in zip(rows, wanted, strict=True)}
+    return {row: n + image_overhang(row.tokens, row.cached_len + n) for row, n in fed.items()}
 
 
-def _most_tokens(row: Row, most_reads: int, skip_logits: bool, pass_cost: int) -> int:
+def _max_tokens(row: Row, max_queries: int, skip_logits: bool, pass_cost: int) -> int:
     count = row.pending
-    if row.reads:
-        unread = row.reads[0][0] - row.filled
+    if row.queries:
+        unread = row.queries[0].slot - row.cached_len
         if not skip_logits and unread > pass_cost:
-            return min(count, unread)  # A pass that nobody reads never runs the output layer.
-        for slot, _ in itertools.islice(row.reads, most_reads, most_reads + 1):
-            count = min(count, max(1, slot - row.filled))
+            return min(count, unread)  # A pass without queries never runs the output layer.
+        for slot, _, _ in itertools.islice(row.queries, max_queries, max_queries + 1):
+            count = min(count, max(1, slot - row.cached_len))
     return count

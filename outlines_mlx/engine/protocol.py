@@ -11,7 +11,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,15 +19,15 @@ from ..options import Options
 from ..results.logspace import log_sum
 from ..tokens.vocabulary import Mask
 
-# Every node of a tree attends over all the others' slots, so trees grow in parts of this size.
+# Tree attention is quadratic in the nodes, so a tree is fed in chunks of this size.
 NODES_AT_ONCE = 128
-# What a policy that reads a tree in several moves keeps of it, besides room for long paths.
+# How much of a tree stays cached between the requests that extend it, besides its longest path.
 NODES_KEPT = 512
 
 
 @dataclass(slots=True)
-class Draw:
-    """How to pick a token. `history` is only needed by the user's logits processors."""
+class SamplingParams:
+    """How to sample one token. `history` is only needed by the user's logits processors."""
 
     options: Options
     key: int
@@ -38,7 +38,7 @@ class Draw:
 
 
 class TokenGroups(NamedTuple):
-    """Sets of tokens whose total probabilities are wanted. The reads of one model share them."""
+    """Sets of tokens whose total probabilities are wanted. All queries of a model share them."""
 
     ids: np.ndarray  # [U]: the tokens that are in any group.
     members: np.ndarray  # [U, groups]: 1 or 0.
@@ -46,7 +46,7 @@ class TokenGroups(NamedTuple):
 
 @dataclass(slots=True)
 class LogitsQuery:
-    """A question about the token that follows `(move.tokens + branch)[:at]`."""
+    """Asks about the token that follows `(request.tokens + branch)[:at]`."""
 
     at: int
     branch: tuple[int, ...] = ()
@@ -56,13 +56,13 @@ class LogitsQuery:
     mask: Callable[[], Mask | None] | None = None
     # How many of the best legal tokens to list.
     top: int = 0
-    draw: Draw | None = None
+    sampling: SamplingParams | None = None
     groups: TokenGroups | None = None
 
 
 @dataclass(slots=True)
 class LogitsResult:
-    """`logits` covers the tokens named, listed and drawn; `ranks` those named and drawn."""
+    """`logits` covers the tokens named, listed and sampled; `ranks` those named and sampled."""
 
     logits: dict[int, float]
     ranks: dict[int, int]
@@ -71,8 +71,8 @@ class LogitsResult:
     allowed: float
     legal_count: int
     top: list[int] = field(default_factory=list)
-    drawn: int = -1
-    # The probability of each of the read's `groups`, before the mask.
+    sampled: int = -1
+    # The probability of each of the query's `groups`, before the mask.
     masses: Sequence[float] = ()
 
     def logprob(self, token: int) -> float:
@@ -86,37 +86,67 @@ class LogitsResult:
         )
 
     def among(self, legal: Sequence[int], top: int) -> LogitsResult:
-        """This reading under a mask of just `legal`, all of which it named."""
+        """This result under a mask of just `legal`, all of which its query named."""
         best = sorted(legal, key=lambda token: (-self.logits[token], token))[:top] if top else []
         allowed = log_sum(self.logits[token] for token in legal)
         masked = allowed, len(legal), best
-        return LogitsResult(self.logits, self.ranks, self.total, *masked, self.drawn, self.masses)
+        return LogitsResult(self.logits, self.ranks, self.total, *masked, self.sampled, self.masses)
+
+
+class Feature(NamedTuple):
+    """The pooled output of a layer, counted from 1."""
+
+    layer: int
+    pooling: Literal["mean", "max", "last"]
+    # The tokens after the text, if it is read at their end. The engine only passes this through.
+    suffix: tuple[int, ...] = ()
+
+
+@dataclass(slots=True)
+class HiddenQuery:
+    """Asks for `features` of the last `span` tokens of `(request.tokens + branch)[:at]`.
+
+    On a branch, `span` must be 1.
+    """
+
+    at: int
+    branch: tuple[int, ...]
+    features: tuple[Feature, ...]
+    span: int = 1
+
+
+# Vectors of unit length, in float32.
+HiddenResult = dict[Feature, np.ndarray]
+Query = LogitsQuery | HiddenQuery
 
 
 class Draft(NamedTuple):
-    """Tokens that may follow a move, and the reads that the policy would then ask for."""
+    """Speculative tokens after a request, and the queries that the policy would then make."""
 
     tokens: list[int]
-    reads: list[LogitsQuery]
+    queries: list[LogitsQuery]
 
 
 @dataclass(slots=True)
 class ForwardRequest:
-    """Reads on `tokens` come first, in order of `at`; reads on branches follow in any order."""
+    """Queries on `tokens` come first, in order of `at`; those on branches follow in any order.
+
+    If none asks for logits, the forward pass exits after the last layer that is read.
+    """
 
     tokens: list[int]
-    reads: list[LogitsQuery]
-    # How many more slots its branches and later moves may fill. Memory is set aside for them.
+    queries: Sequence[Query]
+    # How many more KV slots its branches and later requests may fill. Memory is reserved for them.
     reserve: int = 0
-    # Called when spare positions are cheap. The draft's readings follow the move's own.
+    # Called when spare positions are cheap. The draft's results follow the request's own.
     speculate: Callable[[], Draft | None] | None = None
-    # Later moves go on from these branches, so a tree of up to this many nodes is kept for them.
+    # Later requests extend these branches, so a tree of up to this many nodes stays cached.
     keep: int = 0
     nodes_at_once: int = NODES_AT_ONCE
-    # This many of `tokens` are as in the policy's last move, and need not be compared again.
+    # This many of `tokens` are as in the policy's last request, and need not be compared again.
     unchanged: int = 0
-    # The last read draws a token, and the next move is likely to ask only what follows that token.
-    # The pass for it is then launched before the policy has seen the token.
+    # The last query samples a token, and the next request is likely to ask only what follows it.
+    # That pass is then launched before the policy has seen the token, as mlx-lm's decode loop does.
     runs_ahead: bool = False
 
 
@@ -130,6 +160,7 @@ class Progress:
 
 
 Result = TypeVar("Result")
-Policy = Generator[ForwardRequest, list[LogitsResult], Result]
+# It is sent a `LogitsResult` for each `LogitsQuery`, and a `HiddenResult` for each `HiddenQuery`.
+Policy = Generator[ForwardRequest, list[Any], Result]
 # The scheduler calls this to start a job.
 Request = Callable[[Progress], Policy[Any]]

@@ -1,51 +1,60 @@
-"""A row: what one sequence has in the KV cache, and what its move still has to feed."""
+"""A row is one sequence: what it has in the KV cache, and what its request still has to feed."""
 
 from __future__ import annotations
 
 from collections import deque
+from typing import NamedTuple
 
 from ..tokens.vocabulary import shared_length
-from .kv.caches import Cache, Pick
+from .kv.caches import Cache, CacheSlice
 from .layout import RowInput
-from .protocol import Draft, ForwardRequest, LogitsQuery
+from .protocol import Draft, ForwardRequest, HiddenQuery, HiddenResult, LogitsQuery, Query
 from .tree import Tree
 
-# A read, and its place among the readings that the policy is waiting for.
-Asked = tuple[int, LogitsQuery]
 # A new cache has this many slots to spare, if the row may need them.
 _SPARE_SLOTS = 64
+
+
+class PendingQuery(NamedTuple):
+    slot: int  # Of the last token that it reads.
+    number: int  # Its place in the request.
+    query: Query
 
 
 class Row:
     def __init__(self) -> None:
         self.cache: Cache | None = None
-        self.lane = 0
-        # Slot by slot: the trunk, then the nodes of the tree. The first `filled` are in the cache,
-        # which can step back as far as `min_rewind_len`.
+        self.batch_index = 0
+        # Slot by slot: the trunk, which is a plain sequence, and then the nodes of the tree.
         self.tokens: list[int] = []
-        self.trunk = self.filled = self.min_rewind_len = 0
-        self.reads: deque[tuple[int, Asked]] = deque()  # By the slot whose logits they read.
-        self.branch_reads: deque[Asked] = deque()
+        self.trunk_len = self.cached_len = self.min_rewind_len = 0
+        # If set, its passes end after this layer, and its cache is of no use to deeper rows.
+        self.exit_layer: int | None = None
+        self.queries: deque[PendingQuery] = deque()  # By slot.
+        self.branch_queries: deque[tuple[int, Query]] = deque()  # Not yet in the tree.
+        # The first slot whose hidden states are read, and what earlier chunks gave each query.
+        self.pool_start: int | None = None
+        self.pooled: dict[int, HiddenResult] = {}
         self.is_prefilled = False
         self.waited = 0  # Passes, since it was last in one.
-        # It waits for this row to reach this length, and then starts from a copy of it.
+        # It waits for this row to reach this length, and then starts from a copy of its cache.
         self.leader: tuple[Row, int] | None = None
         # Lengths at which the row goes into the prefix cache. No pass may run past a stop.
         self.checkpoints: list[int] = []
         self.stops: list[int] = []
-        # Running ahead: whether its move allows it; the index of its next token among those that
-        # are being drawn; and whether that token has been fed before any read has asked for it.
+        # Running ahead: whether its request allows it; the index of its next token among those
+        # being sampled; and whether that token has been fed before any query has asked for it.
         self.may_run_ahead = False
-        self.drawn: int | None = None
+        self.sampled: int | None = None
         self.is_ahead = False
-        self._given = 0  # How many of `tokens` the last move named, as against drafted or drew.
+        self._given = 0  # How many of `tokens` the last request named, and were not speculative.
         self._reserve = self._keep = self._nodes_at_once = 0
         self._tree = Tree(0)
-        self._is_mid_move = False
+        self._is_mid_request = False
 
     @property
-    def pick(self) -> Pick:
-        return Pick(self.cache, self.lane, self.filled)
+    def cache_slice(self) -> CacheSlice:
+        return CacheSlice(self.cache, self.batch_index, self.cached_len)
 
     @property
     def room(self) -> int:
@@ -53,92 +62,108 @@ class Row:
 
     @property
     def reusable(self) -> int:
-        """How much of the trunk could come from elsewhere: logits are never cached."""
-        return min(self.reads[0][0], self.trunk) if self.reads else self.trunk
+        """How much of the trunk could come from a cache, which has no logits or hidden states."""
+        length = min(self.queries[0].slot, self.trunk_len) if self.queries else self.trunk_len
+        return length if self.pool_start is None else min(length, self.pool_start)
 
     @property
     def pending(self) -> int:
         """How many tokens the next pass could feed."""
-        if self.drawn is not None:
+        if self.sampled is not None:
             return 1
         if self.stops:
-            return min(self.stops) - self.filled
-        return len(self.tokens) - self.filled
+            return min(self.stops) - self.cached_len
+        return len(self.tokens) - self.cached_len
 
-    def plan(self, move: ForwardRequest, draft: Draft | None) -> None:
-        """Keep what the cache has of `move`, and queue the rest."""
-        drafted, reads = (draft.tokens, move.reads + draft.reads) if draft else ([], move.reads)
-        trunk = min(len(move.tokens) + len(drafted), max(read.at for read in reads))
-        self.reads = deque(
-            (each[1].at - 1, each) for each in enumerate(reads) if each[1].at <= trunk
-        )
-        branched = [each for each in enumerate(reads) if each[1].at > trunk]
-        self.branch_reads = deque(sorted(branched, key=lambda each: (each[1].branch, each[1].at)))
-        self.may_run_ahead = move.runs_ahead and not draft
-        self._is_mid_move, self._keep, self._reserve = False, move.keep, move.reserve
-        self._nodes_at_once = move.nodes_at_once
+    def plan(self, forward: ForwardRequest, draft: Draft | None) -> None:
+        """Keep what the cache has of `forward`, and queue the rest."""
+        drafted, draft_queries = draft or ([], [])
+        queries = [*forward.queries, *draft_queries]
+        trunk_len = min(len(forward.tokens) + len(drafted), max(query.at for query in queries))
+        self._queue(queries, trunk_len)
+        self.may_run_ahead = forward.runs_ahead and not draft
+        self._is_mid_request, self._keep, self._reserve = False, forward.keep, forward.reserve
+        self._nodes_at_once = forward.nodes_at_once
 
-        known = min(move.unchanged, self._given, trunk)
-        rest = (move.tokens[known:] + drafted)[: trunk - known]
-        shared = known + shared_length(self.tokens[known : self.trunk], rest)
-        self._given = min(len(move.tokens), trunk)
-        is_same_trunk = shared == trunk == self.trunk <= self.filled
-        if is_same_trunk and not self.reads and len(self._tree) <= move.keep:
+        known = min(forward.unchanged, self._given, trunk_len)
+        rest = (forward.tokens[known:] + drafted)[: trunk_len - known]
+        shared = known + shared_length(self.tokens[known : self.trunk_len], rest)
+        self._given = min(len(forward.tokens), trunk_len)
+        is_same_trunk = shared == trunk_len == self.trunk_len <= self.cached_len
+        if is_same_trunk and not self.queries and len(self._tree) <= forward.keep:
             return
         self.tokens[known:] = rest
-        self.trunk, self._tree, self.stops = trunk, Tree(trunk), []
+        self.trunk_len, self._tree, self.stops = trunk_len, Tree(trunk_len), []
         self.checkpoints = [length for length in self.checkpoints if length <= shared]
         # The logits of a token that was fed ahead are still there to be read.
-        has_logits = self.is_ahead and self.reusable == self.filled - 1
-        self.filled = min(self.filled, shared, self.reusable + has_logits)
-        if self.filled < self.min_rewind_len:
-            self.filled, self.checkpoints = 0, []
+        has_logits = self.is_ahead and self.reusable == self.cached_len - 1
+        self.cached_len = min(self.cached_len, shared, self.reusable + has_logits)
+        if self.cached_len < self.min_rewind_len:
+            self.cached_len, self.checkpoints = 0, []
 
-    def start_from(self, cache: Cache | None, lane: int, filled: int, min_rewind_len: int) -> None:
-        """Take the first `filled` slots from a frozen cache."""
-        self.cache, self.lane, self.filled, self.min_rewind_len = (
-            cache,
-            lane,
-            filled,
-            min_rewind_len,
+    def _queue(self, queries: list[Query], trunk_len: int) -> None:
+        numbered = list(enumerate(queries))
+        self.queries = deque(
+            PendingQuery(it.at - 1, number, it) for number, it in numbered if it.at <= trunk_len
         )
+        branched = [each for each in numbered if each[1].at > trunk_len]
+        self.branch_queries = deque(sorted(branched, key=lambda each: (each[1].branch, each[1].at)))
+
+        exit_layer, self.pool_start, self.pooled = None, None, {}
+        if hidden := [query for query in queries if isinstance(query, HiddenQuery)]:
+            self.pool_start = min(query.at - query.span for query in hidden)
+            self.is_ahead = False  # That pass pooled nothing.
+            if len(hidden) == len(queries):
+                exit_layer = max(feature.layer for query in hidden for feature in query.features)
+        if exit_layer != self.exit_layer:
+            self.exit_layer, self.cached_len, self.checkpoints = exit_layer, 0, []
+
+    def start_from(self, source: CacheSlice, min_rewind_len: int) -> None:
+        """Continue from a part of a frozen cache."""
+        self.cache, self.batch_index, self.cached_len = source
+        self.min_rewind_len = min_rewind_len
         self.is_prefilled = False
-        self.checkpoints = [length for length in self.checkpoints if length > filled]
-        self.stops = [length for length in self.stops if length > filled]
+        self.checkpoints = [length for length in self.checkpoints if length > self.cached_len]
+        self.stops = [length for length in self.stops if length > self.cached_len]
 
-    def feed(self, count: int) -> tuple[RowInput, list[int]]:
-        """Count the next tokens as fed. Also returns those of their slots that may be read."""
-        first = self.filled
-        self.filled += count
-        self.is_ahead = self.drawn is not None
-        if self.drawn is not None:
-            self.tokens.append(~self.drawn)  # Until the token is known.
-            self.trunk += 1
-            self.drawn, slots = None, [first]
-        else:
-            slots = []
-            for slot, _ in self.reads:
-                if slot >= self.filled:
-                    break
+    def feed(self, count: int) -> tuple[RowInput, list[int], list[int]]:
+        """Count the next tokens as cached.
+
+        Also returns the slots whose logits are needed, and the tokens that are scored there.
+        """
+        first = self.cached_len
+        self.cached_len += count
+        self.is_ahead = self.sampled is not None
+        slots: list[int] = []
+        scored: list[int] = []
+        if self.sampled is not None:
+            self.tokens.append(~self.sampled)  # A placeholder, until the token is known.
+            self.trunk_len += 1
+            self.sampled, slots = None, [first]
+        for slot, _, query in self.queries:
+            if slot >= self.cached_len:
+                break
+            if isinstance(query, LogitsQuery):
                 slots.append(slot)
-        self.is_prefilled |= self.filled == len(self.tokens)
-        fed = self.tokens[first : self.filled]
-        return RowInput(first, fed, self.trunk, self._tree.parents, self.tokens), slots
+                scored += query.tokens
+        self.is_prefilled |= self.cached_len == len(self.tokens)
+        fed = self.tokens[first : self.cached_len]
+        return RowInput(first, fed, self.trunk_len, self._tree.parents, self.tokens), slots, scored
 
-    def take_reads(self) -> list[tuple[int, Asked]]:
-        """The reads on the tokens that have been fed."""
+    def take_queries(self) -> list[PendingQuery]:
+        """The queries whose tokens have all been fed."""
         self.is_ahead, taken = False, []
-        while self.reads and self.reads[0][0] < self.filled:
-            taken.append(self.reads.popleft())
+        while self.queries and self.queries[0].slot < self.cached_len:
+            taken.append(self.queries.popleft())
         return taken
 
     def grow_tree(self) -> None:
-        """Queue nodes for the next branch reads. Shared beginnings get one node."""
-        if self._is_mid_move and len(self._tree) > self._keep:
+        """Add the nodes for the next branch queries. Branches share the nodes of their prefix."""
+        if self._is_mid_request and len(self._tree) > self._keep:
             self._prune()
-        self._is_mid_move = True
-        first_new, reads = len(self.tokens), []
-        while self.branch_reads and len(self.tokens) - first_new < self._nodes_at_once:
+        self._is_mid_request = True
+        first_new, added = len(self.tokens), []
+        while self.branch_queries and len(self.tokens) - first_new < self._nodes_at_once:
             branch = self._next_branch()
             known, slot = self._tree.follow(branch)
             if known == len(branch) and slot < first_new:  # Its logits are gone: feed it again.
@@ -146,31 +171,34 @@ class Row:
             for token in branch[known:]:
                 self.tokens.append(token)
                 slot = self._tree.add(slot, token)
-            reads.append((slot, self.branch_reads.popleft()))
-        self.reads += sorted(reads, key=lambda read: read[0])
+            added.append(PendingQuery(slot, *self.branch_queries.popleft()))
+        self.queries += sorted(added)
 
     def _prune(self) -> None:
-        """Reads come in sorted order, so all that the rest share with the tree is one path.
+        """Branches come in sorted order, so all that the rest share with the tree is one path.
 
         It is kept, unless feeding it again is less than the finished nodes among which it lies.
         """
         known, slot = self._tree.follow(self._next_branch())
-        self.filled = slot + 1 if slot + 1 - self.trunk <= 2 * known else self.trunk
-        del self.tokens[self.filled :]
-        self._tree.cut(self.filled)
+        self.cached_len = slot + 1 if slot + 1 - self.trunk_len <= 2 * known else self.trunk_len
+        del self.tokens[self.cached_len :]
+        self._tree.cut(self.cached_len)
 
     def fork_branch(self) -> Row:
-        """Without trees: a row for the next branch and the reads along it. This one is frozen."""
+        """Without tree attention: a row for the next branch and its queries. This one is frozen."""
         child = Row()
-        child.start_from(self.cache, self.lane, self.filled, self.min_rewind_len)
+        child.start_from(self.cache_slice, self.min_rewind_len)
+        child.exit_layer = self.exit_layer
         branch: tuple[int, ...] = ()
-        while self.branch_reads and (longer := self._next_branch())[: len(branch)] == branch:
-            branch = longer
-            child.reads.append((self.trunk + len(branch) - 1, self.branch_reads.popleft()))
+        while self.branch_queries and (longer := self._next_branch())[: len(branch)] == branch:
+            branch, slot = longer, self.trunk_len + len(longer) - 1
+            child.queries.append(PendingQuery(slot, *self.branch_queries.popleft()))
         child.tokens = [*self.tokens, *branch]
-        child.trunk = len(child.tokens)
+        child.trunk_len = len(child.tokens)
+        if self.pool_start is not None:
+            child.pool_start = child.queries[0].slot
         return child
 
     def _next_branch(self) -> tuple[int, ...]:
-        _, read = self.branch_reads[0]
-        return read.branch[: read.at - self.trunk]
+        _, query = self.branch_queries[0]
+        return query.branch[: query.at - self.trunk_len]

@@ -1,6 +1,5 @@
-"""One pass in three parts, none of which waits for the device but the last."""
+"""One forward pass in three parts, none of which waits for the device but the last."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,11 +7,12 @@ import mlx.core as mx
 
 from .device import Limits
 from .engine import Engine
-from .kv.lanes import Lanes
-from .layout import Layout, roundest
-from .protocol import LogitsResult
-from .rows import Asked, Row
-from .sampler import Sample
+from .kv.manager import CacheManager
+from .layout import Layout, bucket_size
+from .pooler import Pooler
+from .protocol import HiddenResult, LogitsQuery, LogitsResult
+from .rows import Row
+from .sampler import Sampler
 
 _SPARE_BYTES = 1 << 28
 
@@ -22,80 +22,82 @@ class Pass:
     rows: Sequence[Row]
     logits: mx.array | None
     # Which of `logits` follow the token in a slot of a row.
-    places: dict[tuple[Row, int], int]
-    asked: list[tuple[Row, Asked]] = field(default_factory=list)
-    sample: Sample | None = None
+    logit_indices: dict[tuple[Row, int], int]
+    pooler: Pooler
+    # The sampler's queries, each with its row and its number in the row's request.
+    queries: list[tuple[Row, int, LogitsQuery]] = field(default_factory=list)
+    sampler: Sampler | None = None
 
 
 def launch(
     engine: Engine,
     limits: Limits,
-    lanes: Lanes,
-    batch: dict[Row, int],
+    caches: CacheManager,
+    token_counts: dict[Row, int],
     previous: Pass | None,
 ) -> Pass:
-    """Set the network going on so many tokens of each row."""
-    rows, width = list(batch), max(batch.values())
-    padding = limits.padding if engine.profile.paths.batching else 0
-    cache, seats = lanes.assign_batch_slots(rows, padding // width, limits.pass_cost // 8 // width)
-    padded = roundest(width, padding // len(seats))
-    if padded > width and max(row.filled for row in rows) + padded <= (
-        engine.context_length or mx.inf
-    ):
+    """Start the network on so many tokens of each row. The rows have the same exit layer."""
+    rows, width, profile = list(token_counts), max(token_counts.values()), engine.profile
+    padding = limits.padding if profile.paths.batching else 0
+    cache, batch = caches.assign_batch_slots(rows, padding // width, limits.pass_cost // 8 // width)
+    padded = bucket_size(width, padding // len(batch))
+    if max(row.cached_len for row in rows) + padded <= (engine.context_length or mx.inf):
         width = padded
 
-    feeds, places = {}, {}
+    inputs, logit_indices = {}, {}
     wanted: list[int] = []
-    named: set[int] = set()
-    for row in filter(None, seats):
-        feeds[row], slots = row.feed(batch[row])
-        for _, (_, read) in itertools.islice(row.reads, len(slots)):
-            named.update(read.tokens)
+    scored: set[int] = set()
+    for row in filter(None, batch):
+        inputs[row], slots, tokens = row.feed(token_counts[row])
+        scored.update(tokens)
         for slot in slots:
-            places[row, slot] = len(wanted)
-            wanted.append(row.lane * width + slot - feeds[row].filled)
-    # A free lane is fed what another is, so that it changes nothing about the pass.
+            logit_indices[row, slot] = len(wanted)
+            wanted.append(row.batch_index * width + slot - inputs[row].cached_len)
+    # A free batch index is fed what another is, so that it changes nothing about the pass.
     layout = Layout(
-        [feeds[row or rows[0]] for row in seats],
+        [inputs[row or rows[0]] for row in batch],
         width,
         limits.slot_step,
-        previous.sample.tokens if previous and previous.sample else None,
+        previous.sampler.tokens if previous and previous.sampler else None,
     )
-    profile = engine.profile
-    precise = sorted(named) if profile.has_float32_head else []
-    logits = engine.network.forward(layout, cache, wanted, profile.paths.skip_logits, precise)
-    mx.async_eval([logits] if wanted else [], cache.arrays())
+    precise = sorted(scored) if profile.has_float32_head else []
+    pooler = Pooler(inputs)
+    logits = engine.network.forward(
+        layout, cache, wanted, profile.paths.skip_logits, precise, pooler.hooks, rows[0].exit_layer
+    )
+    mx.async_eval([logits] if wanted else [], pooler.arrays, cache.arrays())
     for row in rows:
-        row.min_rewind_len = max(row.min_rewind_len, cache.min_rewind_len(row.filled))
+        row.min_rewind_len = max(row.min_rewind_len, cache.min_rewind_len(row.cached_len))
     # MLX keeps freed buffers for reuse, and those of shapes that do not return would pile up.
     if mx.get_cache_memory() > max(_SPARE_BYTES, limits.free_bytes // 32):
         mx.clear_cache()
-    return Pass(rows, logits if wanted else None, places)
+    return Pass(rows, logits if wanted else None, logit_indices, pooler)
 
 
 def sample(current: Pass) -> None:
-    """Compute the masks while the network runs, and queue what the reads ask behind it."""
+    """Compute the masks while the network runs, and queue the sampling behind it."""
     indices = []
     for row in current.rows:
-        for slot, asked in row.take_reads():
-            indices.append(current.places[row, slot])
-            current.asked.append((row, asked))
-            if row.may_run_ahead and not row.reads and slot == len(row.tokens) - 1:
-                row.drawn = len(indices) - 1
+        for slot, number, query in row.take_queries():
+            if isinstance(query, LogitsQuery):
+                indices.append(current.logit_indices[row, slot])
+                current.queries.append((row, number, query))
+                if row.may_run_ahead and not row.queries and slot == len(row.tokens) - 1:
+                    row.sampled = len(indices) - 1
     logits, current.logits = current.logits, None
     if logits is not None and indices:
         if indices != list(range(len(logits))):
             logits = logits[mx.array(indices)]
-        current.sample = Sample(logits, [read for _, (_, read) in current.asked])
+        current.sampler = Sampler(logits, [query for _, _, query in current.queries])
 
 
-def collect(current: Pass) -> list[tuple[Row, int, LogitsResult | Exception]]:
-    """Wait for the pass. Each reading comes with its row, and its index in the row's move."""
-    readings = current.sample.readings() if current.sample else []
-    answers = []
-    for (row, (index, read)), reading in zip(current.asked, readings, strict=True):
-        row.drawn = None
-        if row.is_ahead and read.draw and isinstance(reading, LogitsResult):
-            row.tokens[-1] = reading.drawn
-        answers.append((row, index, reading))
-    return answers
+def collect(current: Pass) -> list[tuple[Row, int, LogitsResult | HiddenResult | Exception]]:
+    """Wait for the pass. Each result comes with its row, and its number in the row's request."""
+    results = current.sampler.results() if current.sampler else []
+    collected = []
+    for (row, number, query), result in zip(current.queries, results, strict=True):
+        row.sampled = None
+        if row.is_ahead and query.sampling and isinstance(result, LogitsResult):
+            row.tokens[-1] = result.sampled
+        collected.append((row, number, result))
+    return [*collected, *current.pooler.results()]

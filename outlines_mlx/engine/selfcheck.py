@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from .kv.caches import Cache, NativeCache, Pick, SlotCache, arrays_in, size_in_bytes
+from .kv.caches import Cache, CacheSlice, NativeCache, SlotCache, arrays_in, size_in_bytes
 from .layout import Layout, RowInput
 from .network import Network
 
@@ -22,7 +22,7 @@ _TIMES_ROUNDING = 4
 # apart. The slots between are padding, which costs nothing to compute.
 _FAR = 48
 _SLOT_STEP = 16
-_WITHOUT = {
+_IF_OFF = {
     "skip_logits": "logits are computed for tokens that nobody reads",
     "batching": "rows run one at a time",
     "rewinding": "there is no speculation",
@@ -38,7 +38,7 @@ class FastPaths:
     skip_logits: bool = False
     # Many rows share a pass.
     batching: bool = False
-    # A row can step back, as speculation and reusing part of a cached prefix need.
+    # A row can rewind, as speculation and reusing part of a cached prefix need.
     rewinding: bool = False
     # Candidates are scored as a tree on one copy of the prompt's cache.
     tree: bool = False
@@ -53,23 +53,25 @@ class Profile:
     # A row's cache takes `state_bytes + slot_bytes * length`.
     state_bytes: int
     slot_bytes: int
-    # Rows longer than this may not be able to step back all the way.
+    # Rows longer than this may not be able to rewind all the way.
     rewind_limit: float
     # The `logit_error` that rounding alone may cause, on this network and device.
     tolerance: float
 
 
 def examine(network: Network, vocabulary_size: int) -> Profile:
-    trial = _Trial(network, vocabulary_size)
-    width = trial.first.shape[1]
-    tolerance = trial.tolerance
-    skip = trial.skip = network.can_skip_logits and trial.passes("skip_logits", trial.skipping)
-    float32_head = network.find_heads(width) and trial.passes("", trial.float32_head)
+    checks = _Checks(network, vocabulary_size)
+    width = checks.first.shape[1]
+    tolerance = checks.tolerance
+    skip = checks.skip = network.can_skip_logits and checks.passes("skip_logits", checks.skipping)
+    float32_head = network.find_heads(width) and checks.passes("", checks.float32_head)
     slots = SlotCache.for_network(network.module)
-    if not (slots and trial.passes("", lambda: trial.one_row(slots))):
-        size = size_in_bytes(trial.native_after_one_token())
-        profile = Profile(FastPaths(skip), trial.native, width, float32_head, size, 0, 0, tolerance)
-        return _reported(profile, network, trial.failed)
+    if not (slots and checks.passes("", lambda: checks.one_row(slots))):
+        size = size_in_bytes(checks.native_after_one_token())
+        profile = Profile(
+            FastPaths(skip), checks.native, width, float32_head, size, 0, 0, tolerance
+        )
+        return _reported(profile, network, checks.failed)
 
     rewinding = not slots.is_recurrent
     # These take a token's slot for its position, but only thousands of tokens in, where no quick
@@ -77,32 +79,32 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
     is_sparse = network.has_setting("index_block_size")
     is_scaled = network.has_setting("llama_4_scaling_beta")
     may_branch = rewinding and network.can_place_tokens and not (is_sparse or is_scaled)
-    batching = not is_sparse and trial.passes("batching", trial.uneven_rows)
+    batching = not is_sparse and checks.passes("batching", checks.uneven_rows)
     paths = FastPaths(
         skip,
-        batching and (rewinding or trial.passes("batching", trial.padded_state)),
+        batching and (rewinding or checks.passes("batching", checks.padded_state)),
         rewinding,
-        may_branch and trial.passes("tree", trial.tree),
+        may_branch and checks.passes("tree", checks.tree),
     )
-    one, two = (size_in_bytes(trial.copies_of_stem(length)) for length in (1, 2))
+    one, two = (size_in_bytes(checks.copies_of_prefix(length)) for length in (1, 2))
     limit = (slots.window or mx.inf) if rewinding else 0
     profile = Profile(paths, slots, width, float32_head, 2 * one - two, two - one, limit, tolerance)
-    return _reported(profile, network, trial.failed)
+    return _reported(profile, network, checks.failed)
 
 
 def _reported(profile: Profile, network: Network, failed: set[str]) -> Profile:
     """Log the paths that are off: as a warning, unless the kind of network has no use for them."""
-    if off := [name for name in _WITHOUT if not getattr(profile.paths, name)]:
+    if off := [name for name in _IF_OFF if not getattr(profile.paths, name)]:
         logging.getLogger("outlines_mlx").log(
             logging.WARNING if failed.union(["batching"]).intersection(off) else logging.INFO,
             "outlines_mlx: results are unaffected, but on %s these fast paths are off: %s.",
             type(network.module).__module__.rpartition(".")[2],
-            "; ".join(f"{name} ({_WITHOUT[name]})" for name in off),
+            "; ".join(f"{name} ({_IF_OFF[name]})" for name in off),
         )
     return profile
 
 
-class _Trial:
+class _Checks:
     """Each check returns the error of a fast path, against plain passes on mlx-lm's own cache."""
 
     def __init__(self, network: Network, vocabulary_size: int) -> None:
@@ -132,7 +134,7 @@ class _Trial:
         for tokens, want in ([a, b, c, d, e], self.first), ([a, b, f, g], self._second):
             with contextlib.suppress(Exception):
                 errors.append(logit_error(self._plain(tokens * 4)[: len(tokens)], want))
-                cache = self.native.gather([Pick()])
+                cache = self.native.gather([CacheSlice()])
                 steps = [
                     self._run(cache, [RowInput(i, [t], i + 1)], [0]) for i, t in enumerate(tokens)
                 ]
@@ -140,29 +142,29 @@ class _Trial:
         return max(errors)
 
     def _run(
-        self, cache: Cache, feeds: list[RowInput], wanted: list[int], *precise: int
+        self, cache: Cache, rows: list[RowInput], wanted: list[int], *precise: int
     ) -> mx.array:
-        layout = Layout(feeds, slot_step=self._slot_step)
+        layout = Layout(rows, slot_step=self._slot_step)
         logits = self._network.forward(layout, cache, wanted, self.skip, precise).astype(mx.float32)
         mx.eval(logits, cache.arrays())
         return logits
 
     def _plain(self, tokens: list[int], *precise: int) -> mx.array:
-        feed = RowInput(0, tokens, len(tokens))
-        return self._run(self.native.gather([Pick()]), [feed], [*range(len(tokens))], *precise)
+        row = RowInput(0, tokens, len(tokens))
+        return self._run(self.native.gather([CacheSlice()]), [row], [*range(len(tokens))], *precise)
 
     def native_after_one_token(self) -> Cache:
-        cache = self.native.gather([Pick()])
+        cache = self.native.gather([CacheSlice()])
         self._run(cache, [RowInput(0, self._tokens[:1], 1)], [0])
         return cache
 
-    def copies_of_stem(self, *lengths: int) -> Cache:
-        """The stem holds the first two tokens. What a copy has beyond them is never attended to."""
-        return self._stem.gather([Pick(self._stem, 0, length) for length in lengths])
+    def copies_of_prefix(self, *lengths: int) -> Cache:
+        """The prefix is the first two tokens. What a copy has beyond them is never attended to."""
+        return self._prefix.gather([CacheSlice(self._prefix, 0, length) for length in lengths])
 
     def skipping(self) -> float:
         self.skip = True
-        got = self._run(self.native.gather([Pick()]), [RowInput(0, self._tokens[:2], 2)], [1])
+        got = self._run(self.native.gather([CacheSlice()]), [RowInput(0, self._tokens[:2], 2)], [1])
         return logit_error(got, self.first[1:2])
 
     def float32_head(self) -> float:
@@ -172,38 +174,43 @@ class _Trial:
 
     def one_row(self, empty: SlotCache) -> float:
         a, b, c, *_ = self._tokens
-        self._empty, self._stem = empty, empty.gather([Pick()])
-        head = self._run(self._stem, [RowInput(0, [a, b], 2)], [0, 1])
-        tail = self._run(self.copies_of_stem(2), [RowInput(2, [c], 3)], [0])
+        self._empty, self._prefix = empty, empty.gather([CacheSlice()])
+        head = self._run(self._prefix, [RowInput(0, [a, b], 2)], [0, 1])
+        tail = self._run(self.copies_of_prefix(2), [RowInput(2, [c], 3)], [0])
         return logit_error(mx.concatenate([head, tail]), self.first[:3])
 
     def uneven_rows(self) -> float:
         a, b, c, d, _, f, g = self._tokens
-        cache = self._empty.gather([Pick(self._stem, 0, 2), Pick()])
+        cache = self._empty.gather([CacheSlice(self._prefix, 0, 2), CacheSlice()])
         head = self._run(cache, [RowInput(2, [c], 3), RowInput(0, [a, b], 2)], [0, 3])
-        # The last lane is free, and is left out of the pass.
-        picks = [Pick(cache, 1, 2), Pick(cache, 0, 3), Pick(cache, 0, _FAR), Pick(cache, 0, 3)]
-        feeds = [RowInput(2, [f], 3), RowInput(3, [d], 4), RowInput(_FAR, [g], _FAR + 1)]
-        tail = self._run(self._empty.gather(picks), feeds, [0, 1])
+        # The last batch index is free, and is left out of the pass.
+        slices = [
+            CacheSlice(cache, 1, 2),
+            CacheSlice(cache, 0, 3),
+            CacheSlice(cache, 0, _FAR),
+            CacheSlice(cache, 0, 3),
+        ]
+        rows = [RowInput(2, [f], 3), RowInput(3, [d], 4), RowInput(_FAR, [g], _FAR + 1)]
+        tail = self._run(self._empty.gather(slices), rows, [0, 1])
         want = mx.concatenate([self.first[2:3], self._second[1:3], self.first[3:4]])
         return logit_error(mx.concatenate([head, tail]), want)
 
     def padded_state(self) -> float:
         """A state that padding has run through may differ by less than the logits can show."""
         _, _, c, *rest = self._tokens
-        feeds = [RowInput(2, [c], 3), RowInput(2, rest * 4, 18)]
-        alone, padded = self.copies_of_stem(2), self.copies_of_stem(2, 2)
-        self._run(alone, feeds[:1], [0])
-        self._run(padded, feeds, [0])
-        states = (each.gather([Pick(each, 0, 3)]).arrays() for each in (alone, padded))
+        rows = [RowInput(2, [c], 3), RowInput(2, rest * 4, 18)]
+        alone, padded = self.copies_of_prefix(2), self.copies_of_prefix(2, 2)
+        self._run(alone, rows[:1], [0])
+        self._run(padded, rows, [0])
+        states = (each.gather([CacheSlice(each, 0, 3)]).arrays() for each in (alone, padded))
         pairs = [[array.astype(mx.float32) for array in pair] for pair in zip(*states, strict=True)]
         errors = [mx.abs(got - want).mean() / (mx.abs(want).mean() + 1e-30) for want, got in pairs]
         return float(mx.stack(errors).max())
 
     def tree(self) -> float:
         parents = [1] * (_FAR - 2) + [1, _FAR, _FAR + 1, 1, _FAR + 3]
-        feed = RowInput(_FAR, self._tokens[2:], 2, parents)
-        got = self._run(self.copies_of_stem(_FAR), [feed], [2, 3, 4])
+        row = RowInput(_FAR, self._tokens[2:], 2, parents)
+        got = self._run(self.copies_of_prefix(_FAR), [row], [2, 3, 4])
         return logit_error(got, mx.concatenate([self.first[4:], self._second[2:]]))
 
 

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from ..compat import host
 from .engine import Engine
 from .jobs import Job
-from .protocol import ForwardRequest, LogitsResult, Policy, Progress, Request
+from .protocol import ForwardRequest, LogitsQuery, Policy, Progress, Request
 from .scheduler import Scheduler
 
 # A policy yields this before a long step, which is then taken beside the passes of other jobs.
 PAUSE = ForwardRequest([], [])
-# So is the step that follows a move with this many scores to take in.
+# So is the step that follows a request with this many scores to take in.
 _MANY_SCORES = 20_000
 _SIDE_THREADS = 2
 # Ending the thread returns free memory to the system, which is too slow to do after each request.
@@ -31,24 +31,24 @@ class Finished(NamedTuple):
 
 
 class _Paused(NamedTuple):
-    readings: list[LogitsResult]
+    results: list[Any]
 
 
 class OutputQueue:
-    """The news of some requests, carried from the worker's thread to the event loop."""
+    """The outputs of some requests, carried from the worker's thread to the event loop."""
 
     def __init__(self, requests: int) -> None:
         self.unfinished = requests
         self._event_loop = asyncio.get_running_loop()
-        self._news: asyncio.Queue[tuple[int, object]] = asyncio.Queue()
+        self._items: asyncio.Queue[tuple[int, object]] = asyncio.Queue()
 
     def put(self, index: int, item: object) -> None:
         with contextlib.suppress(RuntimeError):  # The event loop has closed: nobody is listening.
-            self._event_loop.call_soon_threadsafe(self._news.put_nowait, (index, item))
+            self._event_loop.call_soon_threadsafe(self._items.put_nowait, (index, item))
 
     async def get(self) -> tuple[int, Any]:
         """A request's index, with an item of its stream or `Finished`. Raises if one has failed."""
-        index, item = await self._news.get()
+        index, item = await self._items.get()
         if isinstance(item, Exception):
             raise item
         self.unfinished -= isinstance(item, Finished)
@@ -69,32 +69,32 @@ class _Run:
         self.job: Job | None = None
         self._policy = request(self.progress)
 
-    def step(self, readings: Any) -> ForwardRequest | Finished:
+    def step(self, results: Any) -> ForwardRequest | Finished:
         try:
-            return self._policy.send(readings)
+            return self._policy.send(results)
         except StopIteration as stop:
             return Finished(stop.value)
 
     def short_steps(
         self, first: ForwardRequest | Finished | None, _: Progress
     ) -> Policy[Finished | _Paused]:
-        move = first or self.step(None)
-        while isinstance(move, ForwardRequest):
-            readings = yield move
-            if not readings or len(readings) * (1 + move.reads[0].top) > _MANY_SCORES:
-                return _Paused(readings)
-            move = self.step(readings)
-        return move
+        forward = first or self.step(None)
+        while isinstance(forward, ForwardRequest):
+            results = yield forward
+            if not results or _score_count(forward) > _MANY_SCORES:
+                return _Paused(results)
+            forward = self.step(results)
+        return forward
 
 
 class Worker:
-    """Its thread runs while there is work. Only that touches the scheduler; others post errands."""
+    """Its thread runs while there is work. Others post commands, and leave the scheduler alone."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._scheduler = Scheduler(engine)
         self._runs: dict[_Run, None] = {}
-        self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._lingers = True
@@ -132,9 +132,9 @@ class Worker:
         while thread.is_alive() and not self._runs:
             thread.join(0.01)
 
-    def _post(self, errand: Callable[[], object]) -> threading.Thread:
+    def _post(self, command: Callable[[], object]) -> threading.Thread:
         with self._lock:
-            self._errands.put(errand)
+            self._commands.put(command)
             if not self._thread:
                 self._thread = threading.Thread(target=self._work, name="outlines-mlx model")
                 self._thread.start()
@@ -144,7 +144,7 @@ class Worker:
         with ThreadPoolExecutor(_SIDE_THREADS, "outlines-mlx side") as side:
             while self._has_work():
                 try:
-                    self._do_errands()
+                    self._run_commands()
                     self._scheduler.step()
                     self._report(side)
                 except BaseException as error:  # A panic in Rust is no Exception.
@@ -157,18 +157,18 @@ class Worker:
     def _has_work(self) -> bool:
         if self._lingers and not self._runs:
             with contextlib.suppress(queue.Empty):
-                self._errands.get(timeout=_IDLE_SECONDS)()
+                self._commands.get(timeout=_IDLE_SECONDS)()
                 return True
         with self._lock:
-            if not self._runs and self._errands.empty():
+            if not self._runs and self._commands.empty():
                 self._thread = None
             return self._thread is not None
 
-    def _do_errands(self) -> None:
+    def _run_commands(self) -> None:
         if self._runs and not len(self._scheduler):  # All are in long steps.
-            self._errands.get()()
-        while not self._errands.empty():
-            self._errands.get()()
+            self._commands.get()()
+        while not self._commands.empty():
+            self._commands.get()()
 
     def _add(self, runs: list[_Run]) -> None:
         self._lingers = True
@@ -194,7 +194,7 @@ class Worker:
             if (job := run.job) and job.done:
                 run.job = None
                 if isinstance(job.result, _Paused):
-                    side.submit(self._take_long_step, run, job.result.readings)
+                    side.submit(self._take_long_step, run, job.result.results)
                 else:
                     self._finish(run, job.error or job.result)
 
@@ -202,15 +202,20 @@ class Worker:
         self._runs.pop(run, None)
         run.outputs.put(run.index, outcome)
 
-    def _take_long_step(self, run: _Run, readings: list[LogitsResult]) -> None:
+    def _take_long_step(self, run: _Run, results: list[Any]) -> None:
         """On a side thread."""
         if run not in self._runs:
             return
         try:
-            self._post(functools.partial(self._schedule, run, run.step(readings)))
+            self._post(functools.partial(self._schedule, run, run.step(results)))
         except BaseException as error:
             failure = error if isinstance(error, Exception) else _failure(error)
             self._post(functools.partial(self._finish, run, failure))
+
+
+def _score_count(forward: ForwardRequest) -> int:
+    first = forward.queries[0]
+    return len(forward.queries) * (1 + first.top) if isinstance(first, LogitsQuery) else 0
 
 
 def _failure(error: BaseException) -> Exception:

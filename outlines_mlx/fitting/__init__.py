@@ -1,11 +1,10 @@
 """Learning from labelled rows: a linear head on the network's hidden states, and its calibration.
 
-`reading` gives a text's hidden states and label scores, `heads` learns from the states, `training`
-picks the better of the two or both, and a `Decider` answers with what was picked.
+`heads` learns from hidden states, `training` picks a head, the label scores or both for each
+question, and a `Decider` runs the `task` that answers with what was picked.
 """
 
 from .decider import Decider, load_decider
-from .reading import Reader
 from .training import fit
 
-__all__ = ["Decider", "Reader", "fit", "load_decider"]
+__all__ = ["Decider", "fit", "load_decider"]

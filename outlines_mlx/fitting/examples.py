@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from ..calibration.guarantees import Promise
 from ..calibration.truths import Pairs, by_name, folded, naming_row, own_value
 from ..questions import input_text
-from .reading import Reader
+from ..tasks import Decide
 
 # Fitting takes time in the cube of this.
-MOST_TO_FIT = 5000
+_MAX_TO_FIT = 5000
 
 
 class Example(NamedTuple):
@@ -31,21 +31,21 @@ class Examples(NamedTuple):
     new: set[int]
 
 
-def split(reader: Reader, rows: Pairs, to_certify: Pairs | None, promise: Promise) -> Examples:
+def split(task: Decide, rows: Pairs, to_certify: Pairs | None, promise: Promise) -> Examples:
     """The rows to fit on are shuffled."""
-    fitting = _examples(reader, rows, "")
+    fitting = _examples(task, rows, "")
     random.Random(0).shuffle(fitting)
-    shown = {folded(text) for each in reader.questions.values() for text, _ in each.examples}
+    shown = {folded(text) for each in task.questions.values() for text, _ in each.examples}
     if to_certify is None:
         # A third, or up to half if the promise would else have little room for mistakes.
         count = max(len(fitting) // 3, min(len(fitting) // 2, 5 * promise.rows_needed))
-        kept = min(len(fitting) - count, MOST_TO_FIT)
+        kept = min(len(fitting) - count, _MAX_TO_FIT)
         fitting, held_out = fitting[:kept], sorted(fitting[kept:])
     else:
-        held_out = _examples(reader, to_certify, " to certify")
+        held_out = _examples(task, to_certify, " to certify")
     distinct, first = _by_text(fitting), _by_text(held_out)
-    if len(distinct) > MOST_TO_FIT:
-        raise ValueError(f"at most {MOST_TO_FIT:,} rows can fit; certify on the others")
+    if len(distinct) > _MAX_TO_FIT:
+        raise ValueError(f"at most {_MAX_TO_FIT:,} rows can fit; certify on the others")
 
     seen = [each for key, each in first.items() if key in distinct or key in shown]
     # Two samples of the same traffic share their common texts, but not most of them.
@@ -61,8 +61,8 @@ def split(reader: Reader, rows: Pairs, to_certify: Pairs | None, promise: Promis
     return Examples([*distinct.values()], [it for it in held_out if it.row not in picked], new)
 
 
-def _examples(reader: Reader, pairs: Pairs, which: str) -> list[Example]:
-    questions, examples = reader.questions, []
+def _examples(task: Decide, pairs: Pairs, which: str) -> list[Example]:
+    questions, examples = task.questions, []
     for row, (given, truth) in pairs.items():
         with naming_row(row, which):
             truths = {
@@ -70,7 +70,7 @@ def _examples(reader: Reader, pairs: Pairs, which: str) -> list[Example]:
                 for name, own in zip(questions, by_name(truth, list(questions)), strict=True)
             }
             text = input_text(given)
-            examples.append(Example(row, str(text), reader.tokens(text), truths))
+            examples.append(Example(row, str(text), task.encode(text), truths))
     return examples
 
 

@@ -1,8 +1,8 @@
-"""Whether a text is like those that a decider learnt from, by its features alone.
+"""Whether a text is like those that a decider learnt from, by its hidden states alone.
 
 The fitted texts vary along a few principal axes. A text is unfamiliar if it lies far outside of
 them: the residual test of principal component analysis (Jackson and Mudholkar, 1979), with a limit
-that is cross-validated. Only means and axes are kept, and the features of no row.
+that is cross-validated. Only means and axes are kept, and the states of no row.
 """
 
 from collections.abc import Mapping
@@ -13,63 +13,67 @@ import numpy as np
 from ..calibration.extra import library
 from ..calibration.stored import pack_array, unpack_array
 
-_MOST_AXES = 64
-_MOST_ROWS = 1000
+_MAX_AXES = 64
+_MAX_ROWS = 1000
 _FOLDS = 10
 # The share of familiar texts that may be held back.
 _FALSE_ALARMS = 0.04
 # Texts from a few templates leave next to no residual, and another number in one is no stranger.
 # So the usual residual, the deviation of its logarithm and the limit are at least these.
-_LEAST_RESIDUAL, _LEAST_DEVIATION, _LEAST_LIMIT = 0.1, 0.2, 1.0
+_MIN_RESIDUAL, _MIN_DEVIATION, _MIN_LIMIT = 0.1, 0.2, 1.0
 
 
 class _Axes(NamedTuple):
-    centre: np.ndarray  # [views, D]
-    spread: np.ndarray  # [views, D]
-    axes: np.ndarray  # [views, axes, D]
+    centre: np.ndarray  # [features, D]
+    spread: np.ndarray  # [features, D]
+    axes: np.ndarray  # [features, axes, D]
 
     @classmethod
-    def of(cls, features: np.ndarray) -> Self:
-        centre, spread = features.mean(axis=0), features.std(axis=0)
+    def of(cls, vectors: np.ndarray) -> Self:
+        centre, spread = vectors.mean(axis=0), vectors.std(axis=0)
         # What hardly varies is mostly rounding, and is not to be blown up.
         spread += 0.01 * spread.mean(axis=-1, keepdims=True) + 1e-6
-        count = max(1, min(_MOST_AXES, len(features) // 3, features.shape[-1] // 4))
+        count = max(1, min(_MAX_AXES, len(vectors) // 3, vectors.shape[-1] // 4))
         svd = library("sklearn.utils.extmath").randomized_svd
-        views = ((features - centre) / spread).swapaxes(0, 1)
-        return cls(centre, spread, np.array([svd(it, count, random_state=0)[2] for it in views]))
+        by_feature = ((vectors - centre) / spread).swapaxes(0, 1)
+        return cls(
+            centre, spread, np.array([svd(it, count, random_state=0)[2] for it in by_feature])
+        )
 
-    def log_residuals(self, features: np.ndarray) -> np.ndarray:
-        """[rows, views, D] -> [rows, views], in units of the fitted texts' variance."""
-        views = ((features - self.centre) / self.spread).swapaxes(0, 1)
-        outside = views - views @ self.axes.swapaxes(1, 2) @ self.axes
+    def log_residuals(self, vectors: np.ndarray) -> np.ndarray:
+        """[rows, features, D] -> [rows, features], in units of the fitted texts' variance."""
+        by_feature = ((vectors - self.centre) / self.spread).swapaxes(0, 1)
+        outside = by_feature - by_feature @ self.axes.swapaxes(1, 2) @ self.axes
         return np.log(np.mean(outside**2, axis=-1).T + 1e-12)
 
 
 class Familiarity(NamedTuple):
-    """A text's features are [views, D]. Its views, such as layers, have an equal say."""
+    """A text's features are [features, D]. Its features, such as layers, have an equal say."""
 
     axes: _Axes
-    usual: np.ndarray  # [2, views]: the mean and the deviation of a familiar text's log residuals.
+    usual: (
+        np.ndarray
+    )  # [2, features]: the mean and the deviation of a familiar text's log residuals.
     limit: float
 
     @classmethod
-    def fitted(cls, features: np.ndarray) -> Self:
-        """`features` are [rows, views, D], of distinct texts in random order."""
-        features = features[:_MOST_ROWS].astype(np.float32)
-        folds = np.arange(len(features)) % _FOLDS
+    def fitted(cls, vectors: np.ndarray) -> Self:
+        """`vectors` are [rows, features, D], of distinct texts in random order."""
+        vectors = vectors[:_MAX_ROWS].astype(np.float32)
+        folds = np.arange(len(vectors)) % _FOLDS
         held_out = np.concatenate(
             [
-                _Axes.of(features[folds != fold]).log_residuals(features[folds == fold])
+                _Axes.of(vectors[folds != fold]).log_residuals(vectors[folds == fold])
                 for fold in np.unique(folds)
             ]
         )
-        least = [[np.log(_LEAST_RESIDUAL)], [_LEAST_DEVIATION]]
+        least = [[np.log(_MIN_RESIDUAL)], [_MIN_DEVIATION]]
         usual = np.maximum([held_out.mean(axis=0), held_out.std(axis=0)], least)
         limit = np.quantile(_excess(held_out, usual), 1 - _FALSE_ALARMS, method="higher")
-        return cls(_Axes.of(features), usual, max(float(limit), _LEAST_LIMIT))
+        return cls(_Axes.of(vectors), usual, max(float(limit), _MIN_LIMIT))
 
-    def knows(self, features: np.ndarray) -> bool:
-        return bool(_excess(self.axes.log_residuals(features[None]), self.usual)[0] <= self.limit)
+    def knows(self, vectors: np.ndarray) -> bool:
+        return bool(_excess(self.axes.log_residuals(vectors[None]), self.usual)[0] <= self.limit)
 
     def to_dict(self) -> dict[str, Any]:
         arrays = {name: pack_array(array) for name, array in self.axes._asdict().items()}
@@ -82,6 +86,6 @@ class Familiarity(NamedTuple):
 
 
 def _excess(log_residuals: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """By how many deviations they are above the usual, as a root mean square over the views."""
+    """By how many deviations they are above the usual, as a root mean square over features."""
     mean, deviation = usual
     return np.sqrt(np.mean(np.maximum((log_residuals - mean) / deviation, 0) ** 2, axis=-1))

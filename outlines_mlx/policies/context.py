@@ -112,7 +112,7 @@ class RequestContext:
         """What `logit_bias` adds to a whole candidate."""
         return sum(self.options.logit_bias.get(token, 0.0) for token in tokens)
 
-    def describe(self, token: int, reading: LogitsResult) -> Token:
+    def describe(self, token: int, result: LogitsResult) -> Token:
         """The token without text or offset, which a `Speller` gives it."""
         spellings = self.vocabulary.spellings
         alternatives = tuple(
@@ -120,34 +120,34 @@ class RequestContext:
                 other,
                 spellings[other],
                 spellings[other].decode(errors="replace"),
-                reading.logprob(other),
-                reading.constrained_logprob(other),
+                result.logprob(other),
+                result.constrained_logprob(other),
             )
-            for other in reading.top[: self.options.top_logprobs]
+            for other in result.top[: self.options.top_logprobs]
         )
         return Token(
             token,
             spellings[token],
             "",
             0,
-            reading.logprob(token),
-            reading.constrained_logprob(token),
-            min(1.0, math.exp(reading.allowed - reading.total)),
-            reading.ranks[token],
-            reading.legal_count == 1,
+            result.logprob(token),
+            result.constrained_logprob(token),
+            min(1.0, math.exp(result.allowed - result.total)),
+            result.ranks[token],
+            result.legal_count == 1,
             alternatives,
         )
 
-    def end_logprob(self, reading: LogitsResult) -> float:
-        return min(0.0, log_sum(map(reading.logprob, self.vocabulary.end_tokens)))
+    def end_logprob(self, result: LogitsResult) -> float:
+        return min(0.0, log_sum(map(result.logprob, self.vocabulary.end_tokens)))
 
-    def describe_end(self, reading: LogitsResult) -> Token:
+    def describe_end(self, result: LogitsResult) -> Token:
         """Stopping by any end token: the likeliest one, with the probability of them all."""
         ends = self.vocabulary.end_tokens
         return dataclasses.replace(
-            self.describe(max(ends, key=reading.logprob), reading),
-            logprob=self.end_logprob(reading),
-            constrained_logprob=min(0.0, log_sum(map(reading.constrained_logprob, ends))),
+            self.describe(max(ends, key=result.logprob), result),
+            logprob=self.end_logprob(result),
+            constrained_logprob=min(0.0, log_sum(map(result.constrained_logprob, ends))),
         )
 
     def completion(

@@ -36,10 +36,10 @@ def run_custom(ctx: RequestContext, policy: CustomPolicy[Result]) -> Policy[Resu
     try:
         probes = next(steps)
         while True:
-            readings = yield _move(ctx, probes)
+            results = yield _forward(ctx, probes)
             replies = [
-                {token: reading.logprob(token) for token in (*reading.top, *map(int, probe.tokens))}
-                for probe, reading in zip(probes, readings, strict=True)
+                {token: result.logprob(token) for token in (*result.top, *map(int, probe.tokens))}
+                for probe, result in zip(probes, results, strict=True)
             ]
             probes = steps.send(replies)
     except StopIteration as stop:
@@ -48,7 +48,7 @@ def run_custom(ctx: RequestContext, policy: CustomPolicy[Result]) -> Policy[Resu
         steps.close()
 
 
-def _move(ctx: RequestContext, probes: Sequence[Probe]) -> ForwardRequest:
+def _forward(ctx: RequestContext, probes: Sequence[Probe]) -> ForwardRequest:
     if not (isinstance(probes, Sequence) and all(isinstance(each, Probe) for each in probes)):
         raise TypeError(f"a policy yields a list of Probes, not {probes!r:.60}")
     if not probes:
@@ -60,13 +60,13 @@ def _move(ctx: RequestContext, probes: Sequence[Probe]) -> ForwardRequest:
     # What all probes share is a plain sequence, and the rest a tree that later moves can extend.
     shared = min(min(shared_length(paths[0], path), len(path) - 1) for path in paths)
     trunk = prompt[:-1] + paths[0][:shared]
-    reads = []
+    queries = []
     for probe, path in zip(probes, paths, strict=True):
         if not (is_integer(probe.top) and probe.top >= 0):
             raise ValueError(f"a probe's top must be an integer of at least 0, not {probe.top!r}")
         at, branch = len(prompt) - 1 + len(path), tuple(path[shared:])
-        reads.append(LogitsQuery(at, branch, check_ids(probe.tokens), top=int(probe.top)))
-    if len(reads) == 1:
-        return ForwardRequest(prompt + paths[0][1:], reads)
+        queries.append(LogitsQuery(at, branch, check_ids(probe.tokens), top=int(probe.top)))
+    if len(queries) == 1:
+        return ForwardRequest(prompt + paths[0][1:], queries)
     keep = NODES_KEPT + depth
-    return ForwardRequest(trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)
+    return ForwardRequest(trunk, queries, reserve=keep + NODES_AT_ONCE, keep=keep)

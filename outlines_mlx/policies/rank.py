@@ -38,7 +38,7 @@ def rank(ctx: RequestContext, language: Language, k: int | None = None) -> Polic
 
     k = min(k or len(texts), len(texts))
     forward = scorer.forward(context)
-    if k == len(texts) or len(forward.reads) <= _SMALL_TREE:
+    if k == len(texts) or len(forward.queries) <= _SMALL_TREE:
         scorer.absorb((yield forward))
     else:
         yield from _score_until_decided(scorer, context, score, k)
@@ -51,7 +51,7 @@ def rank(ctx: RequestContext, language: Language, k: int | None = None) -> Polic
         path, value = path_of[text], language.choices[text]
         completion = ctx.completion(
             scorer.spell(path, overlap),
-            ctx.describe_end(scorer.reading_after(path)) if end else None,
+            ctx.describe_end(scorer.result_after(path)) if end else None,
             _value=value,
             language=language,
         )

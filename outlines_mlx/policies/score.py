@@ -98,7 +98,7 @@ def _read_windows(
         window = tokens[start : stop - 1]
         if start and done - start > len(bos):
             window[: len(bos)] = bos
-        reads = [
+        queries = [
             LogitsQuery(
                 at - start,
                 (),
@@ -108,12 +108,12 @@ def _read_windows(
             )
             for at in places
         ]
-        for at, reading in zip(
-            places, (yield ForwardRequest(window, reads)) if reads else (), strict=True
+        for at, result in zip(
+            places, (yield ForwardRequest(window, queries)) if queries else (), strict=True
         ):
             if at < len(tokens):
-                speller.add(ctx.describe(tokens[at], reading))
+                speller.add(ctx.describe(tokens[at], result))
             else:
-                end = ctx.describe_end(reading)
+                end = ctx.describe_end(result)
         done, begin = max(done, stop), start + stride
     return ctx.completion(speller, end)

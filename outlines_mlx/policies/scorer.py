@@ -40,7 +40,7 @@ class CandidateScorer(Generic[Key]):
         self._ctx, self._counts_end = ctx, counts_end
         self._nodes = [_Node((), 0, {})]
         self._trails: dict[Path, list[int]] = {}
-        self._readings: dict[int, LogitsResult] = {}
+        self._results: dict[int, LogitsResult] = {}
         self._pending: list[int] = []
         for path in sorted({path for own in paths.values() for path in own}):
             trail = self._trails[path] = [0]
@@ -59,7 +59,7 @@ class CandidateScorer(Generic[Key]):
         """The nodes that the candidate's score still needs, nearest first."""
         paths = [it for path in self.paths[key] for it in (path, *self._longer.get(path, ()))]
         nodes = (node for it in paths for node in self._trails[it][: len(it) + self._counts_end])
-        return [node for node in nodes if node not in self._readings]
+        return [node for node in nodes if node not in self._results]
 
     def forward(
         self, context: list[int], nodes: Iterable[int] | None = None, stem: Path = (), keep: int = 0
@@ -70,21 +70,21 @@ class CandidateScorer(Generic[Key]):
         self._pending = sorted(set(nodes))
         wanted = [self._nodes[node] for node in self._pending]
         start = len(context) + len(stem)
-        reads = [
+        queries = [
             LogitsQuery(start + depth, stem + path, list(legal)) for path, depth, legal in wanted
         ]
         slots = min(len(self._nodes), max(keep, 2 * self.depth) + NODES_AT_ONCE)
-        return ForwardRequest(context, reads, reserve=len(stem) + slots, keep=keep)
+        return ForwardRequest(context, queries, reserve=len(stem) + slots, keep=keep)
 
     def forward_after(self, tokens: list[int]) -> ForwardRequest:
         """The last token is left to the branches, so that the trunk never has to step back."""
         return self.forward(tokens[:-1], stem=(tokens[-1],))
 
-    def absorb(self, readings: Iterable[LogitsResult]) -> None:
-        """Take as many of `readings` as the last `forward` asked for."""
+    def absorb(self, results: Iterable[LogitsResult]) -> None:
+        """Take as many of `results` as the last `forward` asked for."""
         top = self._ctx.options.top_logprobs
-        for node, reading in zip(self._pending, readings, strict=False):
-            self._readings[node] = reading.among(list(self._nodes[node].legal), top)
+        for node, result in zip(self._pending, results, strict=False):
+            self._results[node] = result.among(list(self._nodes[node].legal), top)
 
     def score_all(self, tokens: list[int]) -> Policy[dict[Key, float]]:
         self.absorb((yield self.forward_after(tokens)))
@@ -110,20 +110,20 @@ class CandidateScorer(Generic[Key]):
     def _sum_along(self, path: Path) -> float:
         total, trail = 0.0, self._trails[path]
         for node, token in zip(trail, path, strict=False):
-            if not (reading := self._readings.get(node)):
+            if not (result := self._results.get(node)):
                 return total
-            total += reading.logprob(token)
-        if self._counts_end and trail[-1] in self._readings:
-            total += self._ctx.end_logprob(self._readings[trail[-1]])
+            total += result.logprob(token)
+        if self._counts_end and trail[-1] in self._results:
+            total += self._ctx.end_logprob(self._results[trail[-1]])
         return total
 
-    def reading_after(self, path: Path) -> LogitsResult:
-        return self._readings[self._trails[path][-1]]
+    def result_after(self, path: Path) -> LogitsResult:
+        return self._results[self._trails[path][-1]]
 
     def spell(self, path: Path, skip: int = 0) -> Speller:
         speller = Speller(skip=skip)
         for node, token in zip(self._trails[path], path, strict=False):
-            speller.add(self._ctx.describe(token, self._readings[node]))
+            speller.add(self._ctx.describe(token, self._results[node]))
         return speller
 
     def ranking(

@@ -154,36 +154,36 @@ class _Search:
         return length > self._ctx.options.max_tokens or room < 0
 
     def _expand(self, nodes: list[tuple[_Node, Path]]) -> Policy[list[_Node]]:
-        ends, reads = self._ctx.vocabulary.end_tokens, []
+        ends, queries = self._ctx.vocabulary.end_tokens, []
         for node, path in nodes:
-            reads += [self._read(path[:n], (path[n],)) for n in range(len(node.path), len(path))]
+            queries += [self._query(path[:n], (path[n],)) for n in range(len(node.path), len(path))]
             top = max(_FIRST_CHILDREN, 4 * len(node.taken))
-            reads.append(self._read(path, ends, node.state, top))
-        readings = iter((yield self._move(reads)))
+            queries.append(self._query(path, ends, node.state, top))
+        results = iter((yield self._forward(queries)))
 
         children = []
         for node, path in nodes:
-            logprob = node.logprob + sum(next(readings).logprob(t) for t in path[len(node.path) :])
-            reading = next(readings)
+            logprob = node.logprob + sum(next(results).logprob(t) for t in path[len(node.path) :])
+            result = next(results)
             if node.state.accepting() and not node.taken:
-                self._finish(path, logprob + self._ctx.end_logprob(reading))
-            for token in reading.top:
+                self._finish(path, logprob + self._ctx.end_logprob(result))
+            for token in result.top:
                 if token not in ends and token not in node.taken:
-                    total = logprob + reading.logprob(token)
+                    total = logprob + result.logprob(token)
                     children.append(_Node(-total, (*path, token), total, node.state))
-            if len(reading.top) > len(node.taken) and len(reading.top) < reading.legal_count:
-                cost = -(logprob + reading.logprob(reading.top[-1]))
-                taken = node.taken.union(reading.top)
+            if len(result.top) > len(node.taken) and len(result.top) < result.legal_count:
+                cost = -(logprob + result.logprob(result.top[-1]))
+                taken = node.taken.union(result.top)
                 heapq.heappush(self._frontier, _Node(cost, path, logprob, node.state, taken))
         return sorted(children)
 
-    def _move(self, reads: list[LogitsQuery]) -> ForwardRequest:
+    def _forward(self, queries: list[LogitsQuery]) -> ForwardRequest:
         """The tree must hold the paths of a few passes, or each pass would feed them anew."""
-        depth = max(len(read.branch) for read in reads)
+        depth = max(len(query.branch) for query in queries)
         keep = min(NODES_KEPT + 2 * _NODES_PER_PASS * depth, 8 * NODES_KEPT + 2 * depth)
-        return ForwardRequest(self._trunk, reads, reserve=keep + NODES_AT_ONCE, keep=keep)
+        return ForwardRequest(self._trunk, queries, reserve=keep + NODES_AT_ONCE, keep=keep)
 
-    def _read(
+    def _query(
         self, path: Path, tokens: Path, state: State | None = None, top: int = 0
     ) -> LogitsQuery:
         at = len(self._start.context) + len(path)
@@ -209,9 +209,11 @@ class _Search:
                 state.advance(token)
             named.setdefault(path, (state, set()))[1].update(ends)
         top = ctx.options.top_logprobs
-        reads = [self._read(node, tuple(tokens), at, top) for node, (at, tokens) in named.items()]
-        readings: dict[Path, LogitsResult] = dict(
-            zip(named, (yield self._move(reads)), strict=True)
+        queries = [
+            self._query(node, tuple(tokens), at, top) for node, (at, tokens) in named.items()
+        ]
+        results: dict[Path, LogitsResult] = dict(
+            zip(named, (yield self._forward(queries)), strict=True)
         )
 
         # As in a ranking, what all the winners have of the prompt's own tokens is not counted.
@@ -220,8 +222,8 @@ class _Search:
         for _, path, value in self._found:
             speller = Speller(skip=len(ctx.vocabulary.decode(self._start.echo[shared:])))
             for depth, token in enumerate(path[shared:], shared):
-                speller.add(ctx.describe(token, readings[path[:depth]]))
-            end = ctx.describe_end(readings[path])
+                speller.add(ctx.describe(token, results[path[:depth]]))
+            end = ctx.describe_end(results[path])
             whole = ctx.completion(speller, end, language=self._language, _value=value)
             candidates.append(
                 Candidate(value, whole.text, whole.logprob, whole.logprob, None, whole)

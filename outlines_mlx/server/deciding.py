@@ -41,7 +41,7 @@ class QuestionsBody(Body, abc.ABC):
 
 
 class DecisionReply:
-    """Making one tokenises, and runs any decider. Run its `setup`, and then its `requests`."""
+    """Making one tokenises. Run its `setup`, and then its `requests`."""
 
     def __init__(self, backend: Backend, body: QuestionsBody) -> None:
         self._body, self._name, self._learnt = body, backend.name, backend.learnt
@@ -60,25 +60,25 @@ class DecisionReply:
             questions,
             {p: it for p, it in names.items() if it is not None},
         )
-        self.setup: list[Request] = []
-        self.requests: list[Request] = []
-        if self._fitted and (decider := self._learnt.decider):
-            with blaming(body.input_param):
-                self._decided = decider.decide(body.subject())
+        tasks: list[Decide] = []
         if others := {param: it for param, it in questions.items() if param not in self._fitted}:
             with blaming("questions"):
-                task = Decide(backend.model, others)
-            with blaming(body.input_param):
-                self.requests = [functools.partial(task.policy, task.encode(body.subject()))]
-            self.setup = task.setup()
+                tasks.append(Decide(backend.model, others))
+        if self._fitted and (decider := self._learnt.decider):
+            tasks.insert(0, decider._task)  # First, so that the other can reuse its KV cache.
+        with blaming(body.input_param):
+            self.requests: list[Request] = [
+                functools.partial(task.policy, task.encode(body.subject())) for task in tasks
+            ]
+        self.setup = [request for task in tasks for request in task.setup()]
         if options > _MANY_OPTIONS:
             self.setup = [functools.partial(_after_pause, each) for each in self.setup]
             self.requests = [functools.partial(_after_pause, each) for each in self.requests]
 
     def whole(self, decisions: list[Decision]) -> Json:
-        asked = decisions[0] if decisions else self._decided
+        decided, asked = decisions[0], decisions[-1]
         answers = {
-            param: as_asked(self._decided[self._fitted[param]], question)
+            param: as_asked(decided[self._fitted[param]], question)
             if param in self._fitted
             else self._learnt.calibrated(asked[param], self._body.name_at(param), param)
             for param, question in self._questions.items()

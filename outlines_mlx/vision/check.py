@@ -88,9 +88,9 @@ def _engine_logits(
 
     def scoring(tokens: list[int]) -> Policy[list[list[float]]]:
         branches = [tuple(answer[:length]) for length in range(len(answer) + 1)]
-        reads = [LogitsQuery(len(tokens) + len(branch), branch, compared) for branch in branches]
-        readings = yield ForwardRequest(tokens, reads)
-        return [[reading.logits[token] for token in compared] for reading in readings]
+        queries = [LogitsQuery(len(tokens) + len(branch), branch, compared) for branch in branches]
+        results = yield ForwardRequest(tokens, queries)
+        return [[result.logits[token] for token in compared] for result in results]
 
     scheduler = Scheduler(engine)
     scheduler.is_batch = True

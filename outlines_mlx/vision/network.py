@@ -48,9 +48,9 @@ class VisionNetwork(nn.Module):
     ) -> mx.array:
         extras: dict[str, Any] = {}
         patches = [
-            (lane, place, token)
-            for lane, feed in enumerate(layout.feeds if layout else ())
-            for place, token in enumerate(feed.tokens)
+            (batch_index, place, token)
+            for batch_index, row in enumerate(layout.rows if layout else ())
+            for place, token in enumerate(row.tokens)
             if isinstance(token, Patch)
         ]
         if layout and patches:
@@ -60,18 +60,20 @@ class VisionNetwork(nn.Module):
             # Gemma 3's own mask takes the new tokens for the last keys. The layout's is right.
             extras["has_image_tokens"] = False
         if self.takes_positions and layout:
-            lags = np.array([_lags(it.whole, it.filled, layout.width) for it in layout.feeds])
+            lags = np.array(
+                [_lags(it.all_tokens, it.cached_len, layout.width) for it in layout.rows]
+            )
             extras["position_ids"] = layout.positions - mx.array(lags.transpose(2, 0, 1))
         return self.language_model(inputs, cache=cache, **extras).logits
 
     def _embedded(self, inputs: mx.array, patches: list[tuple[int, int, Patch]]) -> dict[str, Any]:
         features = self._embed(inputs, None)
-        lanes, places, tokens = zip(*patches, strict=True)
+        batch_indices, places, tokens = zip(*patches, strict=True)
         runs = [
             (picture.encode(), mx.array([token.index for token in run]))
             for picture, run in itertools.groupby(tokens, lambda token: token.picture)
         ]
-        where, embeddings = (mx.array(lanes), mx.array(places)), features.inputs_embeds
+        where, embeddings = (mx.array(batch_indices), mx.array(places)), features.inputs_embeds
         own = mx.concatenate([encoding.embeddings[indices] for encoding, indices in runs])
         embeddings[where] = own.astype(embeddings.dtype)
         extras = {"inputs_embeds": embeddings}
@@ -86,11 +88,11 @@ class VisionNetwork(nn.Module):
 
 
 def _spans(layout: Layout, patches: list[tuple[int, int, Patch]]) -> mx.array | None:
-    spans = np.zeros((len(layout.feeds), layout.width, 2), np.int32)
-    for lane, place, patch in patches:
-        if place + patch.ahead >= layout.lengths[lane]:
+    spans = np.zeros((len(layout.rows), layout.width, 2), np.int32)
+    for batch_index, place, patch in patches:
+        if place + patch.ahead >= layout.lengths[batch_index]:
             raise ValueError("a picture was cut, though this model must be fed it in one pass")
-        spans[lane, place] = patch.behind, patch.ahead
+        spans[batch_index, place] = patch.behind, patch.ahead
     return mx.array(spans) if spans.any() else None
 
 

@@ -6,7 +6,7 @@ from outlines_mlx.engine.network import Network
 
 
 class Pass(NamedTuple):
-    lanes: int
+    rows: int
     width: int
     wanted: int
 
@@ -17,7 +17,7 @@ def passes(monkeypatch):
     seen, forward = [], Network.forward
 
     def recording(self, layout, cache, wanted, *rest):
-        seen.append(Pass(len(layout.feeds), layout.width, len(wanted)))
+        seen.append(Pass(len(layout.rows), layout.width, len(wanted)))
         return forward(self, layout, cache, wanted, *rest)
 
     monkeypatch.setattr(Network, "forward", recording)

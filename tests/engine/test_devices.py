@@ -31,7 +31,7 @@ def test_limits_follow_the_device_and_the_memory_beside_the_weights(monkeypatch)
     cramped = limits(monkeypatch, "metal", 9 * GB, 8 * GB)
     assert server.pass_cost > 5 * laptop.pass_cost and server.rows > laptop.rows >= 64
     assert server.positions > laptop.positions > cramped.positions
-    assert server.reads > laptop.reads > cramped.reads
+    assert server.queries > laptop.queries > cramped.queries
     assert server.tokens == laptop.tokens == 2048
 
 

@@ -40,7 +40,7 @@ def assert_exact(model, prompt, completion):
 
 @pytest.fixture
 def copied(monkeypatch):
-    """How many lanes each copy of a cache takes."""
+    """How many rows each copy of a cache takes."""
     sizes, gather = [], SlotCache.gather
 
     def recording(self, picks, room=0):
@@ -68,7 +68,7 @@ def test_max_batch_size_overrides_the_default(passes):
         model.max_batch_size = size
         passes.clear()
         model.complete_batch(random_prompts(250, 2), max_tokens=2, **endless(model))
-        assert max(each.lanes for each in passes) == size
+        assert max(each.rows for each in passes) == size
     model.max_batch_size = None
     assert model.max_batch_size == default
     for bad in (0, 1.5, True):
@@ -177,7 +177,7 @@ def test_a_long_row_does_not_make_short_ones_attend_to_its_length(monkeypatch):
         Network,
         "forward",
         lambda self, layout, *rest: (
-            slots.append(len(layout.feeds) * layout.end) or forward(self, layout, *rest)
+            slots.append(len(layout.rows) * layout.end) or forward(self, layout, *rest)
         ),
     )
     prompts = [[7] * 3000, *random_prompts(31, 9)]
@@ -193,7 +193,7 @@ def test_passes_come_in_few_shapes_where_a_backend_plans_for_each(monkeypatch):
         Network,
         "forward",
         lambda self, layout, *rest: (
-            shapes.append((len(layout.feeds), layout.width, layout.end))
+            shapes.append((len(layout.rows), layout.width, layout.end))
             or forward(self, layout, *rest)
         ),
     )
@@ -212,7 +212,7 @@ def test_a_hybrid_ranks_by_branching_its_state(name, pass_cost, passes):
     passes.clear()
     ranking = model.rank(prompt, labels)
     longest = max(len(each.completion.tokens) for each in ranking)
-    positions = sum(each.lanes * each.width for each in passes)
+    positions = sum(each.rows * each.width for each in passes)
     nodes = 8 + 2 * 4 + 4 * 4 + 8 * 4
     assert len(passes) <= 6 < longest
     assert positions <= len(prompt) + (1.2 * nodes if pass_cost == 4 else len(labels) * longest)
@@ -233,7 +233,7 @@ def test_any_schedule_gives_the_numbers_of_a_plain_pass(name, seed):
         padding=cost * (seed % 2),
         tokens=rng.choice([16, 64]),
         positions=64,
-        reads=rng.choice([5, 200]),
+        queries=rng.choice([5, 200]),
     )
     model.max_batch_size = rng.choice([3, 8, 16])
     model.batch_bytes = model._engine.row_bytes(rng.choice([300, 100_000]))
@@ -266,7 +266,7 @@ def test_rows_that_outgrow_the_memory_budget_wait_and_finish(passes):
     model.batch_bytes = model._engine.row_bytes(1100)
     passes.clear()
     results = model.complete_batch(prompts, max_tokens=300, **endless(model))
-    assert [passes[0].lanes, passes[-1].lanes] == [4, 1]
+    assert [passes[0].rows, passes[-1].rows] == [4, 1]
     assert_exact(model, prompts[-1], results[-1])
 
 
@@ -277,7 +277,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_a_row_too_large_fails_alone
     expected = model.batch(prompts, max_tokens=8)
 
     def short_of_memory(self, layout, *rest):
-        if len(layout.feeds) * layout.end > 200 or len(layout.feeds) * layout.width > 50:
+        if len(layout.rows) * layout.end > 200 or len(layout.rows) * layout.width > 50:
             raise RuntimeError("[metal::malloc] Resource limit (499000) exceeded.")
         return forward(self, layout, *rest)
 
@@ -295,7 +295,7 @@ def test_a_row_on_which_the_network_raises_fails_alone(monkeypatch):
     model, forward = tiny.model(), Network.forward
 
     def choking(self, layout, *rest):
-        if any(13 in feed.tokens for feed in layout.feeds):
+        if any(13 in feed.tokens for feed in layout.rows):
             raise ValueError("unlucky")
         return forward(self, layout, *rest)
 

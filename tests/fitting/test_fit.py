@@ -1,6 +1,9 @@
+import asyncio
 import enum
+import functools
 import json
 import random
+import threading
 
 import mlx.core as mx
 import numpy as np
@@ -11,9 +14,12 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from sklearn.linear_model import Ridge
 
 import outlines_mlx
-from outlines_mlx.engine.hidden import Tap
-from outlines_mlx.fitting import Reader, heads
+from outlines_mlx.engine.network import Network
+from outlines_mlx.engine.protocol import Feature
+from outlines_mlx.fitting import heads
+from outlines_mlx.fitting.task import FittedDecide
 from outlines_mlx.questions import Choice, Predicate, Score, Tags
+from outlines_mlx.running import run_requests
 from outlines_mlx.tasks import Decide
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nothing is accepted")
@@ -130,27 +136,54 @@ def test_a_head_is_dropped_where_the_calibrated_scores_are_better(model):
     assert "'it' by label scores" in repr(fitted) and fitted.report.accuracy > 0.9
 
 
-def test_a_head_with_label_scores_reads_a_long_text_once(model):
-    from outlines_mlx.fitting.predictor import Predictor
-
-    reader = Reader(Decide(model, COLOUR))
-    flat = np.ones((1, 32), "f4")
-    head = heads.Head((Tap(1, "mean"),), flat * 0, flat, np.ones((1, 3, 32)), np.zeros((1, 3)))
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+def test_a_head_with_label_scores_reads_a_long_text_once(architecture):
+    model = tiny.model(architecture)
+    task, flat = Decide(model, COLOUR), np.ones((2, 32), "f4")
+    features = Feature(1, "mean"), Feature(1, "last", task.prompts.suffix("Which?"))
+    weights = np.random.default_rng(0).normal(size=(1, 3, 64))
+    fitted = {"colour": heads.Head(features, flat * 0, flat, weights, np.zeros((1, 3)))}
     texts = [f"{n} the quick brown fox " * 20 for n in range(3)]
-    tokens = [reader.tokens(text) for text in texts]
-    model.prefix_cache.clear()
     expected = model.decide_batch(texts, COLOUR)
-    model.prefix_cache.clear()
-    survey = reader.survey(COLOUR)
-    list(reader.hidden(head.taps, for_scheduler=True).read(tokens))
-    for own, decision in zip(tokens, reader.decisions(survey, tokens), strict=True):
-        assert decision.usage.cached_tokens >= len(own)
-    predictions = Predictor(reader, {"colour": head}, COLOUR).predict(tokens)
-    for ((item,), _), decision in zip(predictions, expected, strict=True):
-        assert item.signals.keys() == {"head", "scores"}
-        assert item.answer.probabilities == pytest.approx(
+
+    def predicted(scored):
+        own = FittedDecide(task, fitted, scored, None)
+        return run_requests(own, [functools.partial(own.predict, own.encode(it)) for it in texts])
+
+    for ((both,), usage), ((alone,), _), decision in zip(
+        predicted(COLOUR), predicted([]), expected, strict=True
+    ):
+        assert usage.prompt_tokens <= decision.usage.prompt_tokens + len(features[1].suffix)
+        assert both.signals["head"] == pytest.approx(alone.signals["head"], abs=1e-3)
+        assert both.answer.probabilities == pytest.approx(
             decision["colour"].probabilities, abs=1e-3
         )
+
+
+def test_concurrent_calls_share_passes_and_a_cancelled_one_stops(model, decider, monkeypatch):
+    texts, _ = rows(4, seed=4)
+    expected, shapes, forward = decider.decide_batch(texts), [], Network.forward
+    is_held, may_run = threading.Event(), threading.Event()
+
+    def counted(self, layout, *rest):
+        shapes.append((len(layout.rows), layout.width))
+        return forward(self, layout, *rest)
+
+    async def scenario():
+        # The worker is held until every call has posted its job, and one its cancellation.
+        model._worker._post(lambda: is_held.set() or may_run.wait(20))
+        assert is_held.wait(20)
+        calls = [asyncio.create_task(decider.adecide(text)) for text in ["fox " * 100, *texts]]
+        while model._worker._commands.qsize() < len(calls):
+            await asyncio.sleep(0.01)
+        calls[0].cancel()
+        await asyncio.wait(calls[:1])
+        may_run.set()
+        return await asyncio.gather(*calls[1:])
+
+    monkeypatch.setattr(Network, "forward", counted)
+    assert all(map(same, asyncio.run(scenario()), expected))
+    assert max(shapes)[0] == 4 and max(width for _, width in shapes) < 100
 
 
 def test_a_network_without_layers_says_so_and_is_calibrated():
@@ -163,11 +196,11 @@ def test_a_network_without_layers_says_so_and_is_calibrated():
 def test_the_held_out_scores_are_those_of_refitting_and_the_useful_layer_is_found():
     rng = np.random.default_rng(0)
     right = rng.integers(3, size=(60, 1))
-    states = {Tap(layer, "mean"): rng.normal(size=(60, 20)) for layer in range(1, 7)}
-    states[Tap(2, "mean")][:, :6] += 3 * np.tile(np.eye(3)[right[:, 0]], 2)
+    states = {Feature(layer, "mean"): rng.normal(size=(60, 20)) for layer in range(1, 7)}
+    states[Feature(2, "mean")][:, :6] += 3 * np.tile(np.eye(3)[right[:, 0]], 2)
     head, held_out = heads.train(states, right, classes=3, hints=0)
-    assert head.taps == (Tap(2, "mean"),)
-    features = heads._features(states[head.taps[0]][:, None], head.centre, head.spread)
+    assert head.features == (Feature(2, "mean"),)
+    features = heads._standardised(states[head.features[0]][:, None], head.centre, head.spread)
     refitted = [
         Ridge(penalty).fit(features[1:], np.eye(3)[right[1:, 0]]).predict(features[:1])
         for penalty in heads._PENALTIES

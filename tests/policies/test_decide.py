@@ -27,7 +27,7 @@ def record_tokens(model, monkeypatch):
     fed, forward = [], model._engine.network.forward
 
     def recording(layout, *rest):
-        fed.extend(token for feed in layout.feeds for token in feed.tokens)
+        fed.extend(token for feed in layout.rows for token in feed.tokens)
         return forward(layout, *rest)
 
     monkeypatch.setattr(model._engine.network, "forward", recording)

@@ -2,12 +2,16 @@
 
 import contextlib
 import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 import tiny
 
 import outlines_mlx
+from outlines_mlx.engine.network import Network
 from outlines_mlx.questions import Choice
 from outlines_mlx.server import Server
 
@@ -59,6 +63,26 @@ def test_its_own_questions_are_answered_as_in_the_library(model, kind):
         assert "another question 'colour'" in error["message"]
     with pytest.raises(ValueError, match="another model"):
         Server(tiny.model(seed=1), port=0, **{kind: learnt})
+
+
+def test_concurrent_requests_to_a_decider_share_passes(model, monkeypatch):
+    decider = model.fit(TEXTS, QUESTIONS, TRUTHS, max_error=0.3)
+    want = [each["colour"].confidence for each in decider.decide_batch(TEXTS[:4])]
+    sizes, forward = [], Network.forward
+    is_held, may_run = threading.Event(), threading.Event()
+    monkeypatch.setattr(Network, "forward", lambda *a: sizes.append(len(a[1].rows)) or forward(*a))
+
+    with serving(model, decider=decider) as post, ThreadPoolExecutor(4) as pool:
+        model._worker._post(lambda: is_held.set() or may_run.wait(20))
+        assert is_held.wait(20)
+        replies = [
+            pool.submit(post, "decisions", input=it, questions=ASKED[1:]) for it in TEXTS[:4]
+        ]
+        while model._worker._commands.qsize() < 4 and not replies[0].done():
+            time.sleep(0.01)
+        may_run.set()
+        got = [each.result()["answers"][0]["confidence"] for each in replies]
+    assert got == pytest.approx(want, abs=1e-3) and max(sizes) == 4
 
 
 def test_calibrated_rankings(model):

@@ -9,6 +9,7 @@ import shutil
 import mlx_vlm
 import numpy as np
 import pytest
+import tiny
 import tiny_vision
 from mlx_lm.models import llama
 from tiny_vision import assert_as_mlx_vlm, picture
@@ -16,7 +17,7 @@ from transformers import AutoTokenizer, dynamic_module_utils
 
 import outlines_mlx
 from outlines_mlx import LoadError, PromptError
-from outlines_mlx.engine.hidden import HiddenReader, Tap
+from outlines_mlx.engine.protocol import Feature
 from outlines_mlx.vision import network, patches
 
 COLOURS = ["red", "green", "blue fox", "blue dog"]
@@ -95,12 +96,11 @@ def test_a_prompt_of_many_passes_equals_mlx_vlm(pair, monkeypatch):
 
 
 def test_hidden_states_do_not_depend_on_where_passes_end(pair, monkeypatch):
-    model, tap = pair[0], Tap(2, "mean")
+    model, feature = pair[0], Feature(2, "mean")
     texts = [model.render(each, tokenize=True) for each in PROMPTS[2:4]]
 
     def states():
-        read = {i: it[tap] for i, it, _ in HiddenReader(model._engine, [], [tap]).read(texts)}
-        return np.stack([read[0], read[1]])
+        return np.stack([it[feature] for it in tiny.hidden_states(model, texts, [feature])])
 
     want = states()
     in_short_passes(model, monkeypatch)

@@ -30,12 +30,10 @@ def run(args: argparse.Namespace) -> Status:
     from ... import fitting
     from ...tasks import Decide
 
-    reader = fitting.Reader(
-        Decide(command.model, command.questions, command.wording, **command.options)
-    )
+    task = Decide(command.model, command.questions, command.wording, **command.options)
     promise = Promise.of(args.max_error, args.confidence)
     with reporting.telling():
-        decider = fitting.fit(reader, rows, to_certify, promise, progress)
+        decider = fitting.fit(task, rows, to_certify, promise, progress)
     known = {**decider._calibration._made_with, **made_with.flags({"template": args.template})}
     decider._calibration = dataclasses.replace(decider._calibration, _made_with=known)
     decider.save(args.output)

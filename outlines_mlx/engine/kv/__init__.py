@@ -1,1 +1,1 @@
-"""The KV cache: its arrays, which row has which lane of them, and the prefixes that are kept."""
+"""The KV cache: its arrays, where each row is in them, and the prefixes that are kept."""

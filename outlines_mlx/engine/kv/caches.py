@@ -1,8 +1,8 @@
 """The arrays of the KV cache. This is the only file that knows mlx-lm's cache classes.
 
-`NativeCache` is mlx-lm's own, for one row that only moves forward. `SlotCache` has a lane for each
-of many rows. It stands in for mlx-lm's batch caches, which move the whole buffer after an uneven
-pass and whenever a row joins or leaves, and cannot step back on one row or hold a tree.
+`NativeCache` is mlx-lm's own, for one row that never rewinds. `SlotCache` holds a batch of rows,
+with a slot for each token. It stands in for mlx-lm's batch caches, which move the whole buffer
+after an uneven pass and whenever a row joins or leaves, and cannot rewind one row or hold a tree.
 """
 
 from __future__ import annotations
@@ -21,28 +21,28 @@ from ..layout import Layout, round_up
 
 
 class Cache(Protocol):
-    lanes: int
+    batch_size: int
 
     def begin(self, layout: Layout) -> list[Any]:
-        """What to call the network with, for a pass over the first lanes."""
+        """What to call the network with, for a pass over the first rows."""
 
     def finish(self) -> None: ...
 
     def arrays(self) -> list[mx.array]: ...
 
-    def min_rewind_len(self, filled: int) -> int:
-        """The shortest length to which a row of `filled` tokens can step back."""
+    def min_rewind_len(self, cached_len: int) -> int:
+        """The shortest length to which a row of `cached_len` tokens can rewind."""
 
-    def gather(self, picks: Sequence[Pick], room: int = 0) -> Cache:
-        """A new cache of the lanes picked, from any caches of this kind, with `room` slots."""
+    def gather(self, slices: Sequence[CacheSlice], room: int = 0) -> Cache:
+        """A new cache of these rows, from any caches of this kind, with `room` slots."""
 
 
-class Pick(NamedTuple):
-    """A lane of a cache, and how many of its slots are in use. By default an empty one."""
+class CacheSlice(NamedTuple):
+    """A row of a cache, and how many of its slots are in use. By default an empty one."""
 
     cache: Cache | None = None
-    lane: int = 0
-    filled: int = 0
+    batch_index: int = 0
+    cached_len: int = 0
 
 
 def arrays_in(tree: Any) -> list[mx.array]:
@@ -55,7 +55,7 @@ def size_in_bytes(cache: Cache) -> int:
 
 
 class NativeCache:
-    lanes = 1
+    batch_size = 1
 
     def __init__(self, network: nn.Module) -> None:
         self._layers = make_prompt_cache(network)
@@ -69,18 +69,20 @@ class NativeCache:
     def arrays(self) -> list[mx.array]:
         return arrays_in([getattr(layer, "state", None) for layer in self._layers])
 
-    def min_rewind_len(self, filled: int) -> int:
-        return filled
+    def min_rewind_len(self, cached_len: int) -> int:
+        return cached_len
 
-    def gather(self, picks: Sequence[Pick], room: int = 0) -> Cache:
-        (pick,) = picks
-        return copy.deepcopy(pick.cache or self)  # A shallow copy would share its buffers.
+    def gather(self, slices: Sequence[CacheSlice], room: int = 0) -> Cache:
+        (each,) = slices
+        return copy.deepcopy(each.cache or self)  # A shallow copy would share its buffers.
 
 
 class SlotCache:
-    def __init__(self, shape: list[Any], layers: list[_Attention | _Recurrent], lanes: int) -> None:
+    def __init__(
+        self, shape: list[Any], layers: list[_Attention | _Recurrent], batch_size: int
+    ) -> None:
         """`shape` is mlx-lm's cache for the network, of which `layers` replace the leaves."""
-        self.lanes = lanes
+        self.batch_size = batch_size
         self._shape = shape
         self._layers = layers
         self._attention = [layer for layer in layers if isinstance(layer, _Attention)]
@@ -107,7 +109,7 @@ class SlotCache:
 
     @property
     def slots(self) -> int:
-        """How many slots a lane has room for."""
+        """How many slots a row has room for."""
         return max((layer.size for layer in self._attention[:1]), default=0)
 
     def begin(self, layout: Layout) -> list[Any]:
@@ -120,52 +122,54 @@ class SlotCache:
     def arrays(self) -> list[mx.array]:
         return [array for layer in self._layers for array in layer.arrays if array is not None]
 
-    def min_rewind_len(self, filled: int) -> int:
+    def min_rewind_len(self, cached_len: int) -> int:
         if self.is_recurrent:
-            return filled
+            return cached_len
         return max((layer.min_rewind_len for layer in self._windowed), default=0)
 
-    def gather(self, picks: Sequence[Pick], room: int = 0) -> SlotCache:
+    def gather(self, slices: Sequence[CacheSlice], room: int = 0) -> SlotCache:
         # Neighbours from one cache are taken in one operation.
         runs: list[tuple[Any, mx.array]] = [
-            (source or self, mx.array([pick.lane for pick in run]))
-            for source, run in itertools.groupby(picks, key=lambda pick: pick.cache)
+            (source or self, mx.array([each.batch_index for each in run]))
+            for source, run in itertools.groupby(slices, key=lambda each: each.cache)
         ]
-        filled = max(pick.filled for pick in picks)
+        cached_len = max(each.cached_len for each in slices)
         layers = [
-            layer.gather([(source._layers[index], lanes) for source, lanes in runs], filled, room)
+            layer.gather(
+                [(source._layers[index], indices) for source, indices in runs], cached_len, room
+            )
             for index, layer in enumerate(self._layers)
         ]
-        return SlotCache(self._shape, layers, len(picks))
+        return SlotCache(self._shape, layers, len(slices))
 
     def can_take(self, source: SlotCache) -> bool:
         """False if a sliding window here has moved past slots that `source` still has."""
         pairs = zip(self._windowed, source._windowed, strict=True)
         return all(own.start <= other.start for own, other in pairs)
 
-    def put(self, lanes: list[int], source: SlotCache) -> None:
-        """Overwrite `lanes` with the lanes of `source`, in place. No other lane is copied."""
-        where = mx.array(lanes)
+    def put(self, indices: list[int], source: SlotCache) -> None:
+        """Overwrite the rows at `indices` with `source`, in place. No other row is copied."""
+        where = mx.array(indices)
         for layer, other in zip(self._layers, source._layers, strict=True):
             layer.put(where, other)  # type: ignore[arg-type]
 
 
 class _Attention:
-    """One attention layer: keys and values [lanes, heads, slots, D], every row's from slot 0.
+    """One attention layer: keys and values [B, heads, slots, D], every row's from slot 0.
 
-    The rows' lengths live in the `Layout`, so stepping back costs nothing. A layer with a sliding
+    The rows' lengths live in the `Layout`, so rewinding costs nothing. A layer with a sliding
     `window` forgets the slots before `start`.
     """
 
     layout: Layout
     offset: int | mx.array
 
-    def __init__(self, window: int, lanes: int = 0, room: int = 0) -> None:
+    def __init__(self, window: int, batch_size: int = 0, room: int = 0) -> None:
         self.window = window
         self.start = self.min_rewind_len = 0
         self.keys: Any = None
         self.values: Any = None
-        self._lanes = lanes
+        self._batch_size = batch_size
         self._room = room
 
     @property
@@ -197,7 +201,7 @@ class _Attention:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         layout = self.layout
         if self.keys is None:
-            self.keys, self.values = (_no_slots(new, self._lanes) for new in (keys, values))
+            self.keys, self.values = (_no_slots(new, self._batch_size) for new in (keys, values))
         if layout.end - self.start > self.keys.shape[2]:
             self._resize(self._first_visible, layout.end)
         self.keys, self.values = self._written(self.keys, keys), self._written(self.values, values)
@@ -205,17 +209,19 @@ class _Attention:
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        lanes = len(self.layout.feeds)
+        batch = len(self.layout.rows)
         first, end = self._first_visible - self.start, self.layout.end - self.start
-        return self.keys[:lanes, :, first:end], self.values[:lanes, :, first:end]
+        return self.keys[:batch, :, first:end], self.values[:batch, :, first:end]
 
     def _written(self, buffer: mx.array, new: mx.array) -> mx.array:
         """One operation, in place: `new` is [B, heads, W, D]."""
-        layout, lanes = self.layout, len(self.layout.feeds)
+        layout, batch = self.layout, len(self.layout.rows)
         if layout.is_aligned:
             first = layout.starts[0] - self.start
-            buffer[:lanes, :, first : first + layout.width] = new
-        elif lanes == self._lanes:  # Quicker than the general scatter, but for all lanes only.
+            buffer[:batch, :, first : first + layout.width] = new
+        elif (
+            batch == self._batch_size
+        ):  # Quicker than the general scatter, but for a full batch only.
             return mx.put_along_axis(buffer, layout.indices(self.start, new.shape)[2], new, axis=2)
         else:
             buffer[layout.indices(self.start, new.shape[:3])] = new
@@ -244,90 +250,103 @@ class _Attention:
         size = end - start + 32 if self.window else max(end, self._room)
         return round_up(size, 256 if size > 192 else 32)
 
-    def gather(self, runs: list[tuple[_Attention, mx.array]], filled: int, room: int) -> _Attention:
-        merged = _Attention(self.window, sum(len(lanes) for _, lanes in runs), room)
+    def gather(
+        self, runs: list[tuple[_Attention, mx.array]], cached_len: int, room: int
+    ) -> _Attention:
+        merged = _Attention(self.window, sum(len(indices) for _, indices in runs), room)
         if all(source.keys is None for source, _ in runs):
             return merged
         merged.start = min(source.start for source, _ in runs)
-        size = merged._size_for(merged.start, filled) if room else max(filled - merged.start, 1)
+        size = (
+            merged._size_for(merged.start, cached_len)
+            if room
+            else max(cached_len - merged.start, 1)
+        )
 
-        def taken(array: mx.array | None, start: int, lanes: mx.array) -> mx.array | None:
+        def taken(array: mx.array | None, start: int, indices: mx.array) -> mx.array | None:
             if array is None:
                 return None
-            used = mx.take(array[:, :, : max(filled - start, 1)], lanes, axis=0)
+            used = mx.take(array[:, :, : max(cached_len - start, 1)], indices, axis=0)
             return _pad(used, start - merged.start, size)
 
         merged.keys, merged.values = (
-            _stack([(taken(each.arrays[i], each.start, lanes), lanes) for each, lanes in runs])
+            _stack(
+                [(taken(each.arrays[i], each.start, indices), indices) for each, indices in runs]
+            )
             for i in range(2)
         )
         return merged
 
-    def put(self, lanes: mx.array, source: _Attention) -> None:
+    def put(self, indices: mx.array, source: _Attention) -> None:
         if self.keys is None:  # The network does not use this layer.
             return
         if source.start + source.size > self.start + self.size:
             self._resize(self.start, source.start + source.size)
-        # Whole lanes are overwritten: a NaN that the last row left would get past any mask.
+        # Whole rows are overwritten: a NaN that the last row left would get past any mask.
         for buffer, new in zip((self.keys, self.values), source.arrays, strict=True):
-            buffer[lanes] = 0 if new is None else _pad(new, source.start - self.start, self.size)
+            buffer[indices] = 0 if new is None else _pad(new, source.start - self.start, self.size)
 
 
 class _Recurrent:
-    """One recurrent or convolutional layer: a few arrays [lanes, ...], which start as zeros."""
+    """One recurrent or convolutional layer: a few arrays [B, ...], which start as zeros."""
 
-    def __init__(self, kind: type, arrays: list[Any], lanes: int) -> None:
+    def __init__(self, kind: type, arrays: list[Any], batch_size: int) -> None:
         self._kind = kind
         self.arrays = arrays
-        self._lanes = lanes
+        self._batch_size = batch_size
 
     def begin(self, layout: Layout) -> Any:
-        self._fed = fed = len(layout.feeds)
+        self._fed = fed = len(layout.rows)
         self._native = self._kind(len(self.arrays))
         self._native.cache = [
-            array if array is None or fed == self._lanes else array[:fed] for array in self.arrays
+            array if array is None or fed == self._batch_size else array[:fed]
+            for array in self.arrays
         ]
         if min(layout.lengths) < layout.width:
             self._native.prepare(lengths=layout.lengths)
         return self._native
 
     def finish(self) -> None:
-        # The lanes that were not fed are free, so what they hold does not matter.
-        free = [(0, self._lanes - self._fed)]
+        # The rows that were not fed are free, so what they hold does not matter.
+        free = [(0, self._batch_size - self._fed)]
         self.arrays = [
             array
-            if array is None or self._fed == self._lanes
+            if array is None or self._fed == self._batch_size
             else mx.pad(array, free + [(0, 0)] * (array.ndim - 1))
             for array in self._native.cache
         ]
         del self._native
 
-    def gather(self, runs: list[tuple[_Recurrent, mx.array]], filled: int, room: int) -> _Recurrent:
+    def gather(
+        self, runs: list[tuple[_Recurrent, mx.array]], cached_len: int, room: int
+    ) -> _Recurrent:
         arrays = []
         for index in range(len(self.arrays)):
-            held = [(source.arrays[index], lanes) for source, lanes in runs]
-            parts = [(None if array is None else array[lanes], lanes) for array, lanes in held]
+            held = [(source.arrays[index], indices) for source, indices in runs]
+            parts = [
+                (None if array is None else array[indices], indices) for array, indices in held
+            ]
             arrays.append(_stack(parts) if any(part is not None for part, _ in parts) else None)
-        return _Recurrent(self._kind, arrays, sum(len(lanes) for _, lanes in runs))
+        return _Recurrent(self._kind, arrays, sum(len(indices) for _, indices in runs))
 
-    def put(self, lanes: mx.array, source: _Recurrent) -> None:
+    def put(self, indices: mx.array, source: _Recurrent) -> None:
         for array, new in zip(self.arrays, source.arrays, strict=True):
             if array is not None:
-                array[lanes] = 0 if new is None else new
+                array[indices] = 0 if new is None else new
 
 
 def _stack(parts: list[tuple[Any, mx.array]]) -> mx.array:
-    """Each part has the lanes beside it. One that is None is zeros."""
+    """Each part has its batch indices beside it. One that is None is zeros."""
     like = next(part for part, _ in parts if part is not None)
-    filled = [
-        mx.zeros((len(lanes), *like.shape[1:]), like.dtype) if part is None else part
-        for part, lanes in parts
+    cached_len = [
+        mx.zeros((len(indices), *like.shape[1:]), like.dtype) if part is None else part
+        for part, indices in parts
     ]
-    return filled[0] if len(filled) == 1 else mx.concatenate(filled)
+    return cached_len[0] if len(cached_len) == 1 else mx.concatenate(cached_len)
 
 
-def _no_slots(like: mx.array, lanes: int) -> mx.array:
-    return mx.zeros((lanes, like.shape[1], 0, like.shape[3]), like.dtype)
+def _no_slots(like: mx.array, batch_size: int) -> mx.array:
+    return mx.zeros((batch_size, like.shape[1], 0, like.shape[3]), like.dtype)
 
 
 def _pad(array: mx.array, before: int, size: int) -> mx.array:

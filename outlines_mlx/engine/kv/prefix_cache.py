@@ -1,4 +1,4 @@
-"""The caches of recent prompts, so that a shared beginning is computed once."""
+"""The caches of recent prompts, so that a shared prefix is computed once."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from .caches import Cache, size_in_bytes
 
 # Fewer tokens than this are cheaper to compute than to fetch.
 MIN_SHARED = 8
-_MOST_ENTRIES = 64
+_MAX_ENTRIES = 64
 
 
 @dataclass(eq=False)
 class Prefix:
-    """One row holding `tokens`. It can be cut back to any length from `min_rewind_len` on."""
+    """One row holding `tokens`. It can rewind to any length from `min_rewind_len` on."""
 
     tokens: list[int]
     cache: Cache
@@ -35,6 +35,8 @@ class PrefixCache:
         # What else was computed with the old weights is known by this to be out of date.
         self._times_cleared = 0
         self._failures = device.failures
+        self._default_bytes = max_bytes
+        self._early_exits: dict[int, PrefixCache] = {}
 
     @property
     def max_bytes(self) -> int:
@@ -58,10 +60,22 @@ class PrefixCache:
         """Forget every prefix. Needed after the network's weights have been changed in place."""
         with LOCK:
             self._entries.clear()
+            self._early_exits.clear()
             self._times_cleared += 1
 
     def __repr__(self) -> str:
         return f"PrefixCache(nbytes={self.nbytes:,}, max_bytes={self.max_bytes:,})"
+
+    def _for_exit_layer(self, layer: int | None) -> PrefixCache:
+        """A pass that exits early fills only some layers, so such prefixes are kept apart.
+
+        They are few: only what precedes the pooled text is kept.
+        """
+        if layer is None:
+            return self
+        if layer not in self._early_exits:
+            self._early_exits[layer] = PrefixCache(self._default_bytes)
+        return self._early_exits[layer]
 
     def _find(self, tokens: list[int]) -> tuple[Prefix | None, int, int]:
         """The best entry, the tokens that it can supply, and the most that any entry shares."""
@@ -78,7 +92,7 @@ class PrefixCache:
         return self._entries[best], usable, longest
 
     def _store(self, tokens: list[int], cache: Cache, min_rewind_len: int) -> None:
-        """`cache` has one lane, and nothing may write to it any more."""
+        """`cache` has one row, and nothing may write to it any more."""
         self._clear_after_failure()
         self._add(Prefix(tokens, cache, min_rewind_len, size_in_bytes(cache)))
 
@@ -96,7 +110,7 @@ class PrefixCache:
 
 def _lru(max_bytes: int) -> LRUCache[Prefix, Prefix]:
     """Every entry is compared with each prompt, so a small one counts as a fixed share."""
-    return LRUCache(max_bytes, lambda prefix: max(prefix.nbytes, max_bytes // _MOST_ENTRIES))
+    return LRUCache(max_bytes, lambda prefix: max(prefix.nbytes, max_bytes // _MAX_ENTRIES))
 
 
 def _covers(new: Prefix, old: Prefix) -> bool:

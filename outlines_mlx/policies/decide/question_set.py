@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from ...chat.prompts import Prompt
-from ...engine.protocol import ForwardRequest, Policy, Progress, Request
+from ...engine.protocol import ForwardRequest, HiddenResult, Policy, Progress, Request
 from ...errors import ContextLengthError
 from ...options import Options
 from ...questions import Input, Question, Wording, input_text, label_of
@@ -14,12 +14,10 @@ from ...results import Decision, Usage
 from ...results.decision import digest, named_origins, plain
 from ...tokens.vocabulary import shared_length
 from ..context import RequestContext
+from ..features import QUESTION_NODES_AT_ONCE, FeatureExtractor, merged
 from ..scorer import CandidateScorer
 from .branches import Branch, BranchCache, Frame
 from .variants import PromptVariant, Scores, answer_to, fill, variants_of
-
-# Questions are long branches, so their trees grow in larger parts than those of short labels.
-_NODES_AT_ONCE = 1024
 
 
 class QuestionSet:
@@ -50,12 +48,12 @@ class QuestionSet:
     def origin(self) -> dict[str, object]:
         return named_origins(self._origins)
 
-    def beginning(self) -> list[int]:
+    def prefix(self) -> list[int]:
         """The tokens before the input, less the last, which the input may change."""
         empty, word = self._tokens_around(""), self._tokens_around("A")
         return word[: max(0, shared_length(empty, word) - 1)]
 
-    def ending(self, asked: str) -> tuple[int, ...]:
+    def suffix(self, asked: str) -> tuple[int, ...]:
         """The tokens from an input's context, through these words, to the answer."""
         variant = PromptVariant(asked, (self._wording.yes, self._wording.no))
         return self._cache.branch(self._frame, variant).stem
@@ -81,7 +79,7 @@ class QuestionSet:
         }
 
         def start(progress: Progress) -> Policy[None]:
-            priors, _ = yield from self._score(context, missing, progress)
+            priors, _, _ = yield from self._score(context, missing, progress)
             self._priors |= priors
             for variant, scores in priors.items():
                 self._cache.keep_prior(key(variant), scores)
@@ -89,7 +87,14 @@ class QuestionSet:
         return [start] if missing else []
 
     def decide(self, context: list[int], progress: Progress) -> Policy[Decision]:
-        scores, usage = yield from self._score(context, self._branches, progress)
+        decision, _ = yield from self.decide_and_extract(context, progress, None)
+        return decision
+
+    def decide_and_extract(
+        self, context: list[int], progress: Progress, extractor: FeatureExtractor | None
+    ) -> Policy[tuple[Decision, HiddenResult]]:
+        """The hidden states come from the passes that score the labels."""
+        scores, hidden, usage = yield from self._score(context, self._branches, progress, extractor)
         answers = {
             name: dataclasses.replace(
                 answer_to(question, self._variants[name], scores, self._priors),
@@ -97,7 +102,7 @@ class QuestionSet:
             )
             for name, question in self._questions.items()
         }
-        return Decision(answers, usage)
+        return Decision(answers, usage), hidden
 
     def render(self, given: Input) -> dict[str, list[str]]:
         tokens, frame = self.context(given), self._frame
@@ -143,10 +148,15 @@ class QuestionSet:
         return tokens if is_apart else self._encoder.encode_rendered(whole or "\n")
 
     def _score(
-        self, context: list[int], branches: Mapping[PromptVariant, Branch], progress: Progress
-    ) -> Policy[tuple[Scores, Usage]]:
-        """One move, in which every variant branches from the input."""
-        stems = sorted({branch.stem for branch in branches.values()})
+        self,
+        context: list[int],
+        branches: Mapping[PromptVariant, Branch],
+        progress: Progress,
+        extractor: FeatureExtractor | None = None,
+    ) -> Policy[tuple[Scores, HiddenResult, Usage]]:
+        """One request, in which every variant branches from the input."""
+        suffixes = extractor.suffixes if extractor else []
+        stems = sorted({*suffixes, *(branch.stem for branch in branches.values())})
         # What all stems share is a plain sequence. Each keeps a token, to be a branch at all.
         shared = min(shared_length(stems[0], stems[-1]), min(map(len, stems)) - 1)
         trunk = [*context, *stems[0][:shared]]
@@ -155,20 +165,25 @@ class QuestionSet:
             variant: CandidateScorer(ctx, dict(enumerate(branch.spellings)))
             for variant, branch in branches.items()
         }
-        reads = [
-            read
+        queries = [
+            query
             for variant, scorer in scorers.items()
-            for read in scorer.forward(trunk, stem=branches[variant].stem[shared:]).reads
+            for query in scorer.forward(trunk, stem=branches[variant].stem[shared:]).queries
         ]
+        hidden_queries = extractor.queries(context, shared) if extractor else []
         fed = sum(len(b) - shared_length(a, b) for a, b in itertools.pairwise([(), *stems]))
-        reserve = min(fed + len(reads), 2 * self._depth + _NODES_AT_ONCE)
-        readings = iter((yield ForwardRequest(trunk, reads, reserve, nodes_at_once=_NODES_AT_ONCE)))
+        reserve = min(fed + len(queries), 2 * self._depth + QUESTION_NODES_AT_ONCE)
+        forward = ForwardRequest(
+            trunk, [*hidden_queries, *queries], reserve, nodes_at_once=QUESTION_NODES_AT_ONCE
+        )
+        results = iter((yield forward))
 
+        hidden = merged(itertools.islice(results, len(hidden_queries)))
         for scorer in scorers.values():
-            scorer.absorb(readings)
+            scorer.absorb(results)
         scores = {variant: list(scorer.logprobs().values()) for variant, scorer in scorers.items()}
         usage = Usage(len(context) + fed, progress.cached_tokens, 0, progress.forward_passes, 1)
-        return scores, usage
+        return scores, hidden, usage
 
 
 def question_digest(question: Question) -> str:

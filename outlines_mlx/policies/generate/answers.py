@@ -51,7 +51,7 @@ def attempts(ctx: RequestContext, language: Language) -> Policy[tuple[Completion
         yield from writer.write()
         speller = writer.speller
         stopped = whole = writer.has_ended
-        drawn = writer.length
+        sampled = writer.length
         if speller.stop_string is not None:
             tokens = ctx.vocabulary.encode(speller.text.encode())
             stopped = whole = matches(language.grammar, tokens, ctx.vocabulary)
@@ -85,7 +85,9 @@ def attempts(ctx: RequestContext, language: Language) -> Policy[tuple[Completion
                 ctx.progress.stream.extend(completion.tokens)
             return completion, writer
         fault = _end_of_fault(completion, violation)
-        if stopped or fault < drawn:  # Otherwise the filler is at fault, and will differ next time.
+        if (
+            stopped or fault < sampled
+        ):  # Otherwise the filler is at fault, and will differ next time.
             rejections.add([step for step in writer.steps if step.at <= fault])
         if live or rejections.exhausted or len(rejected) > options.retries:
             break

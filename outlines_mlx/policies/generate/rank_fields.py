@@ -72,16 +72,16 @@ class FieldWriter(Writer):
         if self._unscored and self._unscored[-1].at in self._ahead:
             yield from self._score()  # A draft has read them already.
         self._drop_draft(0)
-        forward, others = scorer.forward_after(self.context), self._reads_of_others(field)
-        reads = self._unscored + forward.reads + others
-        readings = self._record(
-            (yield ForwardRequest(forward.tokens, reads, forward.reserve, unchanged=self._sent))
+        forward, others = scorer.forward_after(self.context), self._queries_of_others(field)
+        queries = [*self._unscored, *forward.queries, *others]
+        results = self._record(
+            (yield ForwardRequest(forward.tokens, queries, forward.reserve, unchanged=self._sent))
         )
         self._sent = len(forward.tokens)
-        scorer.absorb(readings)
+        scorer.absorb(results)
         logprobs = scorer.logprobs()
         if others:
-            logprobs[NOT_NULL] = _mass(others, readings[-len(others) :])
+            logprobs[NOT_NULL] = _mass(others, results[-len(others) :])
         ranking = scorer.ranking(logprobs, json.loads)
         self.field_rankings[field.pointer] = ranking
 
@@ -106,13 +106,13 @@ class FieldWriter(Writer):
         self._note(options[index], share, len(options))
         return options[index]
 
-    def _reads_of_others(self, field: RankableField) -> list[LogitsQuery]:
+    def _queries_of_others(self, field: RankableField) -> list[LogitsQuery]:
         """Reads for the mass of all that is not null, at each token boundary before the value."""
         if (lead := field.lead_of_others) is None:
             return []
         vocabulary, tokens = self._ctx.vocabulary, self.context
         branch: Path = (tokens[-1],)
-        state, reads = self._state.fork(), []
+        state, queries = self._state.fork(), []
         for token in [*vocabulary.encode(lead), None]:
             # Tokens that reach into the value, but not with the n of null.
             entering = []
@@ -120,11 +120,13 @@ class FieldWriter(Writer):
                 entering += vocabulary.starting_with(lead + bytes([byte]))
             mask = _both(state.mask(), vocabulary.mask(entering))
             named = () if token is None else (token,)
-            reads.append(LogitsQuery(len(tokens) - 1 + len(branch), branch, named, _constant(mask)))
+            queries.append(
+                LogitsQuery(len(tokens) - 1 + len(branch), branch, named, _constant(mask))
+            )
             if token is None or not state.advance(token):
                 break
             branch, lead = (*branch, token), lead[len(vocabulary.spellings[token]) :]
-        return reads
+        return queries
 
 
 def _paths_of(vocabulary: Vocabulary, options: list[Option]) -> dict[str, list[Path]]:
@@ -140,12 +142,12 @@ def _paths_of(vocabulary: Vocabulary, options: list[Option]) -> dict[str, list[P
     return {text: list(own) for text, own in paths.items()}
 
 
-def _mass(reads: list[LogitsQuery], readings: list[LogitsResult]) -> float:
+def _mass(queries: list[LogitsQuery], results: list[LogitsResult]) -> float:
     terms, so_far = [], 0.0
-    for read, reading in zip(reads, readings, strict=True):
-        if read.mask:
-            terms.append(so_far + reading.allowed - reading.total)
-        so_far += sum(map(reading.logprob, read.tokens))
+    for query, result in zip(queries, results, strict=True):
+        if query.mask:
+            terms.append(so_far + result.allowed - result.total)
+        so_far += sum(map(result.logprob, query.tokens))
     return log_sum(terms)
 
 

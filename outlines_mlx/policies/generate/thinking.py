@@ -94,11 +94,11 @@ def _gap(
     if reasoning.is_exact:
         return tokens, reasoning.closing[len(reasoning.closing.rstrip(" ")) :]
     for _ in range(int(min(_LONGEST_GAP, ctx.room(len(tokens)) // 2))):
-        (reading,) = yield ForwardRequest(tokens, [LogitsQuery(len(tokens), top=1)])
-        spelling = ctx.vocabulary.spellings[reading.top[0]]
+        (result,) = yield ForwardRequest(tokens, [LogitsQuery(len(tokens), top=1)])
+        spelling = ctx.vocabulary.spellings[result.top[0]]
         if spelling.startswith(b" ") and b"\n" not in spelling:
             return tokens, " "
         if not spelling.isspace():
             break
-        tokens = [*tokens, reading.top[0]]
+        tokens = [*tokens, result.top[0]]
     return tokens, ""

@@ -12,11 +12,11 @@ from ...constraints.closing import shortest_ending
 from ...constraints.constraint import Grammar, State
 from ...engine.protocol import (
     Draft,
-    Draw,
     ForwardRequest,
     LogitsQuery,
     LogitsResult,
     Policy,
+    SamplingParams,
     TokenGroups,
 )
 from ...results import Ranking, Token
@@ -97,17 +97,17 @@ class Writer:
             if self.has_ended or not (self._has_room(self.output) or self._must_end()):
                 yield from self._score()
                 return
-            (reading,) = yield from self._score(self._decision(self.output, self._state))
+            (result,) = yield from self._score(self._decision(self.output, self._state))
             if self.speller.stop_string is not None:
                 return
-            share = math.exp(reading.constrained_logprob(reading.drawn))
-            self._note(reading.drawn, share, reading.legal_count)
-            if reading.drawn in self._ctx.vocabulary.end_tokens:
-                self.end = self._ctx.describe(reading.drawn, reading)
-                self.masses.append(reading.masses)
+            share = math.exp(result.constrained_logprob(result.sampled))
+            self._note(result.sampled, share, result.legal_count)
+            if result.sampled in self._ctx.vocabulary.end_tokens:
+                self.end = self._ctx.describe(result.sampled, result)
+                self.masses.append(result.masses)
                 return
-            self._commit(reading.drawn)
-            self._spell(reading.drawn, reading, self._at(self.output) - 1)
+            self._commit(result.sampled)
+            self._spell(result.sampled, result, self._at(self.output) - 1)
             if self._is_interrupted():
                 return
             self._stream(self._settled())
@@ -143,7 +143,7 @@ class Writer:
         if options.logits_processors:  # They may keep state, so they see every step.
             return
         while self._has_room(self.output) and (token := self._state.forced_token()) is not None:
-            self._unscored.append(self._forced_read(self.output, token))
+            self._unscored.append(self._forced_query(self.output, token))
             self._commit(token)
             if not options.fast_forward:
                 yield from self._score()
@@ -160,7 +160,7 @@ class Writer:
             return False
         return count_tokens(self._state.mask()) == len(self._ctx.vocabulary.end_tokens)
 
-    def _forced_read(self, output: Sequence[int], token: int) -> LogitsQuery:
+    def _forced_query(self, output: Sequence[int], token: int) -> LogitsQuery:
         return LogitsQuery(self._at(output), tokens=(token,), groups=self.groups)
 
     def _decision(self, output: list[int], state: State) -> LogitsQuery:
@@ -170,7 +170,7 @@ class Writer:
         counts = dict(self._counts)
         for token in output[len(self.output) :] if options.penalty else ():  # Those of a draft.
             counts[token] = counts.get(token, 0) + 1
-        draw = Draw(options, key, self._bias(), history, counts)
+        draw = SamplingParams(options, key, self._bias(), history, counts)
         return LogitsQuery(
             self._at(output), (), (), state.mask, options.top_logprobs, draw, self.groups
         )
@@ -202,14 +202,14 @@ class Writer:
     def _drop_draft(self, first: int) -> None:
         """Forget what was read ahead for the positions from `first` on."""
         self._drafted = []
-        self._ahead = {at: reading for at, reading in self._ahead.items() if at < first}
+        self._ahead = {at: result for at, result in self._ahead.items() if at < first}
 
-    def _spell(self, token: int, reading: LogitsResult, at: int) -> None:
+    def _spell(self, token: int, result: LogitsResult, at: int) -> None:
         if at < len(self._start.context) + self._echoed:
             self.speller.skip -= len(self._ctx.vocabulary.spellings[token])
         else:
-            self.speller.add(self._ctx.describe(token, reading))
-            self.masses.append(reading.masses)
+            self.speller.add(self._ctx.describe(token, result))
+            self.masses.append(result.masses)
 
     def _note(self, choice: Hashable, share: float, option_count: int) -> None:
         self.steps.append(Step(choice, share, option_count, self.length))
@@ -225,16 +225,16 @@ class Writer:
 
     def _score(self, *further: LogitsQuery) -> Policy[list[LogitsResult]]:
         """Score the committed tokens, in one move with the `further` reads."""
-        reads = [*self._unscored, *further]
-        return self._record((yield from self._fetch(reads)) if reads else [])
+        queries = [*self._unscored, *further]
+        return self._record((yield from self._fetch(queries)) if queries else [])
 
-    def _fetch(self, reads: list[LogitsQuery]) -> Policy[list[LogitsResult]]:
-        if missing := [read for read in reads if read.at not in self._ahead]:
-            move = self._move(missing)
-            if self._may_draft() and reads[-1].draw and self._has_room(self.output):
-                move.speculate = self._draft
-            self._ahead |= dict(enumerate((yield move), missing[0].at))
-        return [self._ahead.pop(read.at) for read in reads]
+    def _fetch(self, queries: list[LogitsQuery]) -> Policy[list[LogitsResult]]:
+        if missing := [query for query in queries if query.at not in self._ahead]:
+            forward = self._forward(missing)
+            if self._may_draft() and queries[-1].sampling and self._has_room(self.output):
+                forward.speculate = self._draft
+            self._ahead |= dict(enumerate((yield forward), missing[0].at))
+        return [self._ahead.pop(query.at) for query in queries]
 
     def _may_draft(self) -> bool:
         return self._drafter is not None
@@ -247,41 +247,43 @@ class Writer:
         self._hits = None
         if not (proposed := self._drafter.propose(self._written, self._state.mask)):
             return None
-        state, output, reads = self._state.fork(), list(self.output), []
+        state, output, queries = self._state.fork(), list(self.output), []
         for token in proposed:
             if not self._has_room(output) or not state.advance(token):
                 break
             output.append(token)
             copied = len(output)
             while self._has_room(output) and (forced := state.forced_token()) is not None:
-                reads.append(self._forced_read(output, forced))
+                queries.append(self._forced_query(output, forced))
                 state.advance(forced)
                 output.append(forced)
-            reads.append(self._decision(output, state.fork()))
+            queries.append(self._decision(output, state.fork()))
             if len(output) > copied:
                 break
         if len(output) == len(self.output):
             return None
         self._drafted, self._hits = output[len(self.output) :], 0
-        return Draft(list(self._drafted), reads)
+        return Draft(list(self._drafted), queries)
 
-    def _move(self, reads: list[LogitsQuery]) -> ForwardRequest:
+    def _forward(self, queries: list[LogitsQuery]) -> ForwardRequest:
         room = max(0, self._limit - len(self.output))
-        self._draws_in_a_row = self._draws_in_a_row + 1 if len(reads) == 1 else 0
+        self._draws_in_a_row = self._draws_in_a_row + 1 if len(queries) == 1 else 0
         is_free = self._is_free or self._draws_in_a_row > _LONG_VALUE
-        runs_ahead = is_free and room > 1 and reads[-1].draw is not None
+        runs_ahead = is_free and room > 1 and queries[-1].sampling is not None
         unchanged, self._sent = self._sent, len(self.context)
-        return ForwardRequest(self.context, reads, room, unchanged=unchanged, runs_ahead=runs_ahead)
+        return ForwardRequest(
+            self.context, queries, room, unchanged=unchanged, runs_ahead=runs_ahead
+        )
 
-    def _record(self, readings: list[LogitsResult]) -> list[LogitsResult]:
+    def _record(self, results: list[LogitsResult]) -> list[LogitsResult]:
         """Give the unscored tokens their readings, which come first. Returns the rest."""
         scored, self._unscored = self._unscored, []
-        for read, reading in zip(scored, readings[: len(scored)], strict=True):
-            if not read.mask:
-                reading = reading.among(read.tokens, self._ctx.options.top_logprobs)
-            self._spell(read.tokens[0], reading, read.at)
+        for query, result in zip(scored, results[: len(scored)], strict=True):
+            if not query.mask:
+                result = result.among(query.tokens, self._ctx.options.top_logprobs)
+            self._spell(query.tokens[0], result, query.at)
         self._stream(self._settled())
-        return readings[len(scored) :]
+        return results[len(scored) :]
 
     def _stream(self, count: int) -> None:
         if self._ctx.streams and count > self._streamed:
