@@ -140,19 +140,19 @@ class Layout:
     def _positions_of(self, slots: mx.array) -> mx.array:
         if not self.is_tree:
             return slots
-        return slots - mx.take_along_axis(self._lags, self._columns(slots), axis=1)
+        return slots - mx.take_along_axis(self._position_deltas, self._columns(slots), axis=1)
 
     @functools.cached_property
-    def _lags(self) -> mx.array:
+    def _position_deltas(self) -> mx.array:
         """[B, columns]: by how much a slot's number exceeds the position of its token."""
-        lags = np.zeros((len(self.rows), self._column_count), np.int32)
+        deltas = np.zeros((len(self.rows), self._column_count), np.int32)
         for batch_index, row in enumerate(self.rows):
             own = [0]
             for slot in row.nodes:
                 parent = row.parent(slot)
                 own.append(own[parent - row.trunk_len + 1] + slot - parent - 1)
-            lags[batch_index, : len(own)] = own
-        return mx.array(lags)
+            deltas[batch_index, : len(own)] = own
+        return mx.array(deltas)
 
     def _ancestors(self) -> np.ndarray:
         """[B, W, columns]: a node sees the trunk, itself and its ancestors. The rest see all."""

@@ -60,9 +60,9 @@ def penalise(
 
 
 def sample(logits: mx.array, options: Sequence[Options], keys: Sequence[int]) -> mx.array:
-    """[R]: temperature, then top-k, top-p and min-p, then a Gumbel draw, each row by its own.
+    """[R]: temperature, then top-k, top-p and min-p, then Gumbel-max, each row by its own.
 
-    Unlike a draw from the cumulative distribution, this one is not upset by rounding elsewhere in
+    Unlike inverse-CDF sampling, this is not upset by rounding elsewhere in
     the vocabulary, so a seed gives the same text in any batch.
     """
     if not any(each.temperature for each in options):

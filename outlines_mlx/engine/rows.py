@@ -96,8 +96,10 @@ class Row:
         self.trunk_len, self._tree, self.stops = trunk_len, Tree(trunk_len), []
         self.checkpoints = [length for length in self.checkpoints if length <= shared]
         # The logits of a token that was fed ahead are still there to be read.
-        has_logits = self.is_ahead and self.reusable == self.cached_len - 1
-        self.cached_len = min(self.cached_len, shared, self.reusable + has_logits)
+        if self.is_ahead and self.reusable == self.cached_len - 1:
+            self.cached_len = min(self.cached_len, shared)
+        else:
+            self.cached_len = min(self.cached_len, shared, self.reusable)
         if self.cached_len < self.min_rewind_len:
             self.cached_len, self.checkpoints = 0, []
 

@@ -168,7 +168,9 @@ class Sampler:
         parts = [_compared(logits, self.tokens)]
         # Any further token needs a copy of its query's logits, so these go a part at a time.
         pairs = [
-            (i, t) for i, query in enumerate(queries) for t in query.tokens[not query.sampling :]
+            (i, token)
+            for i, query in enumerate(queries)
+            for token in (query.tokens if query.sampling else query.tokens[1:])
         ]
         size = max(1, _LOGITS_AT_ONCE // self._width)
         for start in range(0, len(pairs), size):

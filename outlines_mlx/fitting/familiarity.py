@@ -48,7 +48,7 @@ class _Axes(NamedTuple):
 
 
 class Familiarity(NamedTuple):
-    """A text's features are [features, D]. Its features, such as layers, have an equal say."""
+    """A text's vectors are [features, D]. The features are weighted equally."""
 
     axes: _Axes
     usual: (

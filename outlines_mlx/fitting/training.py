@@ -113,7 +113,7 @@ def fit(
 def _familiarity_test(
     task: Decide, kept: Mapping[str, Head], states: Mapping[Feature, np.ndarray]
 ) -> FamiliarityTest:
-    """It reads three of the layers that are run anyway. The first would mind a full stop.
+    """It reads three of the layers that run anyway. The first is too sensitive to punctuation.
 
     The mean over a text shows its topic, and the end of the question what kind of text it is.
     """

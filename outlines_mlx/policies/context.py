@@ -1,4 +1,4 @@
-"""What every policy is given, and how it turns readings into results."""
+"""What every policy is given, and how it turns logits into tokens and completions."""
 
 import dataclasses
 import hashlib
@@ -74,9 +74,8 @@ class RequestContext:
                 "use str for what is read off a picture, or pass source"
             )
         if held is not language and not held.choices:
-            held.grammar.start(
-                self.vocabulary
-            ).mask()  # Compiling is lazy, and belongs in the pause.
+            # Compiling is lazy, and belongs in the pause.
+            held.grammar.start(self.vocabulary).mask()
         return held
 
     @property
@@ -88,11 +87,11 @@ class RequestContext:
         return (self.encoder.context_length or math.inf) - used
 
     def key(self, *step: object) -> int:
-        """The random key of a draw. It depends on nothing that batching can change."""
+        """The random key of one sampling step. It depends on nothing that batching can change."""
         message = repr((self.seed, self.sample, *step)).encode()
         return int.from_bytes(hashlib.blake2b(message, digest_size=7).digest())
 
-    def draw(self, scores: Sequence[float], *step: object) -> int:
+    def sample_candidate(self, scores: Sequence[float], *step: object) -> int:
         """Pick among whole candidates as the options would pick among tokens."""
         options = self.options
         if not options.sampler and (options.temperature == 0 or max(scores) == -math.inf):
@@ -108,7 +107,7 @@ class RequestContext:
             raise ValueError(f"the sampler picked entry {index}, which is no candidate")
         return index
 
-    def steering(self, tokens: Iterable[int]) -> float:
+    def logit_bias_of(self, tokens: Iterable[int]) -> float:
         """What `logit_bias` adds to a whole candidate."""
         return sum(self.options.logit_bias.get(token, 0.0) for token in tokens)
 

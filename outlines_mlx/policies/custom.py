@@ -57,7 +57,7 @@ def _forward(ctx: RequestContext, probes: Sequence[Probe]) -> ForwardRequest:
     paths = [prompt[-1:] + check_ids(each.after) for each in probes]
     depth = max(map(len, paths))
     ctx.encoder.check_fits("the prompt with its longest probe", len(prompt) - 1 + depth)
-    # What all probes share is a plain sequence, and the rest a tree that later moves can extend.
+    # What all probes share is a plain sequence, and the rest a tree that later requests extend.
     shared = min(min(shared_length(paths[0], path), len(path) - 1) for path in paths)
     trunk = prompt[:-1] + paths[0][:shared]
     queries = []

@@ -34,7 +34,7 @@ class Start(NamedTuple):
 
     @property
     def is_free(self) -> bool:
-        state = self.state.inner if isinstance(self.state, _Healing) else self.state
+        state = self.state.inner if isinstance(self.state, _HealingState) else self.state
         return isinstance(state, FreeText)
 
     def echoed(self, output: list[int] | tuple[int, ...]) -> int:
@@ -42,7 +42,7 @@ class Start(NamedTuple):
         return shared_length(self.echo, tuple(output[: len(self.echo)]))
 
 
-def start_of(ctx: RequestContext, grammar: Grammar | None) -> Start:
+def healed_start(ctx: RequestContext, grammar: Grammar | None) -> Start:
     """Where to write a text of `grammar`, or free text."""
     vocabulary, prompt = ctx.vocabulary, ctx.prompt
     state = grammar.start(vocabulary) if grammar else FreeText(vocabulary.free_mask)
@@ -64,7 +64,7 @@ def start_of(ctx: RequestContext, grammar: Grammar | None) -> Start:
     if not steps:
         return unhealed
     context = prompt.tokens if lead else prompt.tokens[: -len(echo)]
-    return Start(context, _Healing(vocabulary, steps, state), tuple(echo))
+    return Start(context, _HealingState(vocabulary, steps, state), tuple(echo))
 
 
 def _open_tail(ctx: RequestContext) -> list[int]:
@@ -147,7 +147,7 @@ def _token_ends(vocabulary: Vocabulary, prefix: bytes) -> _TokenEnds:
         return cache[prefix]
 
 
-class _Healing(State):
+class _HealingState(State):
     """`inner` once the prompt has been spelled again."""
 
     def __init__(self, vocabulary: Vocabulary, steps: list[_Step], inner: State) -> None:
@@ -172,5 +172,5 @@ class _Healing(State):
         rest = self._vocabulary.spellings[token][step.overlap :]
         return all(map(self.inner.advance, self._vocabulary.encode(rest)))
 
-    def fork(self) -> _Healing:
-        return _Healing(self._vocabulary, self._steps, self.inner.fork())
+    def fork(self) -> _HealingState:
+        return _HealingState(self._vocabulary, self._steps, self.inner.fork())

@@ -14,7 +14,7 @@ from .context import RequestContext
 from .priors import prior_scores
 from .scorer import CandidateScorer
 
-# About as many nodes cost as much as one more pass, so smaller trees are read whole.
+# About as many nodes cost as much as one more pass, so smaller trees are scored whole.
 _SMALL_TREE = 24
 
 
@@ -33,13 +33,13 @@ def rank(ctx: RequestContext, language: Language, k: int | None = None) -> Polic
     priors = dict(zip(texts, prior_scores(prior, language.choices), strict=True))
 
     def score(text: str) -> float:
-        sizes = {"token_mean": len(path_of[text]) + end, "byte_mean": len(text.encode()) or 1}
+        sizes = {"token_mean": len(path_of[text]) + int(end), "byte_mean": len(text.encode()) or 1}
         return scorer.logprob(text) / sizes.get(options.by, 1) - priors[text]
 
     k = min(k or len(texts), len(texts))
     forward = scorer.forward(context)
     if k == len(texts) or len(forward.queries) <= _SMALL_TREE:
-        scorer.absorb((yield forward))
+        scorer.add_results((yield forward))
     else:
         yield from _score_until_decided(scorer, context, score, k)
 
@@ -66,17 +66,17 @@ def rank(ctx: RequestContext, language: Language, k: int | None = None) -> Polic
 def _score_until_decided(
     scorer: CandidateScorer[str], context: list[int], bound: Callable[[str], float], k: int
 ) -> Policy[None]:
-    """Branch and bound: finish the likeliest few to set a bar, and advance what can clear it."""
+    """Branch and bound: finish the likeliest few for a threshold, and advance what can beat it."""
     finished: list[float] = []
     running = list(scorer.paths)
     nodes, stride = {0}, 1
     while True:
-        scorer.absorb((yield scorer.forward(context, nodes, keep=NODES_KEPT + scorer.depth)))
+        scorer.add_results((yield scorer.forward(context, nodes, keep=NODES_KEPT + scorer.depth)))
         left = {text: scorer.unscored(text) for text in running}
         bounds = {text: bound(text) for text in running}
         finished = sorted([*finished, *(bounds[it] for it in running if not left[it])])[-k:]
-        bar = finished[0] if len(finished) == k else -math.inf
-        running = [text for text in running if left[text] and bounds[text] >= bar]
+        threshold = finished[0] if len(finished) == k else -math.inf
+        running = [text for text in running if left[text] and bounds[text] >= threshold]
         if not running:
             return
         running.sort(key=lambda text: -bounds[text])
@@ -97,15 +97,15 @@ def choose(ctx: RequestContext, language: Language) -> Policy[Completion]:
 
 
 def pick(ctx: RequestContext, ranking: Ranking, language: Language) -> Completion:
-    """Draw from a ranking, and apply the limits on length that generation has."""
+    """Sample from a ranking, and apply the limits on length that generation has."""
     options = ctx.options
-    # By text, so that rounding which swaps two neighbours does not change a seeded draw.
+    # By text, so that rounding which swaps two neighbours does not change a seeded sample.
     candidates = sorted(ranking, key=lambda each: each.text) if options.temperature else ranking
     scores = [
-        each.score + ctx.steering(token.id for token in each.completion.tokens)
+        each.score + ctx.logit_bias_of(token.id for token in each.completion.tokens)
         for each in candidates
     ]
-    whole = candidates[ctx.draw(scores, "choice")].completion
+    whole = candidates[ctx.sample_candidate(scores, "choice")].completion
 
     too_long = len(whole.tokens) > options.max_tokens
     kept = whole.tokens[: options.max_tokens if options.on_limit == "stop" else None]

@@ -37,7 +37,7 @@ def score(ctx: RequestContext, text: TextLike) -> Policy[Completion]:
         context, tokens, overlap = _split_document(encoder, given)
         ctx = dataclasses.replace(ctx, prompt=Prompt(context))
     bos = encoder.start if (context + tokens)[:1] == encoder.start else []
-    return (yield from _read_windows(ctx, context, tokens, overlap, bos))
+    return (yield from _score_windows(ctx, context, tokens, overlap, bos))
 
 
 def score_record(ctx: RequestContext, text: TextLike, language: Language) -> Policy[Completion]:
@@ -67,13 +67,13 @@ def _split_document(encoder: PromptEncoder, text: str) -> tuple[list[int], list[
     return bos, tokens, int(added)
 
 
-def _read_windows(
+def _score_windows(
     ctx: RequestContext, context: list[int], given: list[int], overlap: int, bos: list[int]
 ) -> Policy[Completion]:
     """Score `given` after `context`. Its first `overlap` bytes are not part of the text.
 
-    A text longer than the context is read in windows that start `stride` tokens apart, each led by
-    `bos`. A token is scored in the first window that holds it.
+    A text longer than the context is scored in windows that start `stride` tokens apart, each led
+    by `bos`. A token is scored in the first window that holds it.
     """
     vocabulary, options = ctx.vocabulary, ctx.options
     tokens = context + given
@@ -89,7 +89,7 @@ def _read_windows(
         return vocabulary.free_mask
 
     end = None
-    done, last = max(len(context), 1), len(tokens) + bool(options.end)
+    done, last = max(len(context), 1), len(tokens) + (1 if options.end else 0)
     begin = 0
     while done < last:
         start = min(begin, done - 1)  # Even with no overlap, a token needs one before it.
@@ -98,19 +98,13 @@ def _read_windows(
         window = tokens[start : stop - 1]
         if start and done - start > len(bos):
             window[: len(bos)] = bos
+        scored = [tokens[at : at + 1] or vocabulary.end_tokens for at in places]
         queries = [
-            LogitsQuery(
-                at - start,
-                (),
-                tokens[at : at + 1] or vocabulary.end_tokens,
-                mask,
-                options.top_logprobs,
-            )
-            for at in places
+            LogitsQuery(at - start, (), own, mask, options.top_logprobs)
+            for at, own in zip(places, scored, strict=True)
         ]
-        for at, result in zip(
-            places, (yield ForwardRequest(window, queries)) if queries else (), strict=True
-        ):
+        results = (yield ForwardRequest(window, queries)) if queries else []
+        for at, result in zip(places, results, strict=True):
             if at < len(tokens):
                 speller.add(ctx.describe(tokens[at], result))
             else:

@@ -39,32 +39,33 @@ class CandidateScorer(Generic[Key]):
         self.paths = paths
         self._ctx, self._counts_end = ctx, counts_end
         self._nodes = [_Node((), 0, {})]
-        self._trails: dict[Path, list[int]] = {}
+        self._nodes_on: dict[Path, list[int]] = {}
         self._results: dict[int, LogitsResult] = {}
         self._pending: list[int] = []
         for path in sorted({path for own in paths.values() for path in own}):
-            trail = self._trails[path] = [0]
+            visited = self._nodes_on[path] = [0]
             for depth, token in enumerate(path, 1):
-                legal = self._nodes[trail[-1]].legal
+                legal = self._nodes[visited[-1]].legal
                 if (child := legal.get(token)) is None:
                     child = legal[token] = len(self._nodes)
                     self._nodes.append(_Node(path, depth, {}))
-                trail.append(child)
+                visited.append(child)
             if may_end:
-                self._nodes[trail[-1]].legal.update(dict.fromkeys(ctx.vocabulary.end_tokens))
-        self._longer = {} if counts_end else _extensions(self._trails)
+                self._nodes[visited[-1]].legal.update(dict.fromkeys(ctx.vocabulary.end_tokens))
+        self._longer = {} if counts_end else _extensions(self._nodes_on)
         self.depth = max(node.depth for node in self._nodes)
 
     def unscored(self, key: Key) -> list[int]:
         """The nodes that the candidate's score still needs, nearest first."""
         paths = [it for path in self.paths[key] for it in (path, *self._longer.get(path, ()))]
-        nodes = (node for it in paths for node in self._trails[it][: len(it) + self._counts_end])
+        end = None if self._counts_end else -1
+        nodes = (node for path in paths for node in self._nodes_on[path][:end])
         return [node for node in nodes if node not in self._results]
 
     def forward(
         self, context: list[int], nodes: Iterable[int] | None = None, stem: Path = (), keep: int = 0
     ) -> ForwardRequest:
-        """Ask for `nodes`, or all that are needed, after `context + stem`. Then call `absorb`."""
+        """Ask for `nodes`, or all that are needed, after `context + stem`."""
         if nodes is None:
             nodes = (node for key in self.paths for node in self.unscored(key))
         self._pending = sorted(set(nodes))
@@ -77,17 +78,17 @@ class CandidateScorer(Generic[Key]):
         return ForwardRequest(context, queries, reserve=len(stem) + slots, keep=keep)
 
     def forward_after(self, tokens: list[int]) -> ForwardRequest:
-        """The last token is left to the branches, so that the trunk never has to step back."""
+        """The last token is left to the branches, so that the trunk never has to rewind."""
         return self.forward(tokens[:-1], stem=(tokens[-1],))
 
-    def absorb(self, results: Iterable[LogitsResult]) -> None:
+    def add_results(self, results: Iterable[LogitsResult]) -> None:
         """Take as many of `results` as the last `forward` asked for."""
         top = self._ctx.options.top_logprobs
         for node, result in zip(self._pending, results, strict=False):
             self._results[node] = result.among(list(self._nodes[node].legal), top)
 
     def score_all(self, tokens: list[int]) -> Policy[dict[Key, float]]:
-        self.absorb((yield self.forward_after(tokens)))
+        self.add_results((yield self.forward_after(tokens)))
         return self.logprobs()
 
     def logprobs(self) -> dict[Key, float]:
@@ -108,21 +109,21 @@ class CandidateScorer(Generic[Key]):
         return logprob + math.log(max(-math.expm1(running_on - logprob), 1e-9))
 
     def _sum_along(self, path: Path) -> float:
-        total, trail = 0.0, self._trails[path]
-        for node, token in zip(trail, path, strict=False):
+        total, visited = 0.0, self._nodes_on[path]
+        for node, token in zip(visited, path, strict=False):
             if not (result := self._results.get(node)):
                 return total
             total += result.logprob(token)
-        if self._counts_end and trail[-1] in self._results:
-            total += self._ctx.end_logprob(self._results[trail[-1]])
+        if self._counts_end and visited[-1] in self._results:
+            total += self._ctx.end_logprob(self._results[visited[-1]])
         return total
 
     def result_after(self, path: Path) -> LogitsResult:
-        return self._results[self._trails[path][-1]]
+        return self._results[self._nodes_on[path][-1]]
 
     def spell(self, path: Path, skip: int = 0) -> Speller:
         speller = Speller(skip=skip)
-        for node, token in zip(self._trails[path], path, strict=False):
+        for node, token in zip(self._nodes_on[path], path, strict=False):
             speller.add(self._ctx.describe(token, self._results[node]))
         return speller
 

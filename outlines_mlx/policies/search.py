@@ -11,21 +11,14 @@ from typing import Any
 
 from ..constraints import walks
 from ..constraints.constraint import Language, State, Violation
-from ..engine.protocol import (
-    NODES_AT_ONCE,
-    NODES_KEPT,
-    ForwardRequest,
-    LogitsQuery,
-    LogitsResult,
-    Policy,
-)
+from ..engine.protocol import NODES_AT_ONCE, NODES_KEPT, ForwardRequest, LogitsQuery, Policy
 from ..errors import ConstraintError
 from ..results import Candidate, Ranking
 from ..tokens.speller import Speller
 from ..tokens.vocabulary import BYTES, Vocabulary
 from .context import RequestContext
 from .generate import think
-from .healing import start_of
+from .healing import healed_start
 from .rank import rank
 from .scorer import Path
 
@@ -58,7 +51,7 @@ def _all_strings(ctx: RequestContext, language: Language) -> dict[str, Any]:
     vocabulary, choices = ctx.vocabulary, {}
     for data in strings:
         tokens = vocabulary.encode(data)
-        if len(tokens) > _most_tokens(ctx):
+        if len(tokens) > _max_tokens(ctx):
             return {}
         try:
             if vocabulary.decode(tokens) == data:
@@ -68,7 +61,7 @@ def _all_strings(ctx: RequestContext, language: Language) -> dict[str, Any]:
     return choices
 
 
-def _most_tokens(ctx: RequestContext) -> float:
+def _max_tokens(ctx: RequestContext) -> float:
     return min(ctx.options.max_tokens, ctx.room(len(ctx.prompt.tokens)))
 
 
@@ -87,26 +80,26 @@ class _Node:
 class _Search:
     def __init__(self, ctx: RequestContext, language: Language, k: int) -> None:
         self._ctx, self._language, self._k = ctx, language, k
-        self._start = start = start_of(ctx, language.grammar)
+        self._start = start = healed_start(ctx, language.grammar)
         self._overlap = len(ctx.vocabulary.decode(start.echo))
-        # The last prompt token starts every branch, so that the root can be read more than once.
+        # The last prompt token starts every branch, so that the root can be queried more than once.
         self._trunk, self._stem = start.context[:-1], tuple(start.context[-1:])
         self._frontier = [_Node(0.0, (), 0.0, start.state)]
         self._found: list[tuple[float, Path, Any]] = []
         self._best_cut_short = -math.inf
 
     @property
-    def _bar(self) -> float:
+    def _threshold(self) -> float:
         return self._found[-1][0] if len(self._found) == self._k else -math.inf
 
     def run(self) -> Policy[Ranking]:
         budget = self._ctx.options.budget
         newest: list[_Node] = []
         while budget > 0:
-            # Until k outputs set a bar, dive as a beam: best-first alone might finish none.
-            diving = len(self._found) < self._k
-            width = min(_NODES_PER_PASS, budget, max(1, budget // 64) if diving else budget)
-            nodes = self._take(newest, width) if diving else []
+            # Beam search until k outputs set a threshold: best-first alone might finish none.
+            is_beam = len(self._found) < self._k
+            width = min(_NODES_PER_PASS, budget, max(1, budget // 64) if is_beam else budget)
+            nodes = self._take(newest, width) if is_beam else []
             for node in newest:
                 heapq.heappush(self._frontier, node)
             if not (nodes := nodes or self._take(self._frontier, width)):
@@ -120,7 +113,7 @@ class _Search:
             raise ConstraintError(
                 "the search finished no valid output; raise its budget or max_tokens"
             )
-        exact = not self._take(self._frontier, 1) and self._best_cut_short <= self._bar
+        exact = not self._take(self._frontier, 1) and self._best_cut_short <= self._threshold
         candidates = yield from self._describe()
         coverage = min(1.0, sum(math.exp(each.logprob) for each in candidates))
         return Ranking(tuple(candidates), coverage, exact)
@@ -128,7 +121,7 @@ class _Search:
     def _take(self, heap: list[_Node], count: int) -> list[tuple[_Node, Path]]:
         """Pop the best nodes that can still matter, each with its forced tokens appended."""
         taken: list[tuple[_Node, Path]] = []
-        while heap and len(taken) < count and -heap[0].cost > self._bar:
+        while heap and len(taken) < count and -heap[0].cost > self._threshold:
             node = heapq.heappop(heap)
             path, state = node.path, node.state
             if not node.taken:
@@ -191,7 +184,7 @@ class _Search:
 
     def _finish(self, path: Path, logprob: float) -> None:
         data = self._ctx.vocabulary.decode(path)[self._overlap :]
-        if logprob > self._bar and _is_canonical(self._ctx.vocabulary, path):
+        if logprob > self._threshold and _is_canonical(self._ctx.vocabulary, path):
             try:
                 self._found.append((logprob, path, self._language.parse(data.decode())))
             except Violation:
@@ -199,7 +192,7 @@ class _Search:
             self._found = sorted(self._found, key=lambda found: -found[0])[: self._k]
 
     def _describe(self) -> Policy[list[Candidate]]:
-        """Read the winners once more, for the ranks and alternatives that the search skipped."""
+        """Score the winners once more, for the ranks and alternatives that the search skipped."""
         ctx, ends = self._ctx, self._ctx.vocabulary.end_tokens
         named: dict[Path, tuple[State, set[int]]] = {}
         for _, path, _ in self._found:
@@ -212,9 +205,7 @@ class _Search:
         queries = [
             self._query(node, tuple(tokens), at, top) for node, (at, tokens) in named.items()
         ]
-        results: dict[Path, LogitsResult] = dict(
-            zip(named, (yield self._forward(queries)), strict=True)
-        )
+        results = dict(zip(named, (yield self._forward(queries)), strict=True))
 
         # As in a ranking, what all the winners have of the prompt's own tokens is not counted.
         shared = min(self._start.echoed(path) for _, path, _ in self._found)
@@ -247,6 +238,6 @@ def _may_be_canonical(vocabulary: Vocabulary, path: Path) -> bool:
     if len(data.decode(errors="ignore").encode()) < len(data) or _is_canonical(vocabulary, path):
         return True
     return data[-1:].isspace() and any(
-        vocabulary.encode(data + sequel)[: len(path)] == list(path)
-        for sequel in (b"x", b" x", b"1")
+        vocabulary.encode(data + continuation)[: len(path)] == list(path)
+        for continuation in (b"x", b" x", b"1")
     )

@@ -30,13 +30,13 @@ _COMPARED_LOGITS = 256
 # Rounding adds up over a picture, which has far more tokens than the self-check feeds.
 _TIMES_TOLERANCE = 2
 # The tests hold it with real weights, and it enlarges even the test picture to several tiles.
-_KNOWN = "idefics3"
+_VERIFIED_TYPE = "idefics3"
 
 
 def find_fault(
     model: Any, processor: Any, tokenizer: Any, vision: Vision, placeholder: str
 ) -> str | None:
-    if model.config.model_type == _KNOWN:
+    if model.config.model_type == _VERIFIED_TYPE:
         return None
     try:
         return _compare(model, processor, tokenizer, vision, placeholder)
@@ -51,12 +51,12 @@ def _compare(
 ) -> str | None:
     colours = np.random.default_rng(0).integers(256, size=(2, 8, 3), dtype=np.uint8)
     image = Image.fromarray(colours).resize(_SIZE)
-    seen = vision.process(image, placeholder)
-    seen.encode()
+    processed = vision.process(image, placeholder)
+    processed.encode()
     before = _BEFORE + vision.lead
     inputs = prepare_inputs(processor, [image], prompts=before + placeholder + _AFTER)
     tokens = inputs["input_ids"][0].tolist()
-    ours = tokenizer.encode(before + seen.text + _AFTER, add_special_tokens=False)
+    ours = tokenizer.encode(before + processed.text + _AFTER, add_special_tokens=False)
     if tokens not in (ours, [tokenizer.bos_token_id, *ours]):
         return "its processor puts a picture's tokens elsewhere than in the placeholder's place"
 
@@ -65,7 +65,7 @@ def _compare(
     engine = Engine(VisionNetwork(model, vision), size, None)
     width = engine.profile.logit_width
     compared = list(range(0, width, math.ceil(width / _COMPARED_LOGITS)))
-    got = _engine_logits(engine, vision.patched(tokens, [seen]), answer, compared)
+    got = _engine_logits(engine, vision.patched(tokens, [processed]), answer, compared)
     want = _own_logits(model, inputs, answer)[:, mx.array(compared)]
     error = logit_error(got, want)
     if error <= _TIMES_TOLERANCE * engine.profile.tolerance:

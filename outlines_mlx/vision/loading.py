@@ -82,9 +82,9 @@ def _load(folder: Path, config: Config, where: Mapping[str, Any]) -> tuple[Any, 
 
 
 @contextlib.contextmanager
-def _replaced(module: object, name: str, stand_in: object) -> Iterator[None]:
+def _replaced(module: object, name: str, replacement: object) -> Iterator[None]:
     original = getattr(module, name)
-    setattr(module, name, stand_in)
+    setattr(module, name, replacement)
     try:
         yield
     finally:

@@ -22,7 +22,7 @@ class VisionNetwork(nn.Module):
         super().__init__()
         self.vision = vision
         self.language_model = model.language_model
-        # Listed, so that its weights are counted. `Seen` runs it.
+        # Listed, so that its weights are counted. `ProcessedImage` runs it.
         self.encoder = {name: part for name, part in model.items() if name != "language_model"}
         self.args = model.config
         # With M-RoPE it must be told every position, or it goes by those of the last picture.
@@ -60,10 +60,10 @@ class VisionNetwork(nn.Module):
             # Gemma 3's own mask takes the new tokens for the last keys. The layout's is right.
             extras["has_image_tokens"] = False
         if self.takes_positions and layout:
-            lags = np.array(
-                [_lags(it.all_tokens, it.cached_len, layout.width) for it in layout.rows]
+            deltas = np.array(
+                [_position_deltas(it.all_tokens, it.cached_len, layout.width) for it in layout.rows]
             )
-            extras["position_ids"] = layout.positions - mx.array(lags.transpose(2, 0, 1))
+            extras["position_ids"] = layout.positions - mx.array(deltas.transpose(2, 0, 1))
         return self.language_model(inputs, cache=cache, **extras).logits
 
     def _embedded(self, inputs: mx.array, patches: list[tuple[int, int, Patch]]) -> dict[str, Any]:
@@ -96,12 +96,14 @@ def _spans(layout: Layout, patches: list[tuple[int, int, Patch]]) -> mx.array | 
     return mx.array(spans) if spans.any() else None
 
 
-def _lags(tokens: Sequence[int], start: int, width: int) -> np.ndarray:
+def _position_deltas(tokens: Sequence[int], start: int, width: int) -> np.ndarray:
     """[width, 3]: by how much each slot from `start` on is past its time, row and column."""
     last = next((it for it in reversed(tokens[:start]) if isinstance(it, Patch)), None)
-    lags = np.full((width, 3), last.lag_before + last.picture.lag_after if last else 0, np.int32)
+    deltas = np.full(
+        (width, 3), last.delta_before + last.picture.delta_after if last else 0, np.int32
+    )
     for place, token in enumerate(tokens[start : start + width]):
         if isinstance(token, Patch):
-            lags[place] = token.lag_before + token.picture.lags[token.index]
-            lags[place + 1 :] = token.lag_before + token.picture.lag_after
-    return lags
+            deltas[place] = token.delta_before + token.picture.deltas[token.index]
+            deltas[place + 1 :] = token.delta_before + token.picture.delta_after
+    return deltas

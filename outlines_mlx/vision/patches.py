@@ -22,7 +22,7 @@ _USABLE = {
     *("inputs_embeds", "per_layer_inputs", "position_ids", "rope_deltas"),
     *("visual_pos_masks", "deepstack_visual_embeds"),
 }
-_KEPT_PICTURES = 8
+_MAX_UNENCODED = 8
 
 
 class Encoding(NamedTuple):
@@ -31,7 +31,7 @@ class Encoding(NamedTuple):
     deepstack: mx.array | None
 
 
-class Seen:
+class ProcessedImage:
     """A picture as the model's processor cut it up. It is encoded once, at the latest when fed."""
 
     def __init__(self, model: Any, inputs: dict[str, Any], text: str, image_token: int) -> None:
@@ -42,13 +42,13 @@ class Seen:
         self.count = len(self._places)
         self.spans = _spans(model.language_model, self._places)
         # Under M-RoPE, patches are placed by row and column, and take fewer positions than slots.
-        self.lags = np.zeros((self.count, 3), np.int32)
-        self.lag_after = 0
+        self.deltas = np.zeros((self.count, 3), np.int32)
+        self.delta_after = 0
         if "image_grid_thw" in inputs and hasattr(model.language_model, "get_rope_index"):
             ids = inputs["input_ids"]
             positions, _ = model.language_model.get_rope_index(ids, inputs["image_grid_thw"])
-            self.lags = self._places[:, None] - np.array(positions)[:, 0, self._places].T
-            self.lag_after = ids.shape[1] - 1 - int(positions.max())
+            self.deltas = self._places[:, None] - np.array(positions)[:, 0, self._places].T
+            self.delta_after = ids.shape[1] - 1 - int(positions.max())
 
     def encode(self) -> Encoding:
         if self._encoding is None:
@@ -82,12 +82,12 @@ class Patch(int):
     """The placeholder's id, but equal only to the same patch of the same picture.
 
     Pictures of one size have the same ids. This keeps the prefix cache, and rows that share a
-    beginning, from taking one for another.
+    prefix, from taking one for another.
     """
 
-    picture: Seen
+    picture: ProcessedImage
     index: int
-    lag_before: int  # That of all the pictures before this one in its prompt.
+    delta_before: int  # The position delta of all the pictures before this one in its prompt.
     behind: int  # As in `Layout.spans`.
     ahead: int
 
@@ -132,10 +132,10 @@ class Vision:
         start = getattr(model.config, "vision_start_token_id", None)
         self.lead: str = "" if start is None else self._tokenizer.convert_ids_to_tokens(start)
         # A picture is known for as long as a prompt or the prefix cache has its patches.
-        self._seen = weakref.WeakValueDictionary[tuple[str, int], Seen]()
-        self._recent: deque[Seen] = deque()
+        self._processed = weakref.WeakValueDictionary[tuple[str, int], ProcessedImage]()
+        self._recent: deque[ProcessedImage] = deque()
 
-    def expand(self, text: str, placeholder: str) -> tuple[str, list[Seen]]:
+    def expand(self, text: str, placeholder: str) -> tuple[str, list[ProcessedImage]]:
         """`text` with the processor's tokens in place of its marks, and the pictures in order."""
         with device.locked():
             if placeholder not in self._faults:
@@ -144,41 +144,41 @@ class Vision:
             name = self._model.config.model_type
             raise PromptError(f"pictures do not work on this model ({name}): {fault}")
         pieces = MARK.split(text)
-        pictures = [self._see(mark, placeholder) for mark in pieces[1::2]]
+        pictures = [self._process_cached(mark, placeholder) for mark in pieces[1::2]]
         pieces[1::2] = [each.text for each in pictures]
         return "".join(pieces), pictures
 
-    def patched(self, tokens: list[int], pictures: list[Seen]) -> list[int]:
+    def patched(self, tokens: list[int], pictures: list[ProcessedImage]) -> list[int]:
         places = [place for place, token in enumerate(tokens) if token == self._token]
         if len(places) != sum(each.count for each in pictures):
             raise PromptError("beside a picture, the text must not spell the model's image token")
-        tokens, upcoming, lag = list(tokens), iter(places), 0
+        tokens, upcoming, delta = list(tokens), iter(places), 0
         for picture in pictures:
             for index, place in enumerate(itertools.islice(upcoming, picture.count)):
                 tokens[place] = patch = Patch(self._token)
-                patch.picture, patch.index, patch.lag_before = picture, index, lag
+                patch.picture, patch.index, patch.delta_before = picture, index, delta
                 patch.behind, patch.ahead = picture.spans[index]
-            lag += picture.lag_after
+            delta += picture.delta_after
         return tokens
 
     def has_blanks(self, tokens: list[int]) -> bool:
         """Whether there is an image token that stands for no picture."""
         return self._token in tokens  # A patch does not equal it.
 
-    def _see(self, mark: str, placeholder: str) -> Seen:
+    def _process_cached(self, mark: str, placeholder: str) -> ProcessedImage:
         with device.locked():
             key = mark, device.failures
-            if (seen := self._seen.get(key)) is None:
-                seen = self._seen[key] = self.process(picture_of(mark).image, placeholder)
-                self._recent.append(seen)
+            if (processed := self._processed.get(key)) is None:
+                processed = self._processed[key] = self.process(picture_of(mark).image, placeholder)
+                self._recent.append(processed)
             # Pixels take many times the memory of their embeddings, so few pictures may wait.
-            if len(self._recent) > _KEPT_PICTURES and (
+            if len(self._recent) > _MAX_UNENCODED and (
                 old := weakref.ref(self._recent.popleft())()
             ):
                 old.encode()
-            return seen
+            return processed
 
-    def process(self, image: Image, placeholder: str) -> Seen:
+    def process(self, image: Image, placeholder: str) -> ProcessedImage:
         try:
             inputs = prepare_inputs(self._processor, [image], prompts=self.lead + placeholder)
         except ValueError as error:
@@ -188,4 +188,4 @@ class Vision:
         if tokens[0] == self._tokenizer.bos_token_id:  # Some processors add it, whatever is asked.
             del tokens[0]
         text = self._tokenizer.decode(tokens).removeprefix(self.lead)
-        return Seen(self._model, inputs, text, self._token)
+        return ProcessedImage(self._model, inputs, text, self._token)

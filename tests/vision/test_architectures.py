@@ -112,7 +112,12 @@ def test_hidden_states_do_not_depend_on_where_passes_end(pair, monkeypatch):
     [
         ("gemma3", patches, "_spans", lambda _, places: [(0, 0)] * len(places)),
         ("gemma4:large", patches, "_spans", lambda _, places: [(0, 0)] * len(places)),
-        ("qwen2_vl", network, "_lags", lambda tokens, start, width: np.zeros((width, 3), int)),
+        (
+            "qwen2_vl",
+            network,
+            "_position_deltas",
+            lambda tokens, start, width: np.zeros((width, 3), int),
+        ),
     ],
 )
 def test_a_model_that_treats_pictures_in_an_unknown_way_refuses_them(

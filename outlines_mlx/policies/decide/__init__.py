@@ -1,4 +1,4 @@
-"""Typed questions: worded as variants, tokenised as branches, and all read in one move."""
+"""Typed questions: worded as variants, tokenised as branches, and scored in one request."""
 
 from .branches import BranchCache
 from .question_set import QuestionSet

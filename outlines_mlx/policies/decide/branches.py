@@ -37,9 +37,9 @@ class Frame(NamedTuple):
             if options.template_kwargs:
                 raise PromptError("without a chat template there are no template_kwargs")
             system = encoder.control.guarded(wording.system)
-            return cls(system + "\n\n" * bool(system), "\n", wording.answer)
+            return cls(f"{system}\n\n" if system else "", "\n", wording.answer)
         mark = str(secrets.randbits(64))
-        messages = [{"role": "system", "content": wording.system}] * bool(wording.system)
+        messages = [{"role": "system", "content": wording.system}] if wording.system else []
         prompt = encoder.encode([*messages, {"role": "user", "content": mark}], options)
         if len(parts := (prompt.text or "").split(mark)) != 2:
             raise PromptError("questions need a chat template that shows a message once, as it is")
@@ -103,12 +103,12 @@ class BranchCache:
         is_spaced = begun != frame.begun or begun[-1:].isalnum() or begun.endswith(":")
         stem += encoder.vocabulary.encode(check_text(begun).encode())
 
-        spellings = _spellings(variant.labels, " " * is_spaced)
+        spellings = _spellings(variant.labels, " " if is_spaced else "")
         texts = [
             (i, text, is_main) for i, own in enumerate(spellings) for text, is_main in own.items()
         ]
         context, paths, _ = join(encoder.vocabulary, Prompt(stem, text=""), [it[1] for it in texts])
-        # A path that ends at the first token past the prompt costs nothing to read.
+        # A path that ends at the first token past the prompt costs nothing to score.
         shortest = len(stem) - len(context) + 1
         kept: list[list[Path]] = [[] for _ in variant.labels]
         for (index, _, is_main), path in zip(texts, paths, strict=True):
@@ -118,7 +118,7 @@ class BranchCache:
 
 
 def _spellings(labels: Sequence[str], space: str) -> list[dict[str, bool]]:
-    """Each label's spellings, and whether each is worth reading at any length.
+    """Each label's spellings, and whether each is worth scoring at any length.
 
     One that two labels have in common, such as "Us" of "us" and "US", counts for neither.
     """

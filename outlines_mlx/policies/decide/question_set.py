@@ -180,7 +180,7 @@ class QuestionSet:
 
         hidden = merged(itertools.islice(results, len(hidden_queries)))
         for scorer in scorers.values():
-            scorer.absorb(results)
+            scorer.add_results(results)
         scores = {variant: list(scorer.logprobs().values()) for variant, scorer in scorers.items()}
         usage = Usage(len(context) + fed, progress.cached_tokens, 0, progress.forward_passes, 1)
         return scores, hidden, usage

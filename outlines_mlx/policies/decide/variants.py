@@ -1,4 +1,4 @@
-"""The ways in which a question is put, and how their readings add up to its answer.
+"""The ways in which a question is put, and how their scores add up to its answer.
 
 A model favours some labels, and some places in a list, whatever the input. So options are listed in
 an order of our own and in its reverse, and are also left for the model to name unprompted. From
@@ -20,9 +20,9 @@ from ...results.logspace import softmax
 
 # More options than this are listed in one order only, and have fewer spellings.
 FEW_OPTIONS = 26
-_MOST_LISTED = 255
-_LONGEST_NAME = 64  # characters
-_LONGEST_UNLISTED = 120  # characters of a name with its description
+_MAX_LISTED = 255
+_MAX_NAME_LENGTH = 64  # characters
+_MAX_UNLISTED_LENGTH = 120  # characters of a name with its description
 # A prior is mixed with this much of an even spread. A large model is sure of what an empty input
 # is about ("other"), and that must not outweigh what it says of a real one.
 _SMOOTHING = 0.1
@@ -47,7 +47,9 @@ def variants_of(question: Question, wording: Wording, may_list: bool = True) -> 
     if question.kind == "predicate":
         described = dict(zip(yes_no, question.options.values(), strict=True))
         lines = "".join(f"\n- {word}: {about}" for word, about in described.items() if about)
-        examples = [(given, yes_no[not value]) for given, value in question.examples]
+        examples = [
+            (given, wording.yes if value else wording.no) for given, value in question.examples
+        ]
         asked = fill(wording.predicate, question=f"{text}{lines}\n" if lines else text)
         return [PromptVariant(_examples(examples, wording) + asked, yes_no)]
     if question.kind == "tags":
@@ -57,7 +59,9 @@ def variants_of(question: Question, wording: Wording, may_list: bool = True) -> 
 
     count = len(question.options)
     order = sorted(question.options, key=lambda it: (label_of(it).casefold(), repr(it)))
-    orders = [order, order[::-1]][: (count <= _MOST_LISTED) + (count <= FEW_OPTIONS)] * may_list
+    orders = []
+    if may_list and count <= _MAX_LISTED:
+        orders = [order, order[::-1]] if count <= FEW_OPTIONS else [order]
     variants = [_listed(question, each, wording.choice, wording) for each in orders]
     labels = {it: _entry(label_of(it), about) for it, about in question.options.items()}
     if not variants or (_has_names(question) and all(map(_is_scorable_unlisted, labels.values()))):
@@ -134,19 +138,21 @@ def _listed(question: Question, order: list[Any], template: str, wording: Wordin
 def _has_names(question: Question) -> bool:
     """Whether the model can answer with an option itself, which measures better than its letter."""
     names = [label_of(value) for value in question.options]
-    are_short = all(len(name) <= _LONGEST_NAME and "\n" not in name for name in names)
+    are_short = all(len(name) <= _MAX_NAME_LENGTH and "\n" not in name for name in names)
     return are_short and len(set(names)) == len(names)
 
 
 def _is_scorable_unlisted(label: str) -> bool:
     """Unprompted, a model can say "billing" or "billing: refunds", but not "b", nor a paragraph."""
     has_a_word = re.search(r"[^\W\d]{3}|[^\0-\x7f]", label)
-    return bool(has_a_word) and len(label) <= _LONGEST_UNLISTED
+    return bool(has_a_word) and len(label) <= _MAX_UNLISTED_LENGTH
 
 
 def _tag_variant(question: Question, tag: Any, wording: Wording) -> PromptVariant:
     yes_no, name, about = (wording.yes, wording.no), label_of(tag), question.options[tag]
-    examples = [(given, yes_no[tag not in tags]) for given, tags in question.examples]
+    examples = [
+        (given, wording.yes if tag in tags else wording.no) for given, tags in question.examples
+    ]
     text = f"{question.text}\n{_entry(name, about)}" if about else question.text
     return PromptVariant(
         _examples(examples, wording) + fill(wording.tag, question=text, tag=name), yes_no

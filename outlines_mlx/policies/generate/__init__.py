@@ -5,7 +5,7 @@ from ...engine.protocol import Policy
 from ...results import Completion
 from ..context import RequestContext
 from .answers import answer
-from .calls import Turn
+from .calls import ToolTurn
 from .thinking import think
 from .toolbox import Toolbox
 
@@ -15,5 +15,5 @@ __all__ = ["Toolbox", "generate", "think"]
 def generate(ctx: RequestContext, language: Language | None) -> Policy[Completion]:
     ctx = yield from think(ctx)
     if ctx.options.tools:
-        return (yield from Turn(ctx, language).run())
+        return (yield from ToolTurn(ctx, language).run())
     return (yield from answer(ctx, language))

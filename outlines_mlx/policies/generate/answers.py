@@ -8,7 +8,7 @@ from ...engine.protocol import Policy
 from ...errors import RejectedError
 from ...results import Completion
 from ..context import RequestContext, pause_before_ranking
-from ..healing import start_of
+from ..healing import healed_start
 from ..rank import choose
 from .arguments import ArgumentFinder, ArgumentSpeller
 from .cutoffs import discounts, token_groups
@@ -70,7 +70,7 @@ def attempts(ctx: RequestContext, language: Language) -> Policy[tuple[Completion
         completion = ctx.completion(
             speller,
             writer.end,
-            attempts=len(rejected) + (violation is None),
+            attempts=len(rejected) if violation else len(rejected) + 1,
             finish_reason="stop" if stopped else "length",
             truncated=not whole,
             _value=value,
@@ -101,8 +101,8 @@ def _writer(
 ) -> Writer:
     options, limit = ctx.options, ctx.options.max_tokens
     grammar = DistinctKeys(language.grammar) if language.has_free_keys else language.grammar
-    start = start_of(ctx, grammar)
-    # A draft makes its draws ahead of time. That would call the user's functions for steps that
+    start = healed_start(ctx, grammar)
+    # A draft samples its tokens ahead of time. That would call the user's functions for steps that
     # are never taken, and miss the bias that earlier attempts put on each step.
     drafter = None
     if options.fast_forward and not (options.sampler or options.logits_processors or attempt):

@@ -5,7 +5,7 @@ from ...constraints.transcriber import Transcriber
 from ...results import Token
 from ...results.json_spans import Span
 from ...tokens.speller import Speller, placed
-from .field_options import FieldFinder, json_sequels, list_values
+from .field_options import FieldFinder, json_continuations, list_values
 
 
 class ArgumentSpeller(Speller):
@@ -64,10 +64,10 @@ class ArgumentFinder(FieldFinder):
     def _null(self, state: State) -> dict[bytes, str]:
         return {}  # It has several spellings, and a string may start as one of them does.
 
-    def _sequels(self, state: State) -> list[bytes]:
+    def _continuations(self, state: State) -> list[bytes]:
         syntax = self._transcriber.syntax
         if self._transcriber.argument is None or not syntax.members:
-            return json_sequels(state)
+            return json_continuations(state)
         last = syntax.members.last
         texts = [syntax.members.between, last, *(last + each[:1] for each in syntax.sequels)]
         return [data for text in texts if all(map(state.fork().advance, data := text.encode()))]

@@ -24,11 +24,11 @@ from ..context import RequestContext
 from ..scorer import CandidateScorer, Path
 from .answers import answer, attempts
 from .arguments import ArgumentSpeller
-from .openings import CallWatcher, Opened
+from .openings import CallDetectingWriter, OpenedCall
 from .toolbox import Tool
 
 
-class Turn:
+class ToolTurn:
     """`ctx.options.tools` come from a `Toolbox`. `language` is for an answer without calls."""
 
     def __init__(self, ctx: RequestContext, language: Language | None) -> None:
@@ -37,56 +37,56 @@ class Turn:
         tools: tuple[Any, ...] = ctx.options.tools
         self._tools: dict[str, Tool] = {tool.name: tool for tool in tools if tool.language}
         self._calls: list[ToolCall] = []
-        self._chance: float | None = None
+        self._probability: float | None = None
         self._limit = ctx.options.max_tokens
 
     def run(self) -> Policy[Completion]:
         ctx, format = self._ctx, self._format
-        context, lead = self._call_place()
+        context, lead = self._call_prefix()
         opening = lead + format.opening
         is_required = ctx.options.tool_choice == "required"
         if not self._tools or (format.header and context == ctx.prompt.tokens):
             if is_required:
                 raise PromptError("in this model's format, a call cannot follow a begun answer")
-            self._chance = 0.0
+            self._probability = 0.0
             return self._result((yield from answer(ctx, self._language)))
-        ctx.encoder.check_fits("the prompt with a call's start", self._reach(context, opening))
+        ctx.encoder.check_fits("the prompt with a call's start", self._max_length(context, opening))
 
-        said = ctx.completion(Speller(), None, _value=None if self._language else "")
+        completion = ctx.completion(Speller(), None, _value=None if self._language else "")
         if is_required:
             pass
         elif self._language or format.header:
             # What follows cannot turn into a call, so this is the only place to decide.
-            self._chance = yield from self._chance_of_call(context, lead)
-            if not self._draw(self._chance, "call"):
+            self._probability = yield from self._probability_of_call(context, lead)
+            if not self._sample_bool(self._probability, "call"):
                 return self._result((yield from answer(ctx, self._language)))
         else:
-            said, opened = yield from self._write_until_call()
+            completion, opened = yield from self._write_until_call()
             if not opened:
-                return self._result(said)
+                return self._result(completion)
             context, opening, _ = opened
         if not (yield from self._write_calls(context, opening)):
-            said = dataclasses.replace(said, finish_reason="length")
-        return self._result(said)
+            completion = dataclasses.replace(completion, finish_reason="length")
+        return self._result(completion)
 
-    def _write_until_call(self) -> Policy[tuple[Completion, Opened | None]]:
-        self._chance = at_once = yield from self._chance_of_call(*self._call_place())
-        watcher = CallWatcher(self._ctx, self._limit)
+    def _write_until_call(self) -> Policy[tuple[Completion, OpenedCall | None]]:
+        self._probability = at_once = yield from self._probability_of_call(*self._call_prefix())
+        watcher = CallDetectingWriter(self._ctx, self._limit)
         if thought := (yield from watcher.run()):
             self._ctx, self._limit = thought, self._limit - thought.reasoning_tokens
             return (yield from self._write_until_call())
-        said, opened = watcher.completion(), watcher.opened
-        self._limit -= len(said.tokens)
-        if opened and said.text:
-            self._chance = at_once + (1 - at_once) * opened.chance
+        completion, opened = watcher.completion(), watcher.opened
+        self._limit -= len(completion.tokens)
+        if opened and completion.text:
+            self._probability = at_once + (1 - at_once) * opened.probability
         elif opened:  # It may have spelled the opening in a way of its own.
-            self._chance = max(at_once, opened.chance)
-        return said, opened
+            self._probability = max(at_once, opened.probability)
+        return completion, opened
 
     def _write_calls(self, context: list[int], opening: str) -> Policy[bool]:
         """Returns whether the model made all the calls that it wanted to."""
         ctx, format = self._ctx, self._format
-        while self._limit > 0 and ctx.room(self._reach(context, opening)) >= 0:
+        while self._limit > 0 and ctx.room(self._max_length(context, opening)) >= 0:
             name, ranking = yield from self._pick_tool(context, opening)
             start = CallStart(f"call_{secrets.token_hex(12)}", name)
             self._send(start)
@@ -102,7 +102,7 @@ class Turn:
                 return True
             opening = more.removeprefix(overshoot)
             ending = format.ending[len(overshoot) :] if format.ending.startswith(overshoot) else ""
-            if not (yield from self._goes_on(context, opening, ending)):
+            if not (yield from self._has_another_call(context, opening, ending)):
                 return True
         return False
 
@@ -138,11 +138,11 @@ class Turn:
         scorer = CandidateScorer(ctx, paths)
         logprobs = yield from scorer.score_all([*context, *every[0][:shared]])
         names = sorted(logprobs)
-        scores = [logprobs[name] + max(map(ctx.steering, paths[name])) for name in names]
-        name = names[ctx.draw(scores, "tool", len(self._calls))]
+        scores = [logprobs[name] + max(map(ctx.logit_bias_of, paths[name])) for name in names]
+        name = names[ctx.sample_candidate(scores, "tool", len(self._calls))]
         return name, scorer.ranking(logprobs, str)
 
-    def _chance_of_call(self, context: list[int], lead: str) -> Policy[float]:
+    def _probability_of_call(self, context: list[int], lead: str) -> Policy[float]:
         """The probability that the answer starts with a call."""
         format = self._format
         if format.tag and not format.header:
@@ -161,7 +161,7 @@ class Turn:
             return softmax([logprobs["call"], logprobs["text"]])[0]
         return min(1.0, math.exp(logprobs["call"]))
 
-    def _goes_on(self, context: list[int], more: str, ending: str) -> Policy[bool]:
+    def _has_another_call(self, context: list[int], more: str, ending: str) -> Policy[bool]:
         """Whether another call follows: all that opens it, against a token that does not."""
         onward, away = self._encode(more.rstrip(" ")), self._encode(ending)
         if not onward or self._ctx.room(len(context) + len(onward) + 1) < 0:
@@ -175,27 +175,29 @@ class Turn:
         logprobs = yield from CandidateScorer(self._ctx, paths).score_all(context)
         if log_sum(logprobs.values()) == -math.inf:
             return False
-        return self._draw(softmax([logprobs["call"], logprobs["end"]])[0], len(self._calls))
+        return self._sample_bool(softmax([logprobs["call"], logprobs["end"]])[0], len(self._calls))
 
-    def _draw(self, chance: float, step: object) -> bool:
-        scores = [math.log(share) if share > 0 else -math.inf for share in (1 - chance, chance)]
-        return bool(self._ctx.draw(scores, "whether", step))
+    def _sample_bool(self, probability: float, step: object) -> bool:
+        scores = [
+            math.log(share) if share > 0 else -math.inf for share in (1 - probability, probability)
+        ]
+        return bool(self._ctx.sample_candidate(scores, "whether", step))
 
     def _names(self, opening: str) -> dict[str, list[Path]]:
         """For each tool, `opening` and its name, up to the token that shows where that ends."""
         spellings = self._ctx.vocabulary.spellings
 
-        def path(name: str, sequel: str) -> Path:
-            tokens = self._encode(opening + name + sequel)
+        def path(name: str, after: str) -> Path:
+            tokens = self._encode(opening + name + after)
             ends = list(itertools.accumulate(len(spellings[token]) for token in tokens))
             return tuple(tokens[: bisect.bisect_right(ends, len((opening + name).encode())) + 1])
 
         return {
-            name: list({path(name, sequel): None for sequel in self._format.after_name(name)})
+            name: list({path(name, after): None for after in self._format.after_name(name)})
             for name in self._tools
         }
 
-    def _call_place(self) -> tuple[list[int], str]:
+    def _call_prefix(self) -> tuple[list[int], str]:
         """The prompt without what only an answer has, and the text from there to an opening."""
         tokens, header = self._ctx.prompt.tokens, self._format.header.rstrip(" ").encode()
         if self._format is PLAIN:  # Such a call is an answer like any other.
@@ -208,8 +210,8 @@ class Turn:
             return tokens, ""
         return tokens[:end], tail.removesuffix(header).decode(errors="ignore")
 
-    def _reach(self, context: list[int], opening: str) -> int:
-        """How long the context may be when the arguments start."""
+    def _max_length(self, context: list[int], opening: str) -> int:
+        """The most tokens that the context may have when the arguments start."""
         name = max(self._tools, key=len)
         return (
             len(context) + len(self._encode(opening + name.join(self._format.middle))) + len(name)
@@ -222,18 +224,18 @@ class Turn:
     def _encode(self, markup: str) -> list[int]:
         return self._ctx.encoder.encode_markup(b"", markup)
 
-    def _result(self, said: Completion) -> Completion:
+    def _result(self, completion: Completion) -> Completion:
         written = sum(len(call.completion.tokens) for call in self._calls)
         retries = sum(call.completion.usage.attempts - 1 for call in self._calls)
         usage = dataclasses.replace(
-            said.usage,
+            completion.usage,
             # The cache may hold the start of a call too, which is no part of the prompt.
-            cached_tokens=min(self._ctx.progress.cached_tokens, said.usage.prompt_tokens),
-            completion_tokens=said.usage.completion_tokens + written,
+            cached_tokens=min(self._ctx.progress.cached_tokens, completion.usage.prompt_tokens),
+            completion_tokens=completion.usage.completion_tokens + written,
             forward_passes=self._ctx.progress.forward_passes,
-            attempts=said.usage.attempts + retries,
+            attempts=completion.usage.attempts + retries,
         )
         calls = tuple(self._calls)
         return dataclasses.replace(
-            said, usage=usage, tool_calls=calls, call_probability=self._chance
+            completion, usage=usage, tool_calls=calls, call_probability=self._probability
         )

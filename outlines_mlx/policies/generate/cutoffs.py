@@ -130,7 +130,7 @@ class _Steps:
         """A lone space before a value has already ruled out ` -` and ` null`."""
         first = self._at(start)
         has_space = first > 0 and self._tokens[first - 1].text.isspace()
-        return range(first - has_space, first + 1)
+        return range(first - 1 if has_space else first, first + 1)
 
     def _illegal(self, step: int) -> float:
         return 1 - (self._tokens[step].allowed_mass or 0.0)

@@ -7,9 +7,9 @@ from ...tokens.vocabulary import Mask, Vocabulary, allows
 
 _MATCH_SIZES = (24, 12, 8, 6, 4, 3, 2, 1)  # bytes
 # A match this long is believed even if the prompt continues it in several ways.
-_CONVINCING = 8
-_MOST_OCCURRENCES = 256
-_SHORTEST, _LONGEST = 5, 20  # tokens
+_TRUSTED_MATCH = 8
+_MAX_OCCURRENCES = 256
+_MIN_DRAFT, _MAX_DRAFT = 5, 20  # tokens
 
 
 class Drafter(Protocol):
@@ -18,7 +18,7 @@ class Drafter(Protocol):
     def propose(self, written: bytearray, mask: Callable[[], Mask]) -> list[int]:
         """Tokens that may follow `written`, where `mask` gives the legal ones. Or none."""
 
-    def learn(self, hits: int) -> None:
+    def learn(self, accepted: int) -> None:
         """That many tokens of the last proposal were accepted."""
 
 
@@ -31,34 +31,36 @@ class PromptLookupDrafter:
     def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
         self._vocabulary = vocabulary
         self._prompt = vocabulary.decode(prompt)
-        self._length = _SHORTEST
+        self._length = _MIN_DRAFT
         self._misses = self._pause = 0
 
     def propose(self, written: bytearray, mask: Callable[[], Mask]) -> list[int]:
-        """What follows, in the prompt, the longest end of `written` that has a legal sequel."""
+        """What follows, in the prompt, the longest suffix of `written` that can go on legally."""
         if self._pause:
             self._pause -= 1
             return []
         legal = mask()
         for size in _MATCH_SIZES:
-            if size <= len(written) and (starts := self._sequels(bytes(written[-size:]), legal)):
-                if len(starts) > 1 and size < _CONVINCING:
+            if size <= len(written) and (
+                starts := self._continuations(bytes(written[-size:]), legal)
+            ):
+                if len(starts) > 1 and size < _TRUSTED_MATCH:
                     return []
-                sequel = self._prompt[starts[0] : starts[0] + 12 * self._length]
-                return self._vocabulary.encode(sequel)[: self._length]
+                continuation = self._prompt[starts[0] : starts[0] + 12 * self._length]
+                return self._vocabulary.encode(continuation)[: self._length]
         return []
 
-    def learn(self, hits: int) -> None:
-        """Draft further after a draft that held to its end, and rest after one that missed."""
-        self._length = min(2 * self._length, _LONGEST) if hits >= self._length else _SHORTEST
-        self._misses = 0 if hits else self._misses + 1
+    def learn(self, accepted: int) -> None:
+        """Draft further after a draft that held to its end, and pause after one that missed."""
+        self._length = min(2 * self._length, _MAX_DRAFT) if accepted >= self._length else _MIN_DRAFT
+        self._misses = 0 if accepted else self._misses + 1
         self._pause = 2 ** min(self._misses, 6) - 1
 
-    def _sequels(self, suffix: bytes, mask: Mask) -> list[int]:
+    def _continuations(self, suffix: bytes, mask: Mask) -> list[int]:
         """Where `suffix` is followed by a legal byte: the latest place for each such byte."""
         starts: dict[bytes, int] = {}
         at = len(self._prompt) - 1
-        for _ in range(_MOST_OCCURRENCES):
+        for _ in range(_MAX_OCCURRENCES):
             if (found := self._prompt.rfind(suffix, 0, at)) < 0:
                 break
             start = found + len(suffix)

@@ -9,7 +9,7 @@ from ...constraints.constraint import Grammar, State
 from ...results.json_spans import Scanner, Span, is_number
 from ...tokens.vocabulary import BYTES
 
-MOST_OPTIONS = 512
+_MAX_OPTIONS = 512
 _WHOLE = re.compile(rb'"(?:[^"\\]|\\.)*"|true|false|null|[-+.\deE]+(?=[\s,\]}])', re.DOTALL)
 _WHITESPACE = b" \t\r\n"
 
@@ -71,7 +71,9 @@ class FieldFinder:
         options = []
         for spelling, value in values.items():
             rest = spelling[len(begun) :]
-            options.append(Option(value, lead + rest, self._sequels(walks.after(state, rest))))
+            options.append(
+                Option(value, lead + rest, self._continuations(walks.after(state, rest)))
+            )
         return RankableField(pointer, options, None if listed else lead)
 
     def _value_at_end(self, text: str) -> Span | None:
@@ -83,8 +85,8 @@ class FieldFinder:
     def _null(self, state: State) -> dict[bytes, str]:
         return {b"null": "null"} if ord("n") in walks.next_bytes(state) else {}
 
-    def _sequels(self, state: State) -> list[bytes]:
-        return json_sequels(state)
+    def _continuations(self, state: State) -> list[bytes]:
+        return json_continuations(state)
 
 
 def list_values(
@@ -97,19 +99,19 @@ def list_values(
         return bool(value and (value[0] in b"{[" + _WHITESPACE or first_value(value)))
 
     # A number is listed once for each character that can close it.
-    found = walks.list_strings(state, 2 * MOST_OPTIONS, is_whole)
+    found = walks.list_strings(state, 2 * _MAX_OPTIONS, is_whole)
     if found is None:
         return None
     matches = [first_value(begun + data) for data in found if (begun + data).strip()]
     values = dict(filter(None, matches))
-    return values if all(matches) and len(set(values.values())) <= MOST_OPTIONS else None
+    return values if all(matches) and len(set(values.values())) <= _MAX_OPTIONS else None
 
 
 def _first_json_value(data: bytes) -> tuple[bytes, str] | None:
     return (found[0], found[0].decode()) if (found := _WHOLE.match(data)) else None
 
 
-def json_sequels(state: State) -> list[bytes]:
+def json_continuations(state: State) -> list[bytes]:
     """The punctuation that can follow a value, as far as it could share a token with it."""
 
     def is_whole(data: bytes) -> bool:

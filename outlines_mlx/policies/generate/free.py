@@ -8,7 +8,7 @@ from ...chat.reasoning import first_marker
 from ...engine.protocol import Policy
 from ...results import Completion
 from ..context import RequestContext
-from ..healing import start_of
+from ..healing import healed_start
 from .thinking import reason
 from .writer import Writer
 
@@ -24,10 +24,10 @@ class FreeWriter(Writer):
     """Some models open a think block whatever their template says, but only at the very start."""
 
     def __init__(self, ctx: RequestContext, limit: int) -> None:
-        tag = ctx.encoder.control.closing_tag * ctx.prompt.is_chat
+        tag = ctx.encoder.control.closing_tag if ctx.prompt.is_chat else ""
         stop_at = (*ctx.options.stop_at, tag) if tag else ctx.options.stop_at
         options = dataclasses.replace(ctx.options, stop_at=stop_at)
-        super().__init__(dataclasses.replace(ctx, options=options), start_of(ctx, None), limit)
+        super().__init__(dataclasses.replace(ctx, options=options), healed_start(ctx, None), limit)
         self._given, self._budget = ctx, limit
         prompt, reasoning = ctx.prompt, ctx.encoder.format.reasoning
         # They are banned by a bias and not by a mask, so that every token keeps its probability.
@@ -67,8 +67,8 @@ class FreeWriter(Writer):
     def _reasoning_context(self) -> list[int]:
         """The prompt, and the whole of the marker that the model has begun."""
         rest = self._marker.removeprefix(self._written.lstrip())
-        begun = rest != self._marker
-        return self.context + self._ctx.encoder.encode_markup(b"", rest.decode() * begun)
+        missing = "" if rest == self._marker else rest.decode()
+        return self.context + self._ctx.encoder.encode_markup(b"", missing)
 
     def _commit(self, token: int) -> None:
         lead = self._ctx.prompt.lead.encode()

@@ -11,20 +11,20 @@ from ..context import RequestContext
 from .free import FreeWriter
 
 
-class Opened(NamedTuple):
-    """The call is to be written as `opening` after `context`. The model's own had this `chance`."""
+class OpenedCall(NamedTuple):
+    """The call is to be written as `opening` after `context`. `probability` is of the model's."""
 
     context: list[int]
     opening: str
-    chance: float
+    probability: float
 
 
-class CallWatcher(FreeWriter):
+class CallDetectingWriter(FreeWriter):
     """Its text ends where a call opens, without the whitespace before that."""
 
     def __init__(self, ctx: RequestContext, limit: int) -> None:
         super().__init__(ctx, limit)
-        self.opened: Opened | None = None
+        self.opened: OpenedCall | None = None
         self._format = ctx.encoder.format.calls
         self._pattern = _pattern(self._format)
         self._text = ""
@@ -49,7 +49,7 @@ class CallWatcher(FreeWriter):
         context = self.context[: len(self.context) - len(tokens) + first]
         opening = self._text[tokens[first].offset : mark] + self._format.opening.lstrip()
         deciding = (t for t in tokens if t.offset >= min(found.start(), tokens[first].offset))
-        self.opened = Opened(context, opening, math.exp(sum(t.logprob or 0 for t in deciding)))
+        self.opened = OpenedCall(context, opening, math.exp(sum(t.logprob or 0 for t in deciding)))
         self.speller.cut(found.start())
         return True
 

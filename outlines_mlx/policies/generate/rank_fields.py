@@ -38,9 +38,9 @@ class FieldWriter(Writer):
         # What the output must not go on to spell: a null that has lost its ranking.
         self._ruled_out = b""
 
-    def _write_without_drawing(self) -> Policy[None]:
+    def _fast_forward(self) -> Policy[None]:
         while self.speller.stop_string is None:
-            yield from super()._write_without_drawing()
+            yield from super()._fast_forward()
             if not self._has_room(self.output) or not (yield from self._rank_field()):
                 return
 
@@ -69,8 +69,8 @@ class FieldWriter(Writer):
         scorer = CandidateScorer(ctx, paths)
         if not all(paths.values()) or ctx.room(len(self.context) + scorer.depth) < 0:
             return False
-        if self._unscored and self._unscored[-1].at in self._ahead:
-            yield from self._score()  # A draft has read them already.
+        if self._unscored and self._unscored[-1].at in self._prefetched:
+            yield from self._score()  # A draft has scored them already.
         self._drop_draft(0)
         forward, others = scorer.forward_after(self.context), self._queries_of_others(field)
         queries = [*self._unscored, *forward.queries, *others]
@@ -78,36 +78,36 @@ class FieldWriter(Writer):
             (yield ForwardRequest(forward.tokens, queries, forward.reserve, unchanged=self._sent))
         )
         self._sent = len(forward.tokens)
-        scorer.absorb(results)
+        scorer.add_results(results)
         logprobs = scorer.logprobs()
         if others:
             logprobs[NOT_NULL] = _mass(others, results[-len(others) :])
         ranking = scorer.ranking(logprobs, json.loads)
         self.field_rankings[field.pointer] = ranking
 
-        steer = ctx.steering
-        steering = {text: max(map(steer, paths.get(text, ())), default=0.0) for text in logprobs}
-        spellings = paths.get(self._draw_whole(dict(sorted(logprobs.items())), steering))
+        bias_of = ctx.logit_bias_of
+        biases = {text: max(map(bias_of, paths.get(text, ())), default=0.0) for text in logprobs}
+        spellings = paths.get(self._sample_option(dict(sorted(logprobs.items())), biases))
         if not spellings:
             self._ruled_out = bytes(self._written) + (field.lead_of_others or b"") + b"n"
             return False
         by_path = {path: scorer.path_logprob(path) for path in spellings}
-        path = self._draw_whole(by_path, {path: steer(path) for path in spellings})
+        path = self._sample_option(by_path, {path: bias_of(path) for path in spellings})
         tokens = walks.spell(self._state, ctx.vocabulary, ctx.vocabulary.decode(path))
-        self._commit_given(tokens[: self._limit - len(self.output)])
+        self._commit_chosen(tokens[: self._limit - len(self.output)])
         return True
 
-    def _draw_whole(self, logprobs: dict[Any, float], steering: dict[Any, float]) -> Any:
-        """A decision between whole options, steered as one between tokens is."""
+    def _sample_option(self, logprobs: dict[Any, float], biases: dict[Any, float]) -> Any:
+        """A decision between whole options, biased as one between tokens is."""
         options, bias = list(logprobs), self._rejections.bias(self.steps)
-        scores = [logprobs[each] + steering[each] + bias.get(each, 0.0) for each in options]
-        index = self._ctx.draw(scores, self._attempt, len(self.output), options[0])
+        scores = [logprobs[each] + biases[each] + bias.get(each, 0.0) for each in options]
+        index = self._ctx.sample_candidate(scores, self._attempt, len(self.output), options[0])
         share = softmax(list(logprobs.values()))[index]
-        self._note(options[index], share, len(options))
+        self._record_step(options[index], share, len(options))
         return options[index]
 
     def _queries_of_others(self, field: RankableField) -> list[LogitsQuery]:
-        """Reads for the mass of all that is not null, at each token boundary before the value."""
+        """Queries for the mass of all that is not null, at each token boundary before the value."""
         if (lead := field.lead_of_others) is None:
             return []
         vocabulary, tokens = self._ctx.vocabulary, self.context
@@ -133,9 +133,9 @@ def _paths_of(vocabulary: Vocabulary, options: list[Option]) -> dict[str, list[P
     """Each value as it is tokenised in place, up to the token that closes it: `",` or `"}`."""
     paths: dict[str, dict[Path, None]] = {option.text: {} for option in options}
     for option in options:
-        size = len(option.rest) + is_number(option.text)
-        for sequel in option.sequels:
-            tokens = vocabulary.encode(option.rest + sequel)
+        size = len(option.rest) + (1 if is_number(option.text) else 0)
+        for continuation in option.sequels:
+            tokens = vocabulary.encode(option.rest + continuation)
             ends = np.cumsum([len(vocabulary.spellings[token]) for token in tokens])
             if tokens and ends[-1] >= size:
                 paths[option.text][tuple(tokens[: np.searchsorted(ends, size) + 1])] = None

@@ -15,7 +15,7 @@ from ..healing import Start
 from .writer import Writer
 
 # The most tokens of whitespace that a model may put between its reasoning and its answer.
-_LONGEST_GAP = 2
+_MAX_GAP = 2
 
 
 def think(ctx: RequestContext) -> Policy[RequestContext]:
@@ -34,7 +34,7 @@ def reason(ctx: RequestContext, budget: int, context: list[int]) -> Policy[Reque
     room = ctx.room(len(context) + len(encoder.encode_markup(b"", reasoning.closing)))
     # The answer keeps its `max_tokens`, or half of the room if that is less.
     limit = int(min(budget, max(room - ctx.options.max_tokens, room / 2)))
-    writer = _ThoughtWriter(inner, Start(context, FreeText(encoder.reasoning_mask)), limit)
+    writer = _ReasoningWriter(inner, Start(context, FreeText(encoder.reasoning_mask)), limit)
     yield from writer.write()
 
     thought = ctx.vocabulary.decode(writer.output).partition(reasoning.stop.encode())[0]
@@ -54,7 +54,7 @@ def reason(ctx: RequestContext, budget: int, context: list[int]) -> Policy[Reque
     )
 
 
-class _ThoughtWriter(Writer):
+class _ReasoningWriter(Writer):
     """Streams text and no tokens. Whitespace waits, since the reasoning loses it at its ends."""
 
     _held = ""
@@ -93,7 +93,7 @@ def _gap(
     """The prompt and its lead. Where the template does not show the whitespace, the model does."""
     if reasoning.is_exact:
         return tokens, reasoning.closing[len(reasoning.closing.rstrip(" ")) :]
-    for _ in range(int(min(_LONGEST_GAP, ctx.room(len(tokens)) // 2))):
+    for _ in range(int(min(_MAX_GAP, ctx.room(len(tokens)) // 2))):
         (result,) = yield ForwardRequest(tokens, [LogitsQuery(len(tokens), top=1)])
         spelling = ctx.vocabulary.spellings[result.top[0]]
         if spelling.startswith(b" ") and b"\n" not in spelling:

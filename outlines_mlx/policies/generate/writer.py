@@ -27,7 +27,7 @@ from ..healing import Start
 from .drafters import Drafter
 from .rejections import Rejections, Step
 
-# Running ahead costs a pass whenever forced tokens follow. After this many draws, that is rare.
+# Running ahead costs a pass whenever forced tokens follow. This far into a value, that is rare.
 _LONG_VALUE = 16
 
 
@@ -35,7 +35,7 @@ class Writer:
     """Tokens are committed as soon as they are known, and scored in the next pass.
 
     So forced tokens cost no pass of their own, and still get their true log-probabilities.
-    With a `drafter` it writes the same: a draft only fetches readings before they are asked for.
+    With a `drafter` it writes the same: a draft only fetches results before they are asked for.
     """
 
     def __init__(
@@ -67,20 +67,20 @@ class Writer:
         self._overlap = self.speller.skip
         self._rejections = rejections or Rejections()
         self._attempt = attempt
-        # The prompt and the output, and how much of them the last move held.
+        # The prompt and the output, and how much of them the last request held.
         self.context = list(start.context)
         self._sent = 0
-        self._draws_in_a_row = 0
+        self._samples_in_a_row = 0
         self._written = bytearray()
         self._counts: Counter[int] = Counter()
         self._unscored: list[LogitsQuery] = []
         self._streamed = 0
         self._drafter = drafter
-        # Readings by position. Those past the output hold as long as it follows `_drafted`.
-        self._ahead: dict[int, LogitsResult] = {}
+        # Results by position. Those past the output hold as long as it follows `_drafted`.
+        self._prefetched: dict[int, LogitsResult] = {}
         self._drafted: list[int] = []
         # How many tokens of the last draft were accepted, until the drafter has been told.
-        self._hits: int | None = None
+        self._accepted: int | None = None
 
     @property
     def length(self) -> int:
@@ -93,15 +93,15 @@ class Writer:
     def write(self) -> Policy[None]:
         """Write until the text ends, or a stop string or the limit ends it."""
         while self.speller.stop_string is None:
-            yield from self._write_without_drawing()
+            yield from self._fast_forward()
             if self.has_ended or not (self._has_room(self.output) or self._must_end()):
                 yield from self._score()
                 return
-            (result,) = yield from self._score(self._decision(self.output, self._state))
+            (result,) = yield from self._score(self._sampling_query(self.output, self._state))
             if self.speller.stop_string is not None:
                 return
             share = math.exp(result.constrained_logprob(result.sampled))
-            self._note(result.sampled, share, result.legal_count)
+            self._record_step(result.sampled, share, result.legal_count)
             if result.sampled in self._ctx.vocabulary.end_tokens:
                 self.end = self._ctx.describe(result.sampled, result)
                 self.masses.append(result.masses)
@@ -124,7 +124,7 @@ class Writer:
         fits = self._ctx.room(self._at(self.output + tokens)) >= 0
         if vocabulary.decode(tokens) != ending or not fits:
             return False
-        self._commit_given(tokens)
+        self._commit_chosen(tokens)
         yield from self._score()
         return True
 
@@ -138,7 +138,7 @@ class Writer:
         """How many tokens are sure to stay as they are, and so can be streamed."""
         return self.speller.settled
 
-    def _write_without_drawing(self) -> Policy[None]:
+    def _fast_forward(self) -> Policy[None]:
         options = self._ctx.options
         if options.logits_processors:  # They may keep state, so they see every step.
             return
@@ -163,16 +163,16 @@ class Writer:
     def _forced_query(self, output: Sequence[int], token: int) -> LogitsQuery:
         return LogitsQuery(self._at(output), tokens=(token,), groups=self.groups)
 
-    def _decision(self, output: list[int], state: State) -> LogitsQuery:
+    def _sampling_query(self, output: list[int], state: State) -> LogitsQuery:
         ctx, options = self._ctx, self._ctx.options
         key = ctx.key(self._attempt, ctx.reasoning_tokens + len(output))
         history = self._start.context + output if options.logits_processors else []
         counts = dict(self._counts)
         for token in output[len(self.output) :] if options.penalty else ():  # Those of a draft.
             counts[token] = counts.get(token, 0) + 1
-        draw = SamplingParams(options, key, self._bias(), history, counts)
+        params = SamplingParams(options, key, self._bias(), history, counts)
         return LogitsQuery(
-            self._at(output), (), (), state.mask, options.top_logprobs, draw, self.groups
+            self._at(output), (), (), state.mask, options.top_logprobs, params, self.groups
         )
 
     def _bias(self) -> dict[Any, float]:
@@ -186,7 +186,7 @@ class Writer:
             raise AssertionError(f"token {token} was in the mask, but is not legal")
         if self._drafted[:1] == [token]:
             del self._drafted[0]
-            self._hits = (self._hits or 0) + 1
+            self._accepted = (self._accepted or 0) + 1
         elif self._drafted:
             self._drop_draft(self._at(self.output) + 1)
         self.output.append(token)
@@ -200,9 +200,9 @@ class Writer:
         self._overlap = max(0, self._overlap - len(spelling))
 
     def _drop_draft(self, first: int) -> None:
-        """Forget what was read ahead for the positions from `first` on."""
+        """Forget what was prefetched for the positions from `first` on."""
         self._drafted = []
-        self._ahead = {at: result for at, result in self._ahead.items() if at < first}
+        self._prefetched = {at: result for at, result in self._prefetched.items() if at < first}
 
     def _spell(self, token: int, result: LogitsResult, at: int) -> None:
         if at < len(self._start.context) + self._echoed:
@@ -211,12 +211,12 @@ class Writer:
             self.speller.add(self._ctx.describe(token, result))
             self.masses.append(result.masses)
 
-    def _note(self, choice: Hashable, share: float, option_count: int) -> None:
+    def _record_step(self, choice: Hashable, share: float, option_count: int) -> None:
         self.steps.append(Step(choice, share, option_count, self.length))
 
-    def _commit_given(self, tokens: Sequence[int]) -> None:
-        """Tokens chosen otherwise than by a draw. They are scored under the usual masks."""
-        self._drop_draft(self._at(self.output))  # Those readings name other tokens.
+    def _commit_chosen(self, tokens: Sequence[int]) -> None:
+        """Tokens chosen otherwise than by sampling. They are scored under the usual masks."""
+        self._drop_draft(self._at(self.output))  # Those results name other tokens.
         top = self._ctx.options.top_logprobs
         for token in tokens:
             at, mask = self._at(self.output), self._state.fork().mask
@@ -224,27 +224,27 @@ class Writer:
             self._commit(token)
 
     def _score(self, *further: LogitsQuery) -> Policy[list[LogitsResult]]:
-        """Score the committed tokens, in one move with the `further` reads."""
+        """Score the committed tokens, in one request with the `further` queries."""
         queries = [*self._unscored, *further]
         return self._record((yield from self._fetch(queries)) if queries else [])
 
     def _fetch(self, queries: list[LogitsQuery]) -> Policy[list[LogitsResult]]:
-        if missing := [query for query in queries if query.at not in self._ahead]:
+        if missing := [query for query in queries if query.at not in self._prefetched]:
             forward = self._forward(missing)
             if self._may_draft() and queries[-1].sampling and self._has_room(self.output):
                 forward.speculate = self._draft
-            self._ahead |= dict(enumerate((yield forward), missing[0].at))
-        return [self._ahead.pop(query.at) for query in queries]
+            self._prefetched |= dict(enumerate((yield forward), missing[0].at))
+        return [self._prefetched.pop(query.at) for query in queries]
 
     def _may_draft(self) -> bool:
         return self._drafter is not None
 
     def _draft(self) -> Draft | None:
-        """A draft, and the reads that `write` would make if it came true."""
+        """A draft, and the queries that `write` would make if it came true."""
         assert self._drafter is not None
-        if self._hits is not None:
-            self._drafter.learn(self._hits)
-        self._hits = None
+        if self._accepted is not None:
+            self._drafter.learn(self._accepted)
+        self._accepted = None
         if not (proposed := self._drafter.propose(self._written, self._state.mask)):
             return None
         state, output, queries = self._state.fork(), list(self.output), []
@@ -257,18 +257,18 @@ class Writer:
                 queries.append(self._forced_query(output, forced))
                 state.advance(forced)
                 output.append(forced)
-            queries.append(self._decision(output, state.fork()))
+            queries.append(self._sampling_query(output, state.fork()))
             if len(output) > copied:
                 break
         if len(output) == len(self.output):
             return None
-        self._drafted, self._hits = output[len(self.output) :], 0
+        self._drafted, self._accepted = output[len(self.output) :], 0
         return Draft(list(self._drafted), queries)
 
     def _forward(self, queries: list[LogitsQuery]) -> ForwardRequest:
         room = max(0, self._limit - len(self.output))
-        self._draws_in_a_row = self._draws_in_a_row + 1 if len(queries) == 1 else 0
-        is_free = self._is_free or self._draws_in_a_row > _LONG_VALUE
+        self._samples_in_a_row = self._samples_in_a_row + 1 if len(queries) == 1 else 0
+        is_free = self._is_free or self._samples_in_a_row > _LONG_VALUE
         runs_ahead = is_free and room > 1 and queries[-1].sampling is not None
         unchanged, self._sent = self._sent, len(self.context)
         return ForwardRequest(
@@ -276,7 +276,7 @@ class Writer:
         )
 
     def _record(self, results: list[LogitsResult]) -> list[LogitsResult]:
-        """Give the unscored tokens their readings, which come first. Returns the rest."""
+        """Give the unscored tokens their results, which come first. Returns the rest."""
         scored, self._unscored = self._unscored, []
         for query, result in zip(scored, results[: len(scored)], strict=True):
             if not query.mask:
