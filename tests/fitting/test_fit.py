@@ -104,6 +104,8 @@ def test_the_weights_are_untouched_and_saved_deciders_answer_the_same(model, dec
     assert same(loaded.decide(text), decider.decide(text))
     assert loaded.report.accuracy == decider.report.accuracy and repr(loaded) == repr(decider)
     assert other.load_decider(path).decide(text).to_row() == loaded.decide(text).to_row()
+    assert loaded._task.settings == other.load_decider(path, QUESTIONS)._task.settings
+    assert loaded._task.settings != Decide(other, QUESTIONS).settings
 
 
 def test_a_saved_decider_is_refused_under_anything_else(model, decider, tmp_path):
