@@ -54,9 +54,7 @@ class Sampler:
         """Wait for the device, and copy back a few numbers for each query."""
         host: dict[str, Any] = {name: array.tolist() for name, array in self._arrays.items()}
         results = [LogitsResult({}, {}, total, total, self._width) for (total,) in host["totals"]]
-        scores = zip(
-            self._query_indices, host["tokens"], host["logits"], host["above"], strict=True
-        )
+        scores = zip(self._query_of, host["tokens"], host["logits"], host["above"], strict=True)
         for position, (i, token, (logit,), above) in enumerate(scores):
             results[i].logits[token], results[i].ranks[token] = logit, above + 1
             if position < len(results) and self._queries[i].sampling:
@@ -114,27 +112,24 @@ class Sampler:
     def _sample(self, masked: mx.array, sampling_at: list[int]) -> mx.array:
         """[len(sampling_at)]. Only the user's own functions are called row by row."""
         params: list[Any] = [self._queries[i].sampling for i in sampling_at]
-        steered = masked
-        if any(sampling.options.logits_processors for sampling in params):
-            steered = mx.stack(self._each(_processed, sampling_at, list(masked), masked))
-        if any(sampling.counts for sampling in params):
-            steered = numerics.penalise(
-                steered, [d.options for d in params], [d.counts for d in params]
-            )
-        if biased := [
-            (i, *item) for i, sampling in enumerate(params) for item in sampling.bias.items()
-        ]:
+        options = [each.options for each in params]
+        processed = masked
+        if any(each.logits_processors for each in options):
+            processed = mx.stack(self._each(_custom_process, sampling_at, list(masked), masked))
+        if any(each.counts for each in params):
+            processed = numerics.penalise(processed, options, [each.counts for each in params])
+        if biased := [(i, *item) for i, each in enumerate(params) for item in each.bias.items()]:
             rows, tokens, biases = zip(*biased, strict=True)
             flat = mx.array(
                 [row * self._width + token for row, token in zip(rows, tokens, strict=True)]
             )
-            steered = steered.reshape(-1).at[flat].add(mx.array(biases)).reshape(masked.shape)
-        if steered is not masked:
+            processed = processed.reshape(-1).at[flat].add(mx.array(biases)).reshape(masked.shape)
+        if processed is not masked:
             # If every legal token has been banned, the model's own preference decides.
-            steered = mx.where(steered.max(axis=-1, keepdims=True) > -mx.inf, steered, masked)
-        sampled = numerics.sample(steered, [d.options for d in params], [d.key for d in params])
-        if any(sampling.options.sampler for sampling in params):
-            sampled = mx.stack(self._each(_custom_sample, sampling_at, list(sampled), steered))
+            processed = mx.where(processed.max(axis=-1, keepdims=True) > -mx.inf, processed, masked)
+        sampled = numerics.sample(processed, options, [each.key for each in params])
+        if any(each.sampler for each in options):
+            sampled = mx.stack(self._each(_custom_sample, sampling_at, list(sampled), processed))
         return sampled
 
     def _each(
@@ -178,7 +173,7 @@ class Sampler:
                 mx.eval(parts[-1])
             rows, tokens = zip(*pairs[start : start + size], strict=True)
             parts.append(_compared(logits[mx.array(rows)], mx.array(tokens, mx.uint32)))
-        self._query_indices = [*range(count), *(i for i, _ in pairs)]
+        self._query_of = [*range(count), *(i for i, _ in pairs)]
         for name, arrays in zip(
             ("tokens", "logits", "above"), zip(*parts, strict=True), strict=True
         ):
@@ -196,13 +191,13 @@ def _compared(logits: mx.array, tokens: mx.array) -> tuple[mx.array, mx.array, m
     return tokens, values, (logits > values).sum(axis=-1)
 
 
-def _processed(masked: mx.array, sampling: SamplingParams) -> mx.array | None:
+def _custom_process(masked: mx.array, sampling: SamplingParams) -> mx.array | None:
     if not sampling.options.logits_processors:
         return None
-    steered = masked[None] + 0  # mlx-lm's processors take [1, V], and some write into it.
+    processed = masked[None] + 0  # mlx-lm's processors take [1, V], and some write into it.
     for processor in sampling.options.logits_processors:
-        steered = processor(mx.array(sampling.history), steered)
-    return mx.where(masked > -mx.inf, steered.reshape(masked.shape), -mx.inf)
+        processed = processor(mx.array(sampling.history), processed)
+    return mx.where(masked > -mx.inf, processed.reshape(masked.shape), -mx.inf)
 
 
 def _custom_sample(logits: mx.array, sampling: SamplingParams) -> mx.array | None:

@@ -169,10 +169,8 @@ class Scheduler:
 
     def _can_overlap(self, previous: runner.Pass, rows: list[Row]) -> bool:
         """Whether to launch `rows` before the last pass is collected. Its rows might join them."""
-        running = self._running
-        if len(running) > 1 and (
-            fairness.starved_job(self._waiting, running) or not self._fit(running)
-        ):
+        is_starving = fairness.starved_job(self._waiting, self._running) is not None
+        if len(self._running) > 1 and (is_starving or not self._fit(self._running)):
             return False  # A job may have to be preempted, which it cannot be during a pass.
         return packing.is_prefill(rows[0], self._limits) or all(
             r.pending for r in previous.rows if r.cache

@@ -85,8 +85,7 @@ class Decider:
 
     def save(self, path: stored.PathLike) -> None:
         """As JSON, for `Model.load_decider`. It holds none of the labelled texts."""
-        task, heads = self._task, self._task.heads
-        test = self._task.familiarity_test
+        task, heads, test = self._task, self._task.heads, self._task.familiarity_test
         content = {
             "questions": {name: question_to_dict(it) for name, it in task.questions.items()},
             "wording": dataclasses.asdict(task.wording),
@@ -105,9 +104,7 @@ class Decider:
         for name, part in self._calibration._parts.items():
             signals = ["label scores"] if "scores" in part.signals else []
             if head := self._task.heads.get(name):
-                signals.insert(
-                    0, f"a head on {max(it.layer for it in head.features)} of {depth} layers"
-                )
+                signals.insert(0, f"a head on {head.depth} of {depth} layers")
             least = "nothing" if part.threshold is None else f"from {part.threshold:.1%}"
             shown.append(f"{name!r} by {' and '.join(signals)}, accepts {least}")
         return f"Decider(max_error={self.max_error:g}: {'; '.join(shown)})"
@@ -138,22 +135,19 @@ def load_decider(
                 "use the same, or fit it again"
             )
     for name, head in heads.items():
-        heads[name] = head._replace(
-            features=_with_suffix(head.features, task.prompts.suffix(asked[name]))
-        )
+        heads[name] = head._replace(features=_with_suffix(head.features, task, asked[name]))
     if test:
-        test = test._replace(features=_with_suffix(test.features, task.prompts.suffix(test.asked)))
+        test = test._replace(features=_with_suffix(test.features, task, test.asked))
     scored = [name for name, part in calibration._parts.items() if "scores" in part.signals]
     fitted = FittedDecide(task, heads, scored, test)
     fitted.calibration = calibration
     return Decider(fitted, asked, {})
 
 
-def _with_suffix(features: Iterable[Feature], suffix: tuple[int, ...]) -> tuple[Feature, ...]:
-    return tuple(
-        feature._replace(suffix=suffix) if feature.pooling == "last" else feature
-        for feature in features
-    )
+def _with_suffix(features: Iterable[Feature], task: Decide, asked: str) -> tuple[Feature, ...]:
+    """A file holds the words of a suffix, and not its tokens."""
+    suffix = task.prompts.suffix(asked)
+    return tuple(it._replace(suffix=suffix) if it.pooling == "last" else it for it in features)
 
 
 def _test_to_dict(test: FamiliarityTest) -> dict[str, Any]:

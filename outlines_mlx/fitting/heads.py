@@ -31,6 +31,10 @@ class Head(NamedTuple):
     weights: np.ndarray  # [groups, classes, features * D]
     biases: np.ndarray  # [groups, classes]
 
+    @property
+    def depth(self) -> int:
+        return max(feature.layer for feature in self.features)
+
     def scores(self, states: Mapping[Feature, np.ndarray]) -> np.ndarray:
         """[groups, classes], for one text."""
         stack = np.array([states[feature] for feature in self.features])
@@ -52,10 +56,6 @@ class _Trial(NamedTuple):
     head: Head
     held_out: np.ndarray  # [rows, groups, classes]
     loss: float
-
-    @property
-    def depth(self) -> int:
-        return max(feature.layer for feature in self.head.features)
 
 
 def train(
@@ -81,7 +81,7 @@ def train(
     }
     trials = [trial(features) for features in candidates if features]
     enough = min(each.loss for each in trials) * (1 + _TOLERATED_LOSS)
-    best = min((it for it in trials if it.loss <= enough), key=lambda it: (it.depth, it.loss))
+    best = min((it for it in trials if it.loss <= enough), key=lambda it: (it.head.depth, it.loss))
     if len(best.held_out) < len(targets) - hints:
         best = trial(best.head.features, len(targets))
     return best.head, best.held_out

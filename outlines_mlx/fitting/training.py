@@ -39,10 +39,10 @@ T = TypeVar("T")
 ShowProgress = Callable[[Iterable[T], str, int, str], Iterable[T]]
 
 _LAYERS_TRIED = 10
-# Label scores can cost many times what a head does, so they are read for this many rows in turn,
+# Label scores can cost many times what a head does, so they are computed for so many rows in turn,
 # and given up for a question as soon as its head is clearly better.
 _ROUNDS = (16, 32, 64, 128, 256)
-_CLEARLY = 0.02  # The level of a paired t-test.
+_SIGNIFICANCE = 0.02  # The level of a paired t-test.
 _SCORING_SHARE = 0.4  # The budget of the rounds, as a share of the rows' own tokens.
 
 
@@ -97,9 +97,8 @@ def fit(
             fitted.setdefault(each.row, []).append(each)
     kept = {name: each.head for name, each in learnt.items() if "head" in parts[name].signals}
     scored = [name for name, part in parts.items() if "scores" in part.signals]
-    fitted_task = FittedDecide(
-        task, kept, scored, _familiarity_test(task, kept, states) if states else None
-    )
+    test = _familiarity_test(task, kept, states) if states else None
+    fitted_task = FittedDecide(task, kept, scored, test)
 
     certifying = list(show(_predicted(fitted_task, held_out), "certifying", len(held_out), "row"))
     labelled = len(rows if to_certify is None else to_certify)
@@ -117,23 +116,17 @@ def _familiarity_test(
 
     The mean over a text shows its topic, and the end of the question what kind of text it is.
     """
-    used = [feature for head in kept.values() for feature in head.features]
-    depth = max(feature.layer for feature in used or states)
+    depth = max([head.depth for head in kept.values()] or [it.layer for it in states])
     layers = sorted({feature.layer for feature in states if feature.layer <= depth})
-    ended = (
-        name for name, head in kept.items() if any(feature.suffix for feature in head.features)
-    )
+    ended = (name for name, head in kept.items() if any(it.suffix for it in head.features))
     asked = _asked(task, next(ended, next(iter(task.questions))))
     features = tuple(
         feature
         for layer in sorted({layers[len(layers) // 3], layers[2 * len(layers) // 3], layers[-1]})
         for feature in (Feature(layer, "mean"), Feature(layer, "last", task.prompts.suffix(asked)))
     )
-    return FamiliarityTest(
-        Familiarity.fitted(np.stack([states[feature] for feature in features], axis=1)),
-        features,
-        asked,
-    )
+    vectors = np.stack([states[feature] for feature in features], axis=1)
+    return FamiliarityTest(Familiarity.fitted(vectors), features, asked)
 
 
 def _asked(task: Decide, name: str) -> str:
@@ -141,9 +134,8 @@ def _asked(task: Decide, name: str) -> str:
 
 
 def _without_signals(task: Decide, name: str, example: Example) -> Labelled:
-    return Labelled(
-        example.row, item_with(name, task.questions[name], None, None), example.truths[name]
-    )
+    item = item_with(name, task.questions[name], None, None)
+    return Labelled(example.row, item, example.truths[name])
 
 
 def _train_heads(
@@ -151,20 +143,7 @@ def _train_heads(
 ) -> tuple[dict[str, _Learnt], dict[Feature, np.ndarray]]:
     """A head for each question, and the hidden states of the rows."""
     depth = task.model._engine.network.depth
-    layers = sorted({-(-depth * step // _LAYERS_TRIED) for step in range(1, _LAYERS_TRIED + 1)})
-    features = {
-        name: [
-            feature
-            for layer in layers
-            for feature in (
-                Feature(layer, "mean"),
-                Feature(layer, "max"),
-                Feature(layer, "last", suffix),
-            )
-        ]
-        for name in task.questions
-        for suffix in [task.prompts.suffix(_asked(task, name))]
-    }
+    features = {name: _candidate_features(task, name, depth) for name in task.questions}
     everything = dict.fromkeys(itertools.chain(*features.values()))
     try:
         if not depth:
@@ -183,12 +162,20 @@ def _train_heads(
 
     states = _extract(task, rows, everything, show)
     learnt = {
-        name: _train_head(
-            task, name, rows, {feature: states[feature] for feature in features[name]}
-        )
+        name: _train_head(task, name, rows, {it: states[it] for it in features[name]})
         for name in show(task.questions, "fitting", len(task.questions), "question")
     }
     return learnt, states
+
+
+def _candidate_features(task: Decide, name: str, depth: int) -> list[Feature]:
+    layers = sorted({-(-depth * step // _LAYERS_TRIED) for step in range(1, _LAYERS_TRIED + 1)})
+    suffix = task.prompts.suffix(_asked(task, name))
+    return [
+        feature
+        for n in layers
+        for feature in (Feature(n, "mean"), Feature(n, "max"), Feature(n, "last", suffix))
+    ]
 
 
 def _train_head(
@@ -196,9 +183,7 @@ def _train_head(
 ) -> _Learnt:
     if hints := list(_hints(task, name)):
         of_hints = _extract(task, hints, states, _show_nothing)
-        states = {
-            feature: np.concatenate([of_hints[feature], states[feature]]) for feature in states
-        }
+        states = {it: np.concatenate([of_hints[it], states[it]]) for it in states}
     right = targets([_without_signals(task, name, each) for each in (*hints, *rows)])
     question = task.questions[name]
     classes = 2 if question.kind == "tags" else len(question.options)
@@ -250,7 +235,9 @@ def _score_while_useful(
         results = _results(scoring, scoring.policy, unscored)
         decisions += show(results, "scoring labels", len(unscored), "row")
         # Once the next round would go past the budget, any lead of the head will do.
-        level = 0.5 if 2 * sum(it.usage.prompt_tokens for it in decisions) > budget else _CLEARLY
+        level = (
+            0.5 if 2 * sum(it.usage.prompt_tokens for it in decisions) > budget else _SIGNIFICANCE
+        )
         names = [
             name
             for name in names
