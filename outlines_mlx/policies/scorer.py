@@ -12,6 +12,8 @@ from .context import RequestContext
 
 Path = tuple[int, ...]
 Key = TypeVar("Key", bound=Hashable)
+# A short source has hundreds of quotes, whose tokens would make a stored row half a megabyte.
+_MOST_WITH_TOKENS = 16
 
 
 class _Node(NamedTuple):
@@ -130,18 +132,21 @@ class CandidateScorer(Generic[Key]):
     def ranking(
         self: "CandidateScorer[str]", logprobs: Mapping[str, float], parse: Callable[[str], object]
     ) -> Ranking:
-        """Each candidate in its likeliest spelling. One that has no paths stands for itself."""
+        """The best few come with the tokens of their likeliest spelling.
+
+        A candidate that has no paths stands for itself.
+        """
+        shares = dict(zip(logprobs, softmax(list(logprobs.values())), strict=True))
         candidates = []
-        shares = softmax(list(logprobs.values()))
-        for (text, logprob), share in zip(logprobs.items(), shares, strict=True):
-            value: object = text
-            speller = Speller()
-            if paths := self.paths.get(text):
-                value, speller = parse(text), self.spell(max(paths, key=self.path_logprob))
+        for place, (text, logprob) in enumerate(sorted(logprobs.items(), key=lambda it: -it[1])):
+            paths, speller = self.paths.get(text), Speller()
+            if paths and place < _MOST_WITH_TOKENS:
+                speller = self.spell(max(paths, key=self.path_logprob))
+            value = parse(text) if paths else text
             completion = self._ctx.completion(speller, None, _value=value)
-            candidates.append(Candidate(value, text, logprob, logprob, share, completion))
+            candidates.append(Candidate(value, text, logprob, logprob, shares[text], completion))
         coverage = min(1.0, math.exp(log_sum(logprobs.values())))
-        return Ranking(tuple(sorted(candidates, key=lambda it: -it.score)), coverage, exact=True)
+        return Ranking(tuple(candidates), coverage, exact=True)
 
 
 def _extensions(paths: Iterable[Path]) -> dict[Path, list[Path]]:
