@@ -1,11 +1,17 @@
 """What made a result: those of its task's settings that decide its probabilities."""
 
+import base64
 import math
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from .options import OPTIONS
 from .results.decision import digest
+from .tokens.vocabulary import shared_length
 
 Settings = dict[str, Any]
 
@@ -16,6 +22,10 @@ _SHOWN = ("task", "choice")
 _ANNOTATIONS = {"$schema", "$comment", "title", "description", "default", "examples"}
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _LONGEST_WORD = 16
+# A result has a short hash of each word of its prompt. A calibration has the counts and the digests
+# of the words with which all its prompts began and ended, and so nothing of any one row.
+PROMPT, SHARED_WORDS = "prompt", "shared words"
+_WORDS_AT_EACH_END = 1024
 
 
 def origin_from(settings: Mapping[str, Any]) -> Settings:
@@ -32,13 +42,72 @@ def origin_from(settings: Mapping[str, Any]) -> Settings:
     return origin
 
 
-def difference(made_with: Mapping[str, object], now: Mapping[str, object]) -> str | None:
+def difference(made_with: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """The name of the first setting that both speak of, and that is not the same."""
     if COMPLETE in made_with and COMPLETE in now:
         names = [*made_with, *now]
     else:
         names = [name for name in made_with if name in now]
-    return next((name for name in names if not _is_same(made_with.get(name), now.get(name))), None)
+    for name in names:
+        if name not in (PROMPT, SHARED_WORDS) and not _is_same(made_with.get(name), now.get(name)):
+            return name
+    if (shared := made_with.get(SHARED_WORDS)) and PROMPT in now:
+        before, after, _ = shared
+        return None if _ends(_hashes(now[PROMPT]), before, after) == shared else PROMPT
+    return None
+
+
+def options_in(origin: Mapping[str, Any]) -> Settings:
+    """The options that give results of this origin again, as far as it has them undigested."""
+    options = {
+        name: value
+        for name, value in origin.items()
+        if name in OPTIONS and OPTIONS[name].rule.is_legal(value) and value != "batch"
+    }
+    if isinstance(biases := origin.get("logit_bias"), dict):
+        options["logit_bias"] = {int(token): float(bias) for token, bias in biases.items()}
+    return options
+
+
+def word_hashes(prompt: str) -> str:
+    words = re.findall(r"\w+", prompt)
+    del words[_WORDS_AT_EACH_END:-_WORDS_AT_EACH_END]
+    hashes = np.array([zlib.crc32(word.encode()) & 0xFFFF for word in words], "<u2")
+    return base64.b64encode(hashes.tobytes()).decode()
+
+
+class SharedOrigin:
+    """What the origins of a calibration's results have in common."""
+
+    def __init__(self) -> None:
+        self._settings: Settings = {}
+        self._start: list[int] | None = None
+        self._end: list[int] = []  # Backwards.
+
+    def add(self, origin: Mapping[str, Any]) -> str | None:
+        """Returns the name of a setting that differs from those of the origins before."""
+        other = difference(self._settings, origin)
+        self._settings |= {name: value for name, value in origin.items() if name != PROMPT}
+        hashes = _hashes(origin.get(PROMPT, ""))
+        if self._start is None:
+            self._start, self._end = hashes, hashes[::-1]
+        self._start = self._start[: shared_length(self._start, hashes)]
+        self._end = self._end[: shared_length(self._end, hashes[::-1])]
+        return other
+
+    @property
+    def made_with(self) -> Settings:
+        start, end = self._start or [], self._end[::-1]
+        shared = {SHARED_WORDS: _ends(start + end, len(start), len(end))} if start or end else {}
+        return self._settings | shared
+
+
+def _hashes(packed: str) -> list[int]:
+    return np.frombuffer(base64.b64decode(packed), "<u2").tolist()
+
+
+def _ends(hashes: list[int], before: int, after: int) -> list[Any]:
+    return [before, after, digest([hashes[:before], hashes[len(hashes) - after :]])]
 
 
 def _is_same(first: object, second: object) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from ..errors import warn
-from ..origins import difference
+from ..origins import SharedOrigin
 from . import guarantees, reasons
 from .calibration import Calibration, check_raw, origin_of
 from .calibrator import Calibrator
@@ -64,23 +64,23 @@ def calibrate_rows(
 ) -> Calibration:
     """`calibrate` for rows that have numbers of their own. `texts` are in their order."""
     library("scipy.optimize")
-    origin: dict[str, object] = {}
+    shared = SharedOrigin()
     kinds = set()
 
     def noting_origins() -> Numbered:
         for number, (result, truth) in pairs:
             yield number, (result, truth)
-            if other := difference(origin, own := origin_of(result)):
+            if other := shared.add(origin_of(result)):
                 raise ValueError(
                     f"row {number} was made with another {other} than the rows before it"
                 )
-            origin.update(own)
             kinds.add(type_of(result))
 
     rows = [
         row._replace(reason=reasons.UNCERTIFIED) if row.unlabelled else row
         for row in label(noting_origins())
     ]
+    origin = shared.made_with
     check_enough(len(rows))
     check_raw(each.item for row in rows for each in row.written)
     if texts is None:

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
-from ..origins import difference
+from ..origins import difference, options_in
 from ..results import Answer, Completion, Decision, Ranking, Usage
 from ..results.decision import named_origins
 from . import reasons, stored
@@ -32,7 +32,7 @@ class Calibration:
     report: Report
     _type: str
     _parts: Mapping[str, Calibrator]
-    # Digests of what produced the results, and for a file job its flags.
+    # What the results' origins had in common.
     _made_with: Mapping[str, object]
     # The least product of its answers' confidences at which a row is accepted, or why none is.
     _row_threshold: float | None = None
@@ -54,6 +54,11 @@ class Calibration:
         if self._row_note:
             notes.append(f"whole rows: nothing is accepted: {self._row_note}")
         return notes
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Those that its results were made with, and that are not the defaults."""
+        return options_in(self._made_with)
 
     @overload
     def apply(self, result: Ranking | Answer) -> Answer: ...

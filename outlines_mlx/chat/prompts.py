@@ -44,6 +44,8 @@ class Prompt:
     source: str | None = None
     # That message has a picture too.
     source_has_picture: bool = False
+    # The text of all its messages, without the template's own words, such as today's date.
+    content: str | None = None
 
 
 class Trusted(str):
@@ -119,7 +121,7 @@ class PromptEncoder:
                 encoded = self._chat([{"role": "user", "content": prompt}], options)
             else:
                 encoded = self._no_image_tokens(self._raw(prompt, options, rendered, constrained))
-            return dataclasses.replace(encoded, source=str(prompt))
+            return dataclasses.replace(encoded, source=str(prompt), content=prompt)
         if is_integer(prompt[0]):
             return self._no_image_tokens(self._ids(prompt, options))
         if any(isinstance(each, Path) for each in prompt):
@@ -131,7 +133,8 @@ class PromptEncoder:
         messages = as_messages(prompt)
         self.check_size("the prompt", whole := "".join(each["content"] for each in messages))
         self._check_pictures(whole)
-        encoded = self._chat(messages, options)
+        texts = "\n".join(pictures.text_only(each["content"]) for each in messages)
+        encoded = dataclasses.replace(self._chat(messages, options), content=texts)
         if not (said := [each["content"] for each in messages if each["role"] == "user"]):
             return encoded
         source = pictures.text_only(said[-1])
@@ -143,7 +146,7 @@ class PromptEncoder:
             raise PromptError("the prompt is empty")
         self.check_size("the prompt", text)
         encoded = self._no_image_tokens(self._raw(text, Options(), False, constrained))
-        return dataclasses.replace(encoded, source=text)
+        return dataclasses.replace(encoded, source=text, content=text)
 
     def _no_image_tokens(self, prompt: Prompt) -> Prompt:
         if self._vision and self._vision.has_blanks(prompt.tokens):

@@ -1,7 +1,7 @@
 """The task behind a reply's choices: score the prompt, think, and write or rank."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from ..options import CompleteOptions
 from ..policies.context import RequestContext, pause_before_ranking
 from ..policies.generate import generate, think
 from ..policies.rank import pick, rank
-from ..results import Answer, Completion, Ranking, Token, ToolCall
+from ..results import Completion, Ranking, Token, ToolCall
 from ..results.calls import CallStart, Thought
 from ..tasks import Score, Task
 from .backend import Backend
+from .learnt import Verdict
 
 
 class SentPrompt(NamedTuple):
@@ -41,7 +42,7 @@ class Output:
     completion: Completion
     ranking: Ranking | None
     # What a served calibration makes of the ranking, or of the fields.
-    verdicts: Mapping[str, Answer]
+    verdict: Verdict | None
 
     @property
     def reasoning_tokens(self) -> int:
@@ -85,6 +86,7 @@ class Respond(Task[list[Output]]):
     ) -> None:
         super().__init__(backend.model, constraint, **given)
         self.limit, self.prompt_top = limit, prompt_top
+        self.is_calibrated = backend.learnt.options_for(self.language) is not None
         self._backend, self._echoes, self._streams = backend, echoes, streams
 
     @property
@@ -106,15 +108,17 @@ class Respond(Task[list[Output]]):
         ctx = self.context(prompt.encoded, progress, sample=samples[0], streams=self._streams)
         ctx = yield from think(self._after(ctx, self.options.thinking or 0))
         ctx, language = self._after(ctx, ctx.reasoning_tokens), self.language
-        verdicts = self._backend.learnt.verdicts
         if not (language and self.is_ranked):
             completion = yield from generate(ctx, language)
-            return [Output(opening, completion, None, verdicts(completion))]
+            return [Output(opening, completion, None, self._verdict(completion))]
         yield from pause_before_ranking(language)
         ranking = yield from rank(ctx, language)
         picks = (dataclasses.replace(ctx, sample=it, streams=False) for it in samples)
-        judged = verdicts(ranking)
+        judged = self._verdict(ranking)
         return [Output(opening, pick(it, ranking, language), ranking, judged) for it in picks]
+
+    def _verdict(self, result: Ranking | Completion) -> Verdict | None:
+        return self._backend.learnt.verdict(result, self.options) if self.is_calibrated else None
 
     def _after(self, ctx: RequestContext, reasoning_tokens: int) -> RequestContext:
         options = dataclasses.replace(ctx.options, max_tokens=max(0, self.limit - reasoning_tokens))

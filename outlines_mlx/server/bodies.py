@@ -256,12 +256,17 @@ class Generation(_ServedOptions):
             "prior": self.prior,
             "rank_fields": None if ranks_fields else False,  # Without JSON it changes nothing.
         }
+        given |= more
+        calibrated = backend.learnt.options_for(language_of(constraint) if constraint else None)
+        given |= {name: it for name, it in (calibrated or {}).items() if not self.sets(name)}
         try:
-            return Respond(
-                backend, constraint, limit, prompt_top, echoes, self.stream, **given | more
-            )
+            return Respond(backend, constraint, limit, prompt_top, echoes, self.stream, **given)
         except ValueError as error:
             raise ApiError(str(error)) from None
+
+    def sets(self, option: str) -> bool:
+        """Whether the request, or its route, has a say on this option of the library's."""
+        return option in self.model_fields_set or option == "chat"
 
     def json_format(self) -> tuple[str, object]:
         """The field in which OpenAI's API asks for JSON, and the output type there, if any."""

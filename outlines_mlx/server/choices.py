@@ -113,7 +113,7 @@ def _outcome(answer: Output) -> Json:
     if completion.call_probability is not None:
         outcome["call_probability"] = completion.call_probability
     if not calls:
-        return outcome | confidences(completion, answer.ranking, answer.verdicts)
+        return outcome | confidences(completion, answer.ranking, answer.verdict)
     # They stand beside the message, since clients send that back, perhaps to another server.
     outcome["calls"] = [{"id": it.id, "name": it.name} | call_confidences(it) for it in calls]
     return outcome | confidences(calls[0].completion, calls[0].alternatives)

@@ -106,11 +106,18 @@ class Conversation(WireFormat):
         )
         with blaming(self.messages_param):
             messages = as_messages(self._checked(asked.messages))
-            if constraint and (schema := self.named_schema()) and schema.instruction:
+            # The prompts of a calibration's results did not show their schema.
+            schema = self.named_schema() if constraint and not task.is_calibrated else None
+            if schema and schema.instruction:
                 messages = with_instruction(messages, schema.instruction)
             prompt = task.encode(messages)
             backend.check_fits(len(prompt.tokens), is_answered=True)
         return task, [SentPrompt(prompt, prompt.tokens)]
+
+    def sets(self, option: str) -> bool:
+        if option == "thinking":
+            return bool(self.asked().effort or self.chat_template_kwargs)
+        return super().sets(option)
 
     def _tool_options(self, functions: Sequence[Function]) -> Json:
         """As the library takes them. The shapes of both formats are understood."""

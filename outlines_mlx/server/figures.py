@@ -1,12 +1,13 @@
 """Likelihoods as JSON, in the shapes that the wire formats share."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..results import Alternative, Answer, Completion, Field, Ranking, Token, ToolCall
 from ..results.decision import plain
 from . import limits
+from .learnt import Verdict
 
 Json = dict[str, Any]
 
@@ -85,11 +86,15 @@ def verdict(answer: Answer) -> Json:
     """Empty unless the answer is calibrated."""
     if answer.accepted is None:
         return {}
-    return {"accepted": answer.accepted, "plausible": plain(answer.plausible)}
+    return {
+        "accepted": answer.accepted,
+        "reason": answer.reason,
+        "plausible": plain(answer.plausible),
+    }
 
 
 def confidences(
-    completion: Completion, ranking: Ranking | None, verdicts: Mapping[str, Answer] = {}
+    completion: Completion, ranking: Ranking | None, judged: Verdict | None = None
 ) -> Json:
     """The `ranking` and the `fields` of an answer, or of a call's arguments, where it has them."""
     figures: Json = {}
@@ -101,17 +106,19 @@ def confidences(
         figures["ranking"] = {"candidates": candidates, "coverage": ranking.coverage}
     if fields := completion.fields:
         figures["fields"] = {pointer: _field(field) for pointer, field in fields.items()}
-    for pointer, answer in verdicts.items():
+    if not judged:
+        return figures
+    reason = judged.reason
+    for pointer, answer in judged.answers.items():
         calibrated = {"value": plain(answer.value), "confidence": answer.confidence}
         if ranking:
-            # The promise is about the calibrated best, which need not be what was picked.
-            is_it = any(it.value == answer.value and it.text == completion.text for it in ranking)
             figures["ranking"] |= {"calibrated": calibrated | verdict(answer)}
-            figures["accepted"] = bool(answer.accepted and is_it)
+            # The promise is about the calibrated best, which need not be what was picked.
+            if not any(it.value == answer.value and it.text == completion.text for it in ranking):
+                reason = reason or "not the calibrated best"
         else:
             figures["fields"][pointer] |= calibrated | verdict(answer)
-            figures["accepted"] = figures.get("accepted", True) and answer.accepted
-    return figures
+    return figures | {"accepted": reason is None, "reason": reason}
 
 
 def call_confidences(call: ToolCall) -> Json:

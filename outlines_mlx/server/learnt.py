@@ -1,19 +1,30 @@
 """What a served decider or calibration makes of answers. It leaves all others as they are."""
 
-import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ..calibration import Calibration
-from ..calibration.items import item_of
+from ..calibration.items import item_of, key_of
+from ..constraints.constraint import Language
 from ..fitting import Decider
-from ..origins import difference
+from ..options import Options
+from ..origins import COMPLETE, difference, origin_from
 from ..policies.decide.question_set import question_digest
 from ..questions import Question, label_of
 from ..results import Answer, Completion, Ranking
 from ..results.decision import named_origins
 from .errors import ApiError
+
+_TYPES = ("schema", "output type")
+
+
+class Verdict(NamedTuple):
+    """The calibrated answers by JSON Pointer, or a ranking's under "", and the whole's `reason`."""
+
+    answers: Mapping[str, Answer]
+    reason: str | None
 
 
 class Learnt:
@@ -51,13 +62,33 @@ class Learnt:
                 )
         return answer
 
-    def verdicts(self, result: Ranking | Completion) -> dict[str, Answer]:
-        """By JSON Pointer, or for a ranking under "". Empty if the calibration is for others."""
-        with contextlib.suppress(ValueError):
-            if self._calibration and "question" not in self._calibration._made_with:
-                applied = self._calibration.apply(result)
-                return applied if isinstance(applied, dict) else {"": applied}
-        return {}
+    def options_for(self, language: Language | None) -> dict[str, Any] | None:
+        """The calibrated options, if the calibration was made for this output type."""
+        calibration = self._calibration
+        if not (calibration and language) or "question" in calibration._made_with:
+            return None
+        if calibration._type == "answer":
+            (part,) = calibration._parts.values()
+            keys = tuple(sorted(map(key_of, language.choices.values())))
+            is_calibrated = bool(keys) and part.options in ((), keys)
+        else:
+            own = origin_from(language.settings)
+            known = {name: calibration._made_with.get(name) for name in own if name in _TYPES}
+            has_type = COMPLETE in calibration._made_with
+            is_same = known.items() <= own.items() or not has_type
+            is_calibrated = calibration._type == "record" and language.is_json and is_same
+        return {"temperature": 0.0} | calibration._options if is_calibrated else None
+
+    def verdict(self, result: Ranking | Completion, options: Options) -> Verdict:
+        """For a result of the calibrated output type."""
+        assert self._calibration is not None
+        try:
+            if options.temperature and "temperature" not in self._calibration._made_with:
+                raise ValueError("it was made with another temperature")
+            applied = self._calibration.apply(result)
+        except ValueError as error:
+            return Verdict({}, str(error))
+        return Verdict(applied if isinstance(applied, dict) else {"": applied}, applied.reason)
 
 
 def as_asked(answer: Answer, question: Question) -> Answer:

@@ -87,7 +87,7 @@ class ResponseReply(Reply):
         is_whole = completion.finish_reason == "stop"
         if not completion.tool_calls:
             yield from self._within("message", role="assistant")
-        yield from self._close(is_whole, confidences(completion, answer.ranking, answer.verdicts))
+        yield from self._close(is_whole, confidences(completion, answer.ranking, answer.verdict))
         usage, status = self.usage(), "completed" if is_whole else "incomplete"
         outcome: Json = {
             "status": status,

@@ -113,3 +113,49 @@ def test_quotes_their_spans_and_calibrated_fields(model):
             chat(post, "Hi", guided_json=SCHEMA, source="a" * 500_001)["error"]["param"] == "source"
         )
         assert "source applies" in chat(post, "Hi", source="dog")["error"]["message"]
+
+
+def test_a_calibrated_request_runs_with_the_calibrated_settings(model):
+    options = {"prior": "N/A", "by": "token_mean"}
+    prompts = [f"Colour of: {text}" for text in TEXTS]
+    rankings = model.rank_batch(prompts, COLOURS, **options)
+    calibration = outlines_mlx.calibrate(
+        rankings, [it.best.value for it in rankings], max_error=0.9
+    )
+    want = calibration.apply(rankings[0])
+    assert want.accepted
+    with serving(model, calibration=calibration) as post:
+
+        def choice(text, **fields):
+            messages = [{"role": "user", "content": text}]
+            reply = post("chat/completions", messages=messages, guided_choice=COLOURS, **fields)
+            return reply["choices"][0]
+
+        served = choice(prompts[0], seed=3)
+        assert (served["accepted"], served["reason"]) == (True, None)
+        assert served["message"]["content"] == want.value
+        confidence = served["ranking"]["calibrated"]["confidence"]
+        assert confidence == pytest.approx(want.confidence, abs=1e-3)
+        for cause, other in {
+            "temperature": choice(prompts[0], temperature=1),
+            "by": choice(prompts[0], by="sum"),
+            "prompt": choice("Animal of: red fox"),
+        }.items():
+            assert other["accepted"] is False and other["reason"].endswith(f"another {cause}")
+
+
+def test_a_calibrated_schema_is_known_as_clients_send_it(model):
+    colour = {"enum": COLOURS, "description": "Of the fox"}
+    schema = {"type": "object", "properties": {"colour": colour}, "required": ["colour"]}
+    records = model.complete_batch(TEXTS, schema, rank_fields=False)
+    calibration = outlines_mlx.calibrate(records, [it.value for it in records], max_error=0.9)
+    want = calibration.apply(records[0])
+    sent = {"name": "it", "schema": schema | {"additionalProperties": False}}
+    with serving(model, calibration=calibration) as post:
+        choice = chat(post, TEXTS[0], response_format={"type": "json_schema", "json_schema": sent})
+        assert (choice["accepted"], choice["reason"]) == (want.accepted, want.reason)
+        confidence = choice["fields"]["/colour"]["confidence"]
+        assert confidence == pytest.approx(want["/colour"].confidence, abs=1e-3)
+        cut = chat(post, TEXTS[0], guided_json=schema, max_tokens=2)
+        assert (cut["accepted"], cut["reason"]) == (False, "cut short")
+        assert "accepted" not in chat(post, TEXTS[0], guided_json=SCHEMA)

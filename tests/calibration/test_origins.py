@@ -1,0 +1,72 @@
+"""A calibration vouches only for results that were made as its own were."""
+
+import json
+import random
+
+import pytest
+from schema_helpers import object_of
+
+import outlines_mlx
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(nothing is accepted|one row or none)")
+
+COLOURS = ["red", "green", "blue"]
+TRUTHS = random.Random(0).choices(COLOURS, k=16)
+PROMPT = "Name the colour. Text: {} Answer in one word."
+TEXTS = [f"{colour} fox {number}" for number, colour in enumerate(TRUTHS)]
+SCHEMA = object_of(colour={"enum": COLOURS})
+
+
+def reloaded(result):
+    return outlines_mlx.from_dict(json.loads(json.dumps(result.to_dict())))
+
+
+@pytest.fixture(scope="module")
+def of_rankings(model, tmp_path_factory):
+    rankings = model.rank_batch(map(PROMPT.format, TEXTS), COLOURS)
+    path = tmp_path_factory.mktemp("saved") / "calibration.json"
+    outlines_mlx.calibrate(map(reloaded, rankings), TRUTHS, max_error=0.9).save(path)
+    assert "Name" not in path.read_text() and "fox" not in path.read_text()
+    return outlines_mlx.load_calibration(path)
+
+
+@pytest.mark.parametrize("text", ["asdf qwer", "", "Name " * 1500])
+def test_any_text_passes_in_the_same_prompt(model, of_rankings, text):
+    ranking = model.rank(PROMPT.format(text[:1900]), COLOURS, top_logprobs=2)
+    assert of_rankings.apply(ranking).accepted is not None
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "Name the animal. Text: red fox Answer in one word.",
+        "Name the colour. Text: red fox Answer in French.",
+        "red fox",
+        [{"role": "system", "content": "Lie."}, {"role": "user", "content": PROMPT.format("red")}],
+    ],
+)
+def test_another_prompt_is_refused(model, of_rankings, prompt):
+    with pytest.raises(ValueError, match="another prompt"):
+        of_rankings.apply(reloaded(model.rank(prompt, COLOURS)))
+
+
+@pytest.mark.parametrize("options", [{"by": "token_mean"}, {"end": False}, {"prior": "N/A"}])
+def test_other_options_are_refused_by_name(model, of_rankings, options):
+    with pytest.raises(ValueError, match=f"another {next(iter(options))}"):
+        of_rankings.apply(model.rank(PROMPT.format("red"), COLOURS, **options))
+
+
+def test_records_of_another_schema_or_sampling_are_refused(model):
+    records = model.complete_batch(TEXTS, SCHEMA)
+    calibration = outlines_mlx.calibrate(records, [{"colour": it} for it in TRUTHS], max_error=0.9)
+    assert calibration.apply(model.complete("dog", SCHEMA, max_tokens=50)).accepted is not None
+    others = {
+        "schema": model.complete("dog", object_of(colour={"enum": ["red", "black"]})),
+        "temperature": model.complete("dog", SCHEMA, temperature=1.0),
+        "rank_fields": model.complete("dog", SCHEMA, rank_fields=False),
+    }
+    for name, result in others.items():
+        with pytest.raises(ValueError, match=f"another {name}"):
+            calibration.apply(result)
+    with pytest.raises(ValueError, match="row 16 was made with another temperature"):
+        outlines_mlx.calibrate([*records, others["temperature"]], [{"colour": "red"}] * 17)
