@@ -26,6 +26,9 @@ _LONGEST_WORD = 16
 # of the words with which all its prompts began and ended, and so nothing of any one row.
 PROMPT, SHARED_WORDS = "prompt", "shared words"
 _WORDS_AT_EACH_END = 1024
+# A digest of all the prompt's tokens, by which a calibration knows the rows that repeat.
+INPUT = "input digest"
+OF_A_ROW = (PROMPT, INPUT)
 
 
 def origin_from(settings: Mapping[str, Any]) -> Settings:
@@ -49,7 +52,9 @@ def difference(made_with: Mapping[str, Any], now: Mapping[str, Any]) -> str | No
     else:
         names = [name for name in made_with if name in now]
     for name in names:
-        if name not in (PROMPT, SHARED_WORDS) and not _is_same(made_with.get(name), now.get(name)):
+        if name not in (*OF_A_ROW, SHARED_WORDS) and not _is_same(
+            made_with.get(name), now.get(name)
+        ):
             return name
     if (shared := made_with.get(SHARED_WORDS)) and PROMPT in now:
         before, after, _ = shared
@@ -69,7 +74,13 @@ def options_in(origin: Mapping[str, Any]) -> Settings:
     return options
 
 
-def word_hashes(prompt: str) -> str:
+def of_row(tokens: list[int], content: str | None = None) -> Settings:
+    """What a result's origin says of its own prompt. Pictures all have the same token ids."""
+    origin = {INPUT: digest(tokens)} if set(map(type, tokens)) <= {int} else {}
+    return origin if content is None else origin | {PROMPT: _word_hashes(content)}
+
+
+def _word_hashes(prompt: str) -> str:
     words = re.findall(r"\w+", prompt)
     del words[_WORDS_AT_EACH_END:-_WORDS_AT_EACH_END]
     hashes = np.array([zlib.crc32(word.encode()) & 0xFFFF for word in words], "<u2")
@@ -87,7 +98,7 @@ class SharedOrigin:
     def add(self, origin: Mapping[str, Any]) -> str | None:
         """Returns the name of a setting that differs from those of the origins before."""
         other = difference(self._settings, origin)
-        self._settings |= {name: value for name, value in origin.items() if name != PROMPT}
+        self._settings |= {name: value for name, value in origin.items() if name not in OF_A_ROW}
         hashes = _hashes(origin.get(PROMPT, ""))
         if self._start is None:
             self._start, self._end = hashes, hashes[::-1]

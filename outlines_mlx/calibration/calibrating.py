@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from ..errors import warn
-from ..origins import SharedOrigin
+from ..origins import INPUT, SharedOrigin
+from ..results import Ranking
+from ..results.decision import digest
 from . import guarantees, reasons
 from .calibration import Calibration, check_raw, origin_of
 from .calibrator import Calibrator
@@ -48,9 +50,10 @@ def calibrate(
     """Learn from labelled results which answers, and which whole rows, are safe to act on.
 
     With probability `confidence` over the draw of these rows, at most `max_error` of what it
-    accepts on new rows from the same source is wrong; with `texts`, also if each distinct text
-    counts once. Of the rows that truly have a label, `min_recall` get it or are held back. If the
-    rows cannot support that, it accepts nothing, and warns with the cause.
+    accepts on new rows from the same source is wrong, also if each distinct input counts once.
+    Repeats are known by their prompts, or by `texts`. Of the rows that truly have a label,
+    `min_recall` get it or are held back. If the rows cannot support that, it accepts nothing, and
+    warns with the cause.
     """
     promise, pairs = Promise.of(max_error, confidence), in_step(results, truths, "results")
     return calibrate_rows(pairs, promise, texts, min_recall)
@@ -65,16 +68,19 @@ def calibrate_rows(
     """`calibrate` for rows that have numbers of their own. `texts` are in their order."""
     library("scipy.optimize")
     shared = SharedOrigin()
-    kinds = set()
+    kinds, inputs = set(), {}
 
     def noting_origins() -> Numbered:
         for number, (result, truth) in pairs:
             yield number, (result, truth)
-            if other := shared.add(origin_of(result)):
+            if other := shared.add(own := origin_of(result)):
                 raise ValueError(
                     f"row {number} was made with another {other} than the rows before it"
                 )
             kinds.add(type_of(result))
+            if INPUT in own:  # The choices may be all that tells one row from another.
+                choices = sorted(it.text for it in result) if isinstance(result, Ranking) else ()
+                inputs[number] = digest([own[INPUT], choices])
 
     rows = [
         row._replace(reason=reasons.UNCERTIFIED) if row.unlabelled else row
@@ -83,10 +89,10 @@ def calibrate_rows(
     origin = shared.made_with
     check_enough(len(rows))
     check_raw(each.item for row in rows for each in row.written)
-    if texts is None:
+    if texts is None and not inputs:
         _warn_of_repeats(rows)
     numbers = [row.number for row in rows]
-    given = texts_by_row(texts, numbers)
+    given = inputs | texts_by_row(texts, numbers)
     whole = Split([], rows, first_of_each(numbers, given), len(rows))
 
     answers = _common_parts(whole, promise)

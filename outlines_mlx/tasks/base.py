@@ -11,7 +11,7 @@ from ..constraints.constraint import Language, language_of
 from ..constraints.output_types import OutputType
 from ..engine.protocol import Policy, Progress, Request, Result
 from ..options import DEFAULT_THINKING_BUDGET, Options, PromptOptions
-from ..origins import PROMPT, Settings, origin_from, word_hashes
+from ..origins import Settings, of_row, origin_from
 from ..policies.context import RequestContext, pause_before_ranking
 from ..policies.generate import think
 from ..policies.priors import mean_scores
@@ -114,6 +114,6 @@ class Task(abc.ABC, Generic[Result]):
         if "source" in own:
             options = dataclasses.replace(options, source=own.pop("source"))
         encoder, origin = self.model._encoder, self.origin
-        if self.language and prompt.content is not None:
-            origin = origin | {PROMPT: word_hashes(prompt.content)}
+        if self.language and prompt.tokens:
+            origin = origin | of_row(prompt.tokens, prompt.content)
         return RequestContext.begin(encoder, prompt, options, progress, origin=origin, **own)

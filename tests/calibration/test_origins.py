@@ -70,3 +70,13 @@ def test_records_of_another_schema_or_sampling_are_refused(model):
             calibration.apply(result)
     with pytest.raises(ValueError, match="row 16 was made with another temperature"):
         outlines_mlx.calibrate([*records, others["temperature"]], [{"colour": "red"}] * 17)
+
+
+def test_repeats_count_once_though_no_texts_are_given(model):
+    def thresholds(results):
+        return outlines_mlx.calibrate(results, [it.best.value for it in results], max_error=0.1)
+
+    distinct = model.rank_batch([f"fox {number}" for number in range(120)], COLOURS)
+    assert thresholds(distinct).thresholds[""] is not None
+    repeated = thresholds(distinct[:12] * 30)
+    assert repeated.thresholds[""] is None and "distinct" in repeated.notes[0]
