@@ -17,6 +17,8 @@ from .tokens import Usage
 Kind = Literal["choice", "predicate", "score", "tags", "field"]
 
 _MOST_IN_REPR = 8
+# In an origin: which number each member of a question's Enum has.
+NUMBERING = "numbering of the Enum"
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,7 +135,7 @@ def digest(data: object) -> str:
 def named_origins(origins: Mapping[str, Mapping[str, str]]) -> dict[str, object]:
     """The origins of several answers as one, in which each question has an entry of its own."""
     return {
-        f"question {name!r}" if key == "question" else key: digest
+        f"{key} {name!r}" if key in ("question", NUMBERING) else key: digest
         for name, origin in origins.items()
         for key, digest in origin.items()
     }

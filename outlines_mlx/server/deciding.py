@@ -4,6 +4,8 @@ import abc
 import functools
 from typing import Any, ClassVar
 
+from ..calibration import reasons
+from ..calibration.items import item_of
 from ..engine.protocol import Policy, Progress, Request
 from ..engine.worker import PAUSE
 from ..questions import Question
@@ -77,13 +79,33 @@ class DecisionReply:
 
     def whole(self, decisions: list[Decision]) -> Json:
         decided, asked = decisions[0], decisions[-1]
-        answers = {
-            param: as_asked(decided[self._fitted[param]], question)
-            if param in self._fitted
-            else self._learnt.calibrated(asked[param], self._body.name_at(param), param)
-            for param, question in self._questions.items()
-        }
-        return {"model": self._name, **self._body.reply(Decision(answers, asked.usage))}
+        answers, calibration, items = {}, self._learnt.calibration, []
+        for param, question in self._questions.items():
+            if param in self._fitted:
+                answers[param] = as_asked(decided[self._fitted[param]], question)
+                continue
+            answers[param] = answer = asked[param]
+            name = self._learnt.calibrated_name(answer, self._body.name_at(param), param)
+            if calibration and name is not None:
+                items.append(item_of(name, answer))
+                answers[param] = calibration._parts[name].apply(items[-1])
+        reply = {"model": self._name, **self._body.reply(Decision(answers, asked.usage))}
+        if not (self._fitted or items):
+            return reply
+        # Whole rows were certified for the questions that were learnt together, and no others.
+        names = [item.name for item in items]
+        reason: str | None = reasons.UNCERTIFIED
+        if len(answers) == 1:
+            reason = next(iter(answers.values())).reason
+        elif len(self._fitted) == len(answers):
+            reason = decided.reason
+        elif (
+            calibration
+            and len(names) == len(answers)
+            and sorted(names) == sorted(calibration._parts)
+        ):
+            reason = calibration._decision(items, asked.usage).reason
+        return reply | {"accepted": reason is None, "reason": reason}
 
 
 def _after_pause(request: Request, progress: Progress) -> Policy[object]:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..calibration import Calibration
-from ..calibration.items import item_of, key_of
+from ..calibration.items import key_of
 from ..constraints.constraint import Language
 from ..fitting import Decider
 from ..options import Options
-from ..origins import COMPLETE, difference, origin_from
+from ..origins import COMPLETE, INPUT, difference, origin_from
 from ..policies.decide.question_set import question_digest
 from ..questions import Question, label_of
 from ..results import Answer, Completion, Ranking
@@ -37,7 +37,7 @@ class Learnt:
             raise ValueError(f"the calibration was made with another {other}")
         if decider and (other := difference(decider._calibration._made_with, origin)):
             raise ValueError(f"the decider was fitted with another {other}")
-        self.decider, self._calibration = decider, calibration
+        self.decider, self.calibration = decider, calibration
         fitted = decider.questions if decider else {}
         self._fitted = {_without_examples(question): name for name, question in fitted.items()}
 
@@ -48,23 +48,24 @@ class Learnt:
             raise ApiError(f"{param}: the decider was fitted on another question {name!r}", param)
         return found
 
-    def calibrated(self, answer: Answer, name: str | None, param: str) -> Answer:
-        if not (calibration := self._calibration) or calibration._type == "record":
-            return answer
-        for own, part in calibration._parts.items():
+    def calibrated_name(self, answer: Answer, name: str | None, param: str) -> str | None:
+        """The calibration's name for the question that `answer` is to, if it has one."""
+        if not (calibration := self.calibration) or calibration._type == "record":
+            return None
+        for own in calibration._parts:
             origin = named_origins({own: answer._origin}) if own else answer._origin
             other = difference(calibration._made_with, origin)
-            if not other and origin.keys() <= calibration._made_with.keys():
-                return part.apply(item_of(own, answer))
+            if not other and origin.keys() - {INPUT} <= calibration._made_with.keys():
+                return own
             if own == name:
                 raise ApiError(
                     f"{param}: the calibration was made with another {other or 'question'}", param
                 )
-        return answer
+        return None
 
     def options_for(self, language: Language | None) -> dict[str, Any] | None:
         """The calibrated options, if the calibration was made for this output type."""
-        calibration = self._calibration
+        calibration = self.calibration
         if not (calibration and language) or "question" in calibration._made_with:
             return None
         if calibration._type == "answer":
@@ -81,11 +82,11 @@ class Learnt:
 
     def verdict(self, result: Ranking | Completion, options: Options) -> Verdict:
         """For a result of the calibrated output type."""
-        assert self._calibration is not None
+        assert self.calibration is not None
         try:
-            if options.temperature and "temperature" not in self._calibration._made_with:
+            if options.temperature and "temperature" not in self.calibration._made_with:
                 raise ValueError("it was made with another temperature")
-            applied = self._calibration.apply(result)
+            applied = self.calibration.apply(result)
         except ValueError as error:
             return Verdict({}, str(error))
         return Verdict(applied if isinstance(applied, dict) else {"": applied}, applied.reason)

@@ -1,14 +1,16 @@
 """Typed questions about each input."""
 
 import dataclasses
+import enum
 from collections.abc import Mapping
 from typing import Any
 
 from ..engine.protocol import Policy, Progress, Request
-from ..origins import Settings
+from ..origins import Settings, of_row
 from ..policies.decide import QuestionSet
 from ..questions import Input, Question, Wording, check_questions, question_to_dict
 from ..results import Decision
+from ..results.decision import NUMBERING, digest
 from ..runtime import Runtime
 from .base import Task
 
@@ -26,6 +28,7 @@ class Decide(Task[Decision]):
             raise TypeError(f"wording must be a questions.Wording, not {type(wording).__name__}")
         self.questions, self.wording = check_questions(questions), wording or Wording()
         self.prompts = QuestionSet(model._branch_cache, self.questions, self.wording, self.options)
+        self._numbering = {name: _numbering(it) for name, it in self.questions.items()}
 
     @property
     def settings(self) -> Settings:
@@ -45,4 +48,16 @@ class Decide(Task[Decision]):
         return self.prompts.context(row)
 
     def policy(self, context: list[int], progress: Progress, /) -> Policy[Decision]:
-        return (yield from self.prompts.decide(context, progress))
+        decision, own = (yield from self.prompts.decide(context, progress)), of_row(context)
+        answers = {
+            name: dataclasses.replace(it, _origin={**it._origin, **own, **self._numbering[name]})
+            for name, it in decision.items()
+        }
+        return Decision(answers, decision.usage)
+
+
+def _numbering(question: Question) -> Settings:
+    """The model knows an Enum's member by its name, and a stored answer by its number."""
+    members = [each for each in question.options if isinstance(each, enum.Enum)]
+    numbers = sorted((it.name, repr(it.value)) for it in members if not isinstance(it.value, str))
+    return {NUMBERING: digest(numbers)} if numbers else {}

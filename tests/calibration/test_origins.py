@@ -1,5 +1,6 @@
 """A calibration vouches only for results that were made as its own were."""
 
+import enum
 import json
 import random
 
@@ -7,6 +8,7 @@ import pytest
 from schema_helpers import object_of
 
 import outlines_mlx
+from outlines_mlx.questions import Choice
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nothing is accepted|one row or none)")
 
@@ -80,3 +82,14 @@ def test_repeats_count_once_though_no_texts_are_given(model):
     assert thresholds(distinct).thresholds[""] is not None
     repeated = thresholds(distinct[:12] * 30)
     assert repeated.thresholds[""] is None and "distinct" in repeated.notes[0]
+
+
+def test_a_renumbered_enum_is_refused_also_after_the_results_were_stored(model):
+    def asking(names):
+        return {"colour": Choice("Colour?", enum.IntEnum("Colour", names))}
+
+    stored = list(map(reloaded, model.decide_batch(TEXTS, asking(COLOURS))))
+    calibration = outlines_mlx.calibrate(stored, [COLOURS.index(it) + 1 for it in TRUTHS])
+    assert calibration.apply(model.decide("fox", asking(COLOURS))).accepted is False
+    with pytest.raises(ValueError, match="another numbering of the Enum 'colour'"):
+        calibration.apply(model.decide("fox", asking(COLOURS[::-1])))

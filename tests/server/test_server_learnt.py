@@ -12,7 +12,7 @@ import tiny
 
 import outlines_mlx
 from outlines_mlx.engine.network import Network
-from outlines_mlx.questions import Choice
+from outlines_mlx.questions import Choice, Predicate
 from outlines_mlx.server import Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nothing is accepted|one row or none)")
@@ -159,3 +159,25 @@ def test_a_calibrated_schema_is_known_as_clients_send_it(model):
         cut = chat(post, TEXTS[0], guided_json=schema, max_tokens=2)
         assert (cut["accepted"], cut["reason"]) == (False, "cut short")
         assert "accepted" not in chat(post, TEXTS[0], guided_json=SCHEMA)
+
+
+@pytest.mark.parametrize("kind", ["decider", "calibration"])
+def test_a_whole_row_is_accepted_as_in_the_library(model, kind):
+    questions = QUESTIONS | {"dog": Predicate("A dog?")}
+    truths = [{"colour": each, "dog": each == "red"} for each in TRUTHS]
+    if kind == "decider":
+        learnt = model.fit(TEXTS, questions, truths, max_error=0.6)
+        want = learnt.decide(TEXTS[0])
+    else:
+        learnt = outlines_mlx.calibrate(
+            model.decide_batch(TEXTS, questions), truths, max_error=0.95
+        )
+        want = learnt.apply(model.decide(TEXTS[0], questions))
+    assert want.accepted
+    other = {"type": "predicate", "instructions": "A cat?"}
+    with serving(model, **{kind: learnt}) as post:
+        whole = post("decisions", input=TEXTS[0], questions=ASKED)
+        assert (whole["accepted"], whole["reason"]) == (True, None)
+        more = post("decisions", input=TEXTS[0], questions=[*ASKED, other])
+        assert (more["accepted"], more["reason"]) == (False, "uncertified")
+        assert "accepted" not in post("decisions", input=TEXTS[0], questions=[other])
