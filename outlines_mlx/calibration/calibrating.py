@@ -112,7 +112,7 @@ def calibrate_rows(
             return certify(kinds.pop(), parts, whole, promise, recalls, origin, carving)
 
     for name, own in by_part(fitting).items():
-        if name in parts and len(own) > 1:
+        if name in parts and len(own) > 1 and not _has_one_label(parts[name], own):
             usual = longest(own)
             parts[name] = parts[name].fitted([it for it in own if it.item.place < usual])
     parts = {name: _with_absence(name, part, fitting) for name, part in parts.items()}
@@ -188,6 +188,11 @@ def _needs_fitting(
         if guarantees.pilot_objects(whole.sample(drawn), is_pilot, promise, risk):
             return True
     return False
+
+
+def _has_one_label(part: Calibrator, fitting: Sequence[Labelled]) -> bool:
+    """Such rows would teach that the model's scores mean nothing, and so hide a rare label."""
+    return bool(part.options) and len({frozenset(each.labels) for each in fitting}) == 1
 
 
 def _with_absence(name: str, part: Calibrator, fitting: Sequence[Row]) -> Calibrator:
