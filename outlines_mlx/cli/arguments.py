@@ -118,7 +118,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("results", type=_path, metavar="RESULTS", help="the .jsonl output of a job")
+    add("results", type=_path, metavar="RESULTS", help="the output of a job")
     add("--label-column", required=True, **_LABELS, help="the input's column of true answers")
     add("--save", **_FILE, help="calibrate, and save the calibration")
     add("--calibration", **_FILE, help="measure this calibration on these rows")
@@ -130,6 +130,11 @@ def _promise_and_report(parser: argparse.ArgumentParser) -> None:
     add, fraction = parser.add_argument, _ruled(_FRACTION)
     add("--max-error", **fraction, help="promise at most X wrong among accepted (default: 0.05)")
     add("--confidence", **fraction, help="how sure that promise is (default: 0.95)")
+    add(
+        "--min-recall",
+        **_RECALL,
+        help="promise to catch a share R of a label's rows",
+    )
     add("--json", **_SWITCH, help="print the report as JSON")
     add("--html", **_FILE, help="also write the report as a page")
     add("--overwrite", **_SWITCH, help="replace a file that is no earlier one of its kind")
@@ -299,6 +304,14 @@ def _bias(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"must be like 42=-5, not {text!r}") from None
 
 
+def _recall(text: str) -> tuple[str, float]:
+    label, _, share = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if label and 0 <= float(share) < 1:
+            return label, float(share)
+    raise argparse.ArgumentTypeError(f"must be like spam=0.95, and below 1, not {text!r}")
+
+
 def _json_object(text: str) -> dict[str, object]:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
@@ -312,6 +325,7 @@ _ENCODING: dict[str, Any] = {"type": _encoding, "metavar": "NAME"}
 _TEXT: dict[str, Any] = {"type": _text, "metavar": "TEXT"}
 _MARKERS: dict[str, Any] = {"type": _filled, "nargs": 2, "metavar": ("OPEN", "CLOSE")}
 _LABELS: dict[str, Any] = {"type": _filled, "action": "append", "metavar": "[QUESTION=]COLUMN"}
+_RECALL: dict[str, Any] = {"type": _recall, "action": "append", "metavar": "[QUESTION=]LABEL=R"}
 _INPUT: dict[str, Any] = _FILE | {
     "help": "JSON Lines, JSON, CSV, TSV, plain lines, xlsx or Parquet"
 }

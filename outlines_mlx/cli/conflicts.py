@@ -33,7 +33,7 @@ _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
     "generate": [
         (("rank_fields", "extra_keys", "whitespace_pattern", "calibration", "spans"), ("schema",)),
         (("source", "source_column"), ("schema", "quote")),
-        (("seed",), _SAMPLING),
+        (("seed",), (*_SAMPLING, "calibration")),
         (("retries", "on_limit", "fast_forward"), _CONSTRAINTS),
     ],
     "score": [
@@ -85,7 +85,7 @@ def _check_running(args: argparse.Namespace, given: set[str]) -> None:
 
 def _check_learning(args: argparse.Namespace, given: set[str]) -> None:
     if args.command == "evaluate":
-        calibrating = given & {"save", "max_error"}
+        calibrating = given & {"save", "max_error", "min_recall"}
         if "confidence" in given and not calibrating:
             raise UsageError("--confidence needs --max-error or --save")
         ways = sorted(given & {"calibration", "min_probability"}) + sorted(calibrating)[:1]

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..results import Answer, Completion, Decision, Ranking, Token, views
-from .console import printable
+from .console import printable, say
 
 # Blue to red, which people with red-green blindness can tell apart, legible on dark and light.
 _COLOURS = ((0.8, "dodger_blue1"), (0.5, "dark_cyan"), (0.2, "dark_orange3"), (0.0, "red1"))
@@ -106,7 +106,16 @@ def _quoted(value: object) -> str:
 
 def _marked(value: object, answer: Answer) -> Text:
     text = Text(printable(_quoted(value)))
-    return text if answer.accepted else text.append(" (not accepted)", "dim")
+    return text if answer.accepted else text.append(f" (not accepted: {answer.reason})", "dim")
+
+
+def tell_verdict(reason: str | None, screen: Screen | None) -> None:
+    """On the whole row, which may be held back though each of its answers is accepted."""
+    line = f"the whole row is not accepted: {reason}" if reason else "the whole row is accepted"
+    if screen:
+        print(line)
+    elif reason:
+        say(line)
 
 
 def print_alternatives(completion: Completion, screen: Screen | None) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..calibration import Calibration, stored
+from ..options import OPTIONS
 from ..origins import Settings, difference
 from ..results.decision import digest
 from . import migration
@@ -38,6 +39,17 @@ def check(path: Path, made_with: Mapping[str, object], now: Mapping[str, object]
         if spoken(other) == "--prior":
             remedy += " (a job under --prior batch saves it as OUTPUT.prior.json)"
         raise CommandError(f"{path} was made with another {spoken(other)}; {remedy}")
+
+
+def options_in(made_with: Settings) -> dict[str, Any]:
+    """The library options that can be applied again. An origin has only a digest of the others."""
+    options = {name: it for name, it in made_with.items() if name in OPTIONS}
+    options.pop("template_kwargs", None)
+    if not isinstance(options.get("prior"), dict):
+        options.pop("prior", None)
+    if bias := options.get("logit_bias"):
+        options["logit_bias"] = {int(token): float(it) for token, it in bias.items()}
+    return options
 
 
 def has_unranked_fields(made_with: Settings) -> bool:

@@ -223,7 +223,7 @@ def test_what_evaluate_refuses(cli, reviews):
     cli(*RANK, *files())
     assert cli(*EVALUATE, "lable").refused("no column 'lable'")
     assert cli(*EVALUATE, "id").refused("out.jsonl, row 0", "'000' is none of the options")
-    assert cli("evaluate", "reviews.csv", "--label-column", "label").refused(".jsonl --output")
+    assert cli("evaluate", "reviews.csv", "--label-column", "label").refused("no column 'row'")
     assert cli(*EVALUATE, "label", "--html", "out.jsonl").refused("it is the results", status=2)
     assert cli(*EVALUATE, "label", "--confidence", 0.9).refused("needs --max-error", status=2)
     cli(*RANK, *files(), "--top", 1, "--overwrite")

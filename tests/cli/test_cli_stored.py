@@ -3,6 +3,7 @@
 Those of bc31175 lie in `stored` itself, and those of 05f3e33 in a folder of that name.
 """
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -210,3 +211,17 @@ def test_a_stored_calibration_of_records_keeps_its_fields_unranked(cli, calibrat
     assert_same(cli(*extract).json["tokens"], unranked["tokens"])
     assert cli(*extract, "--rank-fields").refused("another --rank-fields")
     assert cli(*extract, "--top-k", 3).refused("another --top-k")
+
+
+def test_a_stored_calibrated_table_gains_a_column_of_reasons(cli, calibrations):
+    output, calibration = "05f3e33/calibrated.csv", Path("05f3e33/labels.calibration.json")
+    job = json.loads((job_file := Path(output + ".job.json")).read_text())
+    job["settings"]["calibration"] = hashlib.sha256(calibration.read_bytes()).hexdigest()
+    job_file.write_text(json.dumps(job))
+    before = read_output(output)
+    flags = ["--by", "byte_mean", "--system", "Brief.", "--template", "Say:{text}"]
+    job = ["choice", *CHOICES, *flags, *files("input.jsonl", output)]
+    assert cli(*job, "--calibration", calibration).status == 3
+    *old, new = read_output(output)
+    assert old == [row | {"reason": ""} for row in before]
+    assert (new["accepted"], new["reason"]) == ("false", "uncertified")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ...calibration import Calibration
+from ...calibration import Calibration, Drift
 from ...options import Options, RenderOptions
 from ...origins import Settings
 from ...results import Completion, Decision, Ranking
@@ -59,21 +59,20 @@ class Command(abc.ABC):
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.options = _library_options(args, self.accepted)
+        self.calibration: Calibration | None = None
+        self.calibrated_with: Settings = {}
+        if path := getattr(args, "calibration", None):
+            self.calibration, self.calibrated_with = made_with.load(path)
+            if self.calibrates not in (None, self.calibration._type):
+                raise CommandError(f"{path} was made for {_MADE_FOR[self.calibration._type]}")
+        self.options = _library_options(args, self.accepted, self.calibrated_with)
         # All that decides a result. `prepare` adds the task's own to what the flags say.
         with blaming_flags(self.options):
             self.settings = Options.parse(self.options, self.accepted).changed()
-        self.settings["system"] = args.system
+        self.settings |= {"system": args.system, "calibration": path and models.digest(path)}
         if args.input:
             self.settings["template"] = args.template
-        self.calibration: Calibration | None = None
-        self.calibrated_with: Settings = {}
         self.origin: Settings = {}
-        if path := getattr(args, "calibration", None):
-            self.calibration, self.calibrated_with = made_with.load(path)
-            self.settings["calibration"] = models.digest(path)
-            if self.calibrates not in (None, self.calibration._type):
-                raise CommandError(f"{path} was made for {_MADE_FOR[self.calibration._type]}")
 
     def resume(self, earlier: Settings, prior: dict[str, float] | None) -> None:  # noqa: B027
         """Go on as a job was begun, where the flags leave that open."""
@@ -116,6 +115,10 @@ class Command(abc.ABC):
             return self.calibration.apply(result)
         except ValueError as error:  # It must not pass for a damaged row of a job.
             raise CommandError(f"{self.args.calibration}: {error}") from None
+
+    def drift(self) -> Drift | None:
+        """A watch over a job's calibrated results, if they are."""
+        return self.calibration.drift() if self.calibration else None
 
     def query(self, given: Query) -> Query:
         """What to ask about a row or the command's argument. Raises if it makes no sense."""
@@ -167,7 +170,7 @@ class Command(abc.ABC):
             record["calibrated"] = {pointer: it.to_dict() for pointer, it in final.items()}
         else:
             record["calibrated"] = final.to_dict()
-        return record | {"accepted": final.accepted}
+        return record | verdict_on(final)
 
     def to_html(self, result: Any) -> str:
         return str(self.calibrated(result).to_html())
@@ -189,8 +192,17 @@ class Command(abc.ABC):
         """A job's figures, from each result's `cells`. Those read back from CSV are text."""
 
 
-def _library_options(args: argparse.Namespace, accepted: type) -> dict[str, Any]:
-    flags = vars(args) | {"prior": None}  # The flag names a file, not a prompt.
+def verdict_on(calibrated: Any) -> dict[str, Any]:
+    """The promise for a whole row, which is more than that each of its answers is accepted."""
+    return {"accepted": calibrated.accepted, "reason": calibrated.reason}
+
+
+def _library_options(args: argparse.Namespace, accepted: type, calibrated: Settings) -> Settings:
+    """What the flags say, and else what the calibration was made with."""
+    flags, options = vars(args) | {"prior": None}, made_with.options_in(calibrated)
+    if getattr(args, "prior", None):  # The flag names a file, not a prompt.
+        options.pop("prior", None)
     flags["thinking"] = flags.get("thinking_budget") or flags.get("thinking")
     flags["logit_bias"] = dict(flags.get("logit_bias") or ()) or None
-    return {name: flags[name] for name in accepted.__annotations__ if flags.get(name) is not None}
+    options |= {name: value for name, value in flags.items() if value is not None}
+    return {name: options[name] for name in accepted.__annotations__ if name in options}

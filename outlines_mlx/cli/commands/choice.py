@@ -21,7 +21,7 @@ from ..display import Screen, print_rows
 from ..errors import CommandError, UsageError, spoken
 from ..readers.records import Cells, fold, text_in
 from ..readers.small_files import read_choices, read_prior
-from .base import Command, Result
+from .base import Command, Result, verdict_on
 
 if TYPE_CHECKING:
     from ...model import Model
@@ -33,7 +33,7 @@ _UNKNOWN = "not a choice"
 class ChoiceCommand(Command):
     accepted = RankOptions
     calibrates = "answer"
-    last_columns = ("coverage", "warning", "guess")
+    last_columns: tuple[str, ...] = ("coverage", "warning", "guess")
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
@@ -64,6 +64,7 @@ class ChoiceCommand(Command):
             self.columns.append("correct")
         if self.calibration:
             self.columns += ["accepted", "plausible"]
+            self.last_columns += ("reason",)
 
     def resume(self, earlier: Settings, prior: dict[str, float] | None) -> None:
         if prior and self.args.prior == "batch" and prior.keys() == self._exact:
@@ -135,7 +136,7 @@ class ChoiceCommand(Command):
             least = self.args.min_probability
             say(
                 f"abstained: the best choice, {best!r}, has a probability of {probability:.3g}, "
-                + (f"below {least:g}" if least else "which the calibration does not accept")
+                + (f"below {least:g}" if least else f"and is not accepted ({answer.reason})")
             )
 
     def cells(self, result: Ranking, row: Cells) -> Cells:
@@ -146,10 +147,8 @@ class ChoiceCommand(Command):
         for place, each in enumerate(result[1 : self.args.top or 1], 2):
             cells |= {f"label_{place}": each.text, f"probability_{place}": each.probability}
         if self.calibration:
-            cells |= {
-                "accepted": is_sure,
-                "plausible": plain(self.calibrated(result).plausible),
-            }
+            answer = self.calibrated(result)
+            cells |= verdict_on(answer) | {"plausible": plain(answer.plausible)}
         return cells
 
     def verdict(self, best: str, is_sure: bool, row: Cells) -> dict[str, str]:

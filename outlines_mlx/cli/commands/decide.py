@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...calibration import stored
+from ...calibration import Calibration, Drift, stored
 from ...options import PromptOptions
 from ...questions import Wording
 from ...results import Decision
@@ -16,11 +16,11 @@ from ...results.decision import plain
 from ...results.ranking import LOW_COVERAGE
 from .. import made_with, models
 from ..console import say
-from ..display import Screen, print_rows
+from ..display import Screen, print_rows, tell_verdict
 from ..errors import CommandError, UsageError
 from ..readers.questions import read_questions, read_wording
 from ..readers.records import Cells, as_text, distinct
-from .base import Command, Query, Result, illustrated
+from .base import Command, Query, Result, illustrated, verdict_on
 
 if TYPE_CHECKING:
     from ...fitting import Decider
@@ -38,6 +38,7 @@ class DecideCommand(Command):
         self._decider_path = getattr(args, "decider", None)
         if self._decider_path:
             with stored.opened(self._decider_path, "decider") as content:
+                self._fitted = Calibration._from_dict(content["calibration"])
                 kinds = {name: each["kind"] for name, each in content["questions"].items()}
             self.settings["decider"] = models.digest(self._decider_path)
         else:
@@ -47,10 +48,13 @@ class DecideCommand(Command):
         # For each column, its question and the attribute of the answer.
         self._accepts = bool(self._decider_path or self.calibration)
         sources = [(name, it) for name, kind in kinds.items() for it in self._figures(kind)]
-        wanted = [name if figure == "value" else f"{name}_{figure}" for name, figure in sources]
+        count = len(sources)
+        if self._accepts:  # With the row's own, which has no name, they follow `error`.
+            sources += [("", "accepted"), ("", "reason"), *((name, "reason") for name in kinds)]
+        wanted = [name if it == "value" else f"{name}_{it}" if name else it for name, it in sources]
         names = distinct(wanted, taken=["row", "error", "warning"])
         self._sources = dict(zip(names, sources, strict=True))
-        self.columns = [*names, "warning"]
+        self.columns, self.last_columns = [*names[:count], "warning"], tuple(names[count:])
 
     def _figures(self, kind: str) -> Iterator[str]:
         yield from ("value", "confidence")
@@ -80,8 +84,11 @@ class DecideCommand(Command):
             return super().prepare(model)
         self.model, self._decider = model, model.load_decider(self._decider_path)
         self.settings |= model._encoder.origin
-        then = self._decider._calibration._made_with
+        then = self._fitted._made_with
         return made_with.check(self._decider_path, then, made_with.flags(self.settings))
+
+    def drift(self) -> Drift | None:
+        return self._fitted.drift() if self._decider_path else super().drift()
 
     def query(self, given: Query) -> Query:
         return Query(illustrated(given.text, given.images))
@@ -99,7 +106,7 @@ class DecideCommand(Command):
 
     def record(self, result: Decision) -> dict[str, Any]:
         record = super().record(result)
-        return record | {"accepted": result.accepted} if self._decider_path else record
+        return record | verdict_on(result) if self._decider_path else record
 
     def show(self, result: Decision, screen: Screen | None) -> None:
         if screen:
@@ -109,13 +116,19 @@ class DecideCommand(Command):
                 cells = [name, as_text(plain(answer.value)), f"{answer.confidence:.6g}"]
                 if self._accepts:
                     cells.append("accepted" if answer.accepted else "not accepted")
+                    cells += filter(None, [answer.reason])
                 print_rows([cells])
+        if self._accepts:
+            tell_verdict(self.calibrated(result).reason, screen)
         if warning := self._warning(result):
             say(f"{warning}; the model expected none of the options, so see --show-prompt")
 
     def cells(self, result: Decision, row: Cells) -> Cells:
         final = self.calibrated(result)
-        cells = {c: plain(getattr(final[name], it)) for c, (name, it) in self._sources.items()}
+        cells = {
+            column: plain(getattr(final[name] if name else final, figure))
+            for column, (name, figure) in self._sources.items()
+        }
         return cells | {"warning": self._warning(result)}
 
     def summarise(self, rows: Iterable[Cells]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...results import Answer, Completion
@@ -11,7 +11,10 @@ from ..readers.records import distinct
 
 
 class FieldColumns:
-    """For each property its value, its probability, and any of "accepted" and "spans"."""
+    """For each property its value, its probability, and any of "accepted" and "spans".
+
+    Spans, and the reasons that go with "accepted", are in the `last` columns.
+    """
 
     def __init__(self, schema: Any, extras: Sequence[str], taken: Sequence[str]) -> None:
         fields = dict(_fields(schema, schema))
@@ -26,8 +29,11 @@ class FieldColumns:
             spans = {at: f"{name}_spans" for at, name in fields.items()} or {"": "spans"}
             sources += [(pointer, "spans") for pointer in spans]
             wanted += spans.values()
+        if "accepted" in extras:
+            sources += [(pointer, "reason") for pointer in fields]
+            wanted += [f"{name}_reason" for name in fields.values()]
         self._sources = dict(zip(distinct(wanted, ["row", "error", *taken]), sources, strict=True))
-        self.names, self.of_spans = list(self._sources)[:count], tuple(self._sources)[count:]
+        self.names, self.last = list(self._sources)[:count], tuple(self._sources)[count:]
 
     def cells(self, result: Completion, answers: Mapping[str, Answer]) -> dict[str, object]:
         """`answers` are the calibrated leaves, if there are any."""
@@ -41,13 +47,17 @@ class FieldColumns:
             elif figure == "spans":
                 # Without a source, an empty list would call the value invented.
                 cells[column] = None if result._source is None else _spans(result, pointer)
+            elif figure == "accepted":
+                cells[column] = bool(inner) and all(each.accepted for each in inner)
+            elif figure == "reason":
+                cells[column] = next((each.reason for each in inner if each.reason), None)
             else:
-                cells[column] = field.value if figure == "value" else are_accepted(inner)
+                cells[column] = field.value
         return cells
 
 
-def are_accepted(answers: Collection[Answer]) -> bool:
-    return bool(answers) and all(each.accepted for each in answers)
+def pointers_by_name(schema: Any) -> dict[str, str]:
+    return {name: pointer for pointer, name in _fields(schema, schema)}
 
 
 def has_quotes(schema: Any) -> bool:

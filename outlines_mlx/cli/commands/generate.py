@@ -13,13 +13,13 @@ from ...results import Answer, Completion, views
 from ...results.truncation import why_cut_short
 from .. import made_with
 from ..console import say
-from ..display import Screen
+from ..display import Screen, tell_verdict
 from ..errors import CommandError, with_flags
-from ..readers.records import Cells, as_text
+from ..readers.records import Cells, as_text, distinct
 from ..readers.small_files import read_schema
 from ..readers.text import read_text
 from .base import Command, Query, Result
-from .fields import FieldColumns, are_accepted, has_quotes
+from .fields import FieldColumns, has_quotes
 
 if TYPE_CHECKING:
     from ...tasks import Task
@@ -31,7 +31,7 @@ class GenerateCommand(Command):
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
-        self._schema = args.schema and read_schema(args.schema)
+        self.schema = args.schema and read_schema(args.schema)
         self._grammar = args.grammar and read_text(args.grammar)
         if made_with.has_unranked_fields(self.calibrated_with):
             self.resume({"rank_fields": False}, None)
@@ -39,17 +39,19 @@ class GenerateCommand(Command):
         extras = ["accepted"] if self.calibration else []
         self._own = ["logprob", "finish_reason"]
         # The whole text is kept wherever the fields' columns might not hold all of it.
-        if args.extra_keys or not FieldColumns(self._schema, (), ()).hold_all:
+        if args.extra_keys or not FieldColumns(self.schema, (), ()).hold_all:
             self._own.insert(0, "text")
         taken = [*self._own, *extras]
-        if args.spans or has_quotes(self._schema):
+        if args.spans or has_quotes(self.schema):
             extras.append("spans")
-        self._fields = FieldColumns(self._schema, extras, taken)
+        self._fields = FieldColumns(self.schema, extras, taken)
         self.columns = [*self._fields.names, *taken]
-        self.last_columns = ("spans",) if args.quote else self._fields.of_spans
+        self.last_columns = ("spans",) if args.quote else self._fields.last
+        if self.calibration:  # A property may have the same name.
+            self.last_columns += (*distinct(["reason"], [*self.columns, *self.last_columns]),)
 
     def resume(self, earlier: Settings, prior: dict[str, float] | None) -> None:
-        is_open = self._schema is not None and self.args.rank_fields is None
+        is_open = self.schema is not None and self.args.rank_fields is None
         if is_open and earlier.get("rank_fields") is False:
             self.options["rank_fields"] = self.settings["rank_fields"] = False
 
@@ -60,12 +62,12 @@ class GenerateCommand(Command):
 
         args = self.args
         output_type: Any = Quote if args.quote else None
-        if self._schema is not None:
+        if self.schema is not None:
             style = {
                 "extra_keys": bool(args.extra_keys),
                 "whitespace_pattern": args.whitespace_pattern,
             }
-            output_type = self.model.compile(self._schema, **style)
+            output_type = self.model.compile(self.schema, **style)
         elif self._grammar is not None:
             output_type = CFG(self._grammar)
         elif args.regex is not None:
@@ -105,8 +107,10 @@ class GenerateCommand(Command):
             screen.details(result, answers)  # The text has been streamed.
         else:
             print(result.text)
-            if doubtful := [pointer for pointer, it in answers.items() if not it.accepted]:
+            if doubtful := [f"{at} ({it.reason})" for at, it in answers.items() if it.reason]:
                 say(f"not accepted: {', '.join(doubtful)}")
+        if self.calibration:
+            tell_verdict(self.calibrated(result).reason, screen)
 
     def cells(self, result: Completion, row: Cells) -> Cells:
         cells = {name: getattr(result, name) for name in self._own}
@@ -114,7 +118,10 @@ class GenerateCommand(Command):
         cells |= self._fields.cells(result, answers)
         if self.args.quote:
             cells["spans"] = list(map(list, result.fields[""].source_spans))
-        return cells | ({"accepted": are_accepted(answers.values())} if self.calibration else {})
+        if self.calibration:
+            record = self.calibrated(result)
+            cells |= {"accepted": record.accepted, self.last_columns[-1]: record.reason}
+        return cells
 
     def figure_of(self, error: str) -> str | None:
         is_cut_short = error.startswith("the output was cut short")

@@ -12,7 +12,7 @@ from ...options import PromptOptions
 from .. import models
 from ..errors import CommandError, UsageError
 from ..readers.records import Cells
-from .base import Command, Result
+from .base import Command, Result, verdict_on
 
 if TYPE_CHECKING:
     from ...tasks import Task
@@ -45,7 +45,7 @@ class RunCommand(Command):
         return super().finish(result)
 
     def cells(self, result: Result, row: Cells) -> Cells:
-        return {"accepted": self.calibrated(result).accepted} if self.calibration else {}
+        return verdict_on(self.calibrated(result)) if self.calibration else {}
 
     def summarise(self, rows: Iterable[Cells]) -> dict[str, int]:
         accepted = sum(bool(cells.get("accepted")) for cells in rows)

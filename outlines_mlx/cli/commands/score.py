@@ -30,7 +30,7 @@ class ScoreCommand(Command):
         self._schema = args.schema and read_schema(args.schema)
         own = list(_figures(Corpus()))
         self._fields = FieldColumns(self._schema, ["spans"], own)
-        self.columns = [*own, *self._fields.names, *self._fields.of_spans]
+        self.columns = [*own, *self._fields.names, *self._fields.last]
 
     def query(self, given: Query) -> Query:
         text, prompt = given.text, given.prompt or self.args.prompt

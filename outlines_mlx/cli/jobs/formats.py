@@ -17,10 +17,8 @@ from ..commands import ChoiceCommand
 from ..commands.base import Command, Result
 from ..errors import CommandError, describe
 from ..readers.records import Cells, TypedNumber, as_json, as_text, distinct, fold
+from .answer_columns import AnswerColumns, inert
 from .input import InputRow
-
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
 
 
 class OutputRow(NamedTuple):
@@ -28,6 +26,8 @@ class OutputRow(NamedTuple):
     number: int
     error: str | None
     cells: Cells
+    # What its calibration made of the result, as far as the format keeps it.
+    answers: Any = None
 
 
 class JsonLinesFormat:
@@ -44,6 +44,9 @@ class JsonLinesFormat:
             answer: Cells = {"error": describe(outcome)}
         else:
             answer = self._command.record(outcome)
+        return self._end(answer)
+
+    def _end(self, answer: Cells) -> bytes:
         return self._bytes(json.dumps(answer, ensure_ascii=False, allow_nan=False)[1:] + "\n")
 
     @staticmethod
@@ -58,15 +61,28 @@ class JsonLinesFormat:
         line = json.loads(encoded, parse_float=TypedNumber)  # A true label may be a number.
         if "error" in line:
             return OutputRow(encoded, line["row"], line["error"], {})
-        cells = self._command.cells(_raw_result(line), line["input"])
-        return OutputRow(encoded, line["row"], None, cells)
+        result = _raw_result(line)
+        try:
+            answers = self._command.calibrated(result)
+        except CommandError as error:  # Under a new calibration, for which it is decided anew.
+            return OutputRow(encoded, line["row"], describe(error), {})
+        cells = self._command.cells(result, line["input"])
+        return OutputRow(encoded, line["row"], None, cells, answers)
 
     def can_decide_anew(self, changed: Collection[str]) -> bool:
         return True
 
-    def decided_anew(self, row: InputRow, stored: OutputRow) -> bytes:
-        """The `rest` of a stored row, under the command's own threshold or calibration."""
-        return self.rest(row, _raw_result(json.loads(stored.encoded)))
+    def decided_anew(self, row: InputRow, encoded: bytes) -> bytes:
+        """A stored row under the command's own threshold or calibration. No result is lost."""
+        line = json.loads(encoded)
+        if not line.keys() & {"result", "uncalibrated"}:
+            return encoded
+        result = _raw_result(line)
+        try:
+            return self.start(row) + self.rest(row, result)
+        except CommandError as error:
+            refused = {"error": describe(error), "uncalibrated": result.to_dict()}
+            return self.start(row) + self._end(refused)
 
 
 def _raw_result(line: Cells) -> Any:
@@ -83,7 +99,9 @@ class CsvFormat:
         renamed = (f"input_{name}" if fold(name) in taken else name for name in input_columns)
         names = ["row", *distinct(renamed, own), *own[1:]]
         self._own = [*own[1:], *command.last_columns]
-        self.header = codecs.BOM_UTF8 + _csv_line(names + distinct(command.last_columns, names))
+        self._names = names + distinct(command.last_columns, names)
+        self.header = codecs.BOM_UTF8 + _csv_line(self._names)
+        self._answers = AnswerColumns(self._names, getattr(command, "schema", None))
 
     def start(self, row: InputRow) -> bytes:
         return (
@@ -101,12 +119,17 @@ class CsvFormat:
         """It keeps only the best choice and its probability."""
         return isinstance(self._command, ChoiceCommand) and "calibration" not in changed
 
-    def decided_anew(self, row: InputRow, stored: OutputRow) -> bytes:
-        command, cells = self._command, stored.cells
+    def decided_anew(self, row: InputRow, encoded: bytes) -> bytes:
+        if (stored := self.decode(encoded)).error is not None:
+            return encoded
+        return self.start(row) + self._under_threshold(row, stored.cells)
+
+    def _under_threshold(self, row: InputRow, cells: Cells) -> bytes:
+        command = self._command
         assert isinstance(command, ChoiceCommand)
         written = cells["label"] or cells["guess"]
         is_sure = command.is_sure(float(cells["probability"]))
-        best = next((each for each in command.choices if _inert(each) == written), "")
+        best = next((each for each in command.choices if inert(each) == written), "")
         if is_sure and not best:
             return self.rest(row, CommandError("the row's best choice is not in the output"))
         verdict = command.verdict(best, is_sure, row.values)
@@ -127,7 +150,8 @@ class CsvFormat:
         except csv.Error as problem:
             raise ValueError(problem) from problem
         results = dict(zip(self._own, cells[len(self._inputs) :], strict=True))
-        return OutputRow(encoded, int(number), results.pop("error") or None, results)
+        answers = self._answers.read(dict(zip(self._names[1:], cells, strict=True)))
+        return OutputRow(encoded, int(number), results.pop("error") or None, results, answers)
 
 
 OutputFormat = JsonLinesFormat | CsvFormat
@@ -139,10 +163,5 @@ def _utf8(text: str) -> bytes:
 
 def _csv_line(values: Iterable[object]) -> bytes:
     line = io.StringIO()
-    csv.writer(line).writerow(_inert(as_text(value)) for value in values)
+    csv.writer(line).writerow(inert(as_text(value)) for value in values)
     return _utf8(line.getvalue())
-
-
-def _inert(cell: str) -> str:
-    """A leading apostrophe makes a spreadsheet show as text what it would otherwise run."""
-    return "'" + cell if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

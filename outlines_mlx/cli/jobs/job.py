@@ -12,7 +12,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from ...options import PENALTIES
 from ...origins import Settings
@@ -66,7 +66,7 @@ class FileJob:
             self.format = CsvFormat(command, self.input.columns)
         self.output: OutputFile | None = None
         self.has_begun = False
-        self._flags = _digest_of_flags(args)
+        self._flags = _digest_of_flags(command)
         self._earlier: Settings = {}  # Those of the run that this one goes on from.
         self._done = 0
         self._to_retry: list[int] = []
@@ -159,13 +159,7 @@ class FileJob:
     def _decide_anew(self, output: OutputFile) -> None:
         inputs = iter(self.input)
 
-        def revised(number: int, encoded: bytes) -> bytes:
-            row, stored = next(inputs), self.format.decode(encoded)
-            if stored.error is not None:
-                return encoded
-            return self.format.start(row) + self.format.decided_anew(row, stored)
-
-        output.decide_anew(revised)
+        output.decide_anew(lambda _, encoded: self.format.decided_anew(next(inputs), encoded))
         say(f"decided the stored results anew, for this {flag(output.changed_thresholds[0])}")
 
     def _estimate_prior(self, choices: list[str]) -> dict[str, float]:
@@ -233,14 +227,17 @@ class FileJob:
         plain = Ranking.from_dict(json.loads(zlib.decompress(self._sampled.pop(number))))
         return with_prior(plain, prior, None, prior)
 
-    def sum_up(self, output: OutputFile) -> dict[str, float | None]:
+    def sum_up(self, output: OutputFile) -> dict[str, Any]:
         """The summary is counted from the rows as stored, so resuming cannot change it."""
         counts = {"rows": self.input.total, "failed": 0}
         failures: Counter[str | None] = Counter()
+        drift = self.command.drift()
 
         def results() -> Iterator[Cells]:
             for row in output.rows():
                 if row.error is None:
+                    if drift:
+                        drift.add(row.answers)
                     yield row.cells
                 else:
                     counts["failed"] += 1
@@ -249,14 +246,16 @@ class FileJob:
 
         output.sync()
         figures = self.command.summarise(results())
-        summary = {
+        summary: dict[str, Any] = {
             name: value + failures[name] if value is not None and math.isfinite(value) else None
             for name, value in {**counts, **figures}.items()
         }
+        if drift:
+            summary["drift"] = drift.notice
         output.note(finished=True, summary=summary)
         return summary
 
-    def print_summary(self, summary: dict[str, float | None]) -> Status:
+    def print_summary(self, summary: dict[str, Any]) -> Status:
         figures = {**summary, "output": str(self.args.output)}
         if self.args.json:
             print(json.dumps(figures))
@@ -280,16 +279,16 @@ class FileJob:
         )
 
 
-def _digest_of_flags(args: argparse.Namespace) -> str:
+def _digest_of_flags(command: Command) -> str:
     """While it stays the same, so does the task, which thus need not be built to compare it."""
-    flags = {}
+    args, flags = command.args, {}
     for name, value in vars(args).items():
         if name not in (*THRESHOLDS, "input", "output", "json", "overwrite", "retry_failed"):
             is_file = isinstance(value, Path) and value.is_file()
             flags[name] = models.digest(value) if is_file else value
     # An adapter is trained again in the same folder.
     adapter = sorted(args.adapter_path.glob("adapter*")) if args.adapter_path else []
-    return digest([flags, [file.stat().st_mtime_ns for file in adapter]])
+    return digest([flags, command.options, [file.stat().st_mtime_ns for file in adapter]])
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
+from ...calibration.recall import recalls_of
 from .. import made_with, models
 from ..commands.decide import DecideCommand
 from ..console import progress, say
@@ -23,6 +24,9 @@ def run(args: argparse.Namespace) -> Status:
     names = list(command.questions)
     columns = labels.label_columns(args.label_column or names, names)
     labels.require_all(columns, names)
+    min_recall = labels.min_recall(args.min_recall, names)
+    with reporting.telling():
+        recalls_of(min_recall, {name: it.options for name, it in command.questions.items()})
     rows = _read(args.input, args, command, columns)
     to_certify = args.certify and _read(args.certify, args, command, columns)
     command.prepare(models.load(args))
@@ -33,7 +37,7 @@ def run(args: argparse.Namespace) -> Status:
     task = Decide(command.model, command.questions, command.wording, **command.options)
     promise = Promise.of(args.max_error, args.confidence)
     with reporting.telling():
-        decider = fitting.fit(task, rows, to_certify, promise, progress)
+        decider = fitting.fit(task, rows, to_certify, promise, progress, min_recall=min_recall)
     known = {**decider._calibration._made_with, **made_with.flags({"template": args.template})}
     decider._calibration = dataclasses.replace(decider._calibration, _made_with=known)
     decider.save(args.output)
@@ -50,7 +54,7 @@ def _read(
 ) -> dict[int, tuple[Any, Any]]:
     """Each labelled row's text and truths, by its number."""
     file, questions = InputFile(path, args, command.query, [*columns.values()]), command.questions
-    rows, skipped = {}, {}
+    rows, skipped, labelled = {}, {}, []
     for row in file:
         blank = [c for n, c in columns.items() if labels.is_blank(row.values, c, questions[n].kind)]
         if blank or isinstance(row.query, Exception):
@@ -65,5 +69,8 @@ def _read(
         except (ValueError, TypeError, CommandError) as error:
             raise CommandError(f"{path}, row {row.number}: {error}") from None
         rows[row.number] = row.query.text, truths
+        labelled.append(row.values)
+    of_tags = [column for name, column in columns.items() if questions[name].kind == "tags"]
+    labels.refuse_mostly_blank(labelled, of_tags, path)
     labels.tell_of_skipped(skipped, file.total)
     return rows

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from ...calibration import Report, stored
 from ...files import write_text
 from ..console import say
-from ..errors import CommandError
+from ..errors import CommandError, UsageError
 
 
 @contextlib.contextmanager
@@ -21,6 +22,9 @@ def telling() -> Iterator[None]:
         try:
             yield
         except (ValueError, TypeError) as error:
+            if str(error).startswith("min_recall"):
+                message = re.sub(r"as in \{.*", "as in QUESTION=LABEL=R", str(error))
+                raise UsageError(message.replace("min_recall", "--min-recall")) from None
             if getattr(error, "index", None) is None:
                 raise
             raise CommandError(str(error)) from None
