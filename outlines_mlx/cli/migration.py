@@ -63,6 +63,8 @@ def task_settings(stored: Settings, command: Command) -> Settings:
         same += ["regex", "choice"]
     if "template_kwargs" in stored and "thinking" not in stored:  # They may switch it on.
         same.append("thinking")
+    if "decider" in stored:  # Its file holds the rest, and is known by its digest.
+        same += command.task.settings.keys() - {"model", "adapter", "decider"}
     questions = getattr(command, "questions", {})
     if stored.get("questions") == {name: repr(it) for name, it in questions.items()}:
         same.append("questions")

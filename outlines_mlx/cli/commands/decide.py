@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ...calibration import Calibration, Drift, stored
@@ -20,27 +20,27 @@ from ..display import Screen, print_rows, tell_verdict
 from ..errors import CommandError, UsageError
 from ..readers.questions import read_questions, read_wording
 from ..readers.records import Cells, as_text, distinct
-from .base import Command, Query, Result, illustrated, verdict_on
+from .base import Command, Query, illustrated, verdict_on
 
 if TYPE_CHECKING:
-    from ...fitting import Decider
-    from ...model import Model
-    from ...tasks import Task
+    from ...tasks import Decide, Task
 
 
 class DecideCommand(Command):
     accepted = PromptOptions
     calibrates = "decision"
+    task: Decide
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
-        self._decider: Decider | None = None
         self._decider_path = getattr(args, "decider", None)
         if self._decider_path:
             with stored.opened(self._decider_path, "decider") as content:
                 self._fitted = Calibration._from_dict(content["calibration"])
                 kinds = {name: each["kind"] for name, each in content["questions"].items()}
             self.settings["decider"] = models.digest(self._decider_path)
+            flags = made_with.flags(self.settings)
+            made_with.check(self._decider_path, self._fitted._made_with, flags)
         else:
             self._read_questions(args)
             kinds = {name: question.kind for name, question in self.questions.items()}
@@ -77,15 +77,12 @@ class DecideCommand(Command):
     def build(self, options: dict[str, Any]) -> Task[Decision]:
         from ...tasks import Decide
 
-        return Decide(self.model, self.questions, self.wording, **options)
-
-    def prepare(self, model: Model) -> None:
         if not self._decider_path:
-            return super().prepare(model)
-        self.model, self._decider = model, model.load_decider(self._decider_path)
-        self.settings |= model._encoder.origin
-        then = self._fitted._made_with
-        return made_with.check(self._decider_path, then, made_with.flags(self.settings))
+            return Decide(self.model, self.questions, self.wording, **options)
+        try:
+            return self.model.load_decider(self._decider_path)._task
+        except ValueError as error:  # The file is at fault, and no flag.
+            raise CommandError(str(error)) from None
 
     def drift(self) -> Drift | None:
         return self._fitted.drift() if self._decider_path else super().drift()
@@ -94,15 +91,8 @@ class DecideCommand(Command):
         return Query(illustrated(given.text, given.images))
 
     def render(self, query: Query) -> str:
-        prompts = self.model.render_questions(
-            query.text, self.questions, wording=self.wording, **self.options
-        )
+        prompts = self.task.prompts.render(query.text)
         return "".join(f"--- {name} ---\n{text}\n" for name in prompts for text in prompts[name])
-
-    def run(self, queries: Sequence[Query]) -> Iterator[Result | Exception]:
-        if self._decider:
-            return self._decider.iter_decide([it.text for it in queries], return_errors=True)
-        return super().run(queries)
 
     def record(self, result: Decision) -> dict[str, Any]:
         record = super().record(result)

@@ -32,12 +32,10 @@ def run(args: argparse.Namespace) -> Status:
     command.prepare(models.load(args))
 
     from ... import fitting
-    from ...tasks import Decide
 
-    task = Decide(command.model, command.questions, command.wording, **command.options)
     promise = Promise.of(args.max_error, args.confidence)
     with reporting.telling():
-        decider = fitting.fit(task, rows, to_certify, promise, progress, min_recall=min_recall)
+        decider = fitting.fit(command.task, rows, to_certify, promise, progress, min_recall)
     known = {**decider._calibration._made_with, **made_with.flags({"template": args.template})}
     decider._calibration = dataclasses.replace(decider._calibration, _made_with=known)
     decider.save(args.output)
