@@ -47,10 +47,12 @@ def origin_from(settings: Mapping[str, Any]) -> Settings:
 
 def difference(made_with: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """The name of the first setting that both speak of, and that is not the same."""
+    names = [name for name in made_with if name in now]
     if COMPLETE in made_with and COMPLETE in now:
-        names = [*made_with, *now]
-    else:
-        names = [name for name in made_with if name in now]
+        # The command line adds a few of its flags, of which no result knows.
+        names += [
+            name for name in sorted(made_with.keys() ^ now.keys()) if not name.startswith("--")
+        ]
     for name in names:
         if name not in (*OF_A_ROW, SHARED_WORDS) and not _is_same(
             made_with.get(name), now.get(name)

@@ -33,13 +33,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> Status:
     if args.command == "serve":
+        from ..calibration import load_calibration
         from ..server import serve  # First: a missing extra should not wait for the weights.
         from . import made_with
 
-        calibration, origin = made_with.load(args.calibration) if args.calibration else (None, {})
+        calibration = args.calibration and load_calibration(args.calibration)
         rank_fields = args.rank_fields
         if rank_fields is None:
-            rank_fields = not made_with.has_unranked_fields(origin)
+            rank_fields = not (
+                calibration and made_with.has_unranked_fields(calibration._made_with)
+            )
         model = models.load(args)
         serve(
             model,

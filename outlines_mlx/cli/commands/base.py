@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ...calibration import Calibration, Drift
+from ...calibration import Calibration, Drift, load_calibration
 from ...options import Options, RenderOptions
-from ...origins import Settings
+from ...origins import Settings, options_in
 from ...results import Completion, Decision, Ranking
 from .. import made_with, migration, models
 from ..display import Screen
@@ -62,7 +62,8 @@ class Command(abc.ABC):
         self.calibration: Calibration | None = None
         self.calibrated_with: Settings = {}
         if path := getattr(args, "calibration", None):
-            self.calibration, self.calibrated_with = made_with.load(path)
+            self.calibration = load_calibration(path)
+            self.calibrated_with = dict(self.calibration._made_with)
             if self.calibrates not in (None, self.calibration._type):
                 raise CommandError(f"{path} was made for {_MADE_FOR[self.calibration._type]}")
         self.options = _library_options(args, self.accepted, self.calibrated_with)
@@ -104,8 +105,7 @@ class Command(abc.ABC):
         if "prior" in self.options:  # The scores, where a job's settings say "batch".
             settings = settings | {"prior": self.options["prior"]}
         made_with.check_flags(self.args.calibration, self.calibrated_with, settings)
-        then = {name: it for name, it in self.calibrated_with.items() if name[:2] != "--"}
-        made_with.check(self.args.calibration, then, origin)
+        made_with.check(self.args.calibration, self.calibrated_with, origin)
 
     def calibrated(self, result: Result) -> Any:
         """What the calibration makes of `result`; without one, `result` itself."""
@@ -199,8 +199,9 @@ def verdict_on(calibrated: Any) -> dict[str, Any]:
 
 def _library_options(args: argparse.Namespace, accepted: type, calibrated: Settings) -> Settings:
     """What the flags say, and else what the calibration was made with."""
-    flags, options = vars(args) | {"prior": None}, made_with.options_in(calibrated)
-    if getattr(args, "prior", None):  # The flag names a file, not a prompt.
+    flags, options = vars(args) | {"prior": None}, options_in(calibrated)
+    # Here a prior is a file of scores, and never a prompt.
+    if getattr(args, "prior", None) or not isinstance(options.get("prior"), dict):
         options.pop("prior", None)
     flags["thinking"] = flags.get("thinking_budget") or flags.get("thinking")
     flags["logit_bias"] = dict(flags.get("logit_bias") or ()) or None

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ...calibration import Calibration, Report
+from ...calibration import Calibration, Report, load_calibration
 from ...calibration.calibrating import calibrate_rows
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
@@ -30,9 +30,9 @@ def run(args: argparse.Namespace) -> Status:
     reporting.check_replaceable(args.save, "calibration", args.overwrite)
     calibrates = bool(args.save or args.max_error or args.min_recall)
     output = StoredOutput(args.results, is_raw=calibrates or bool(args.calibration))
-    saved, saved_with = made_with.load(args.calibration) if args.calibration else (None, {})
+    saved = args.calibration and load_calibration(args.calibration)
     if saved and output.settings:
-        made_with.check_flags(args.calibration, saved_with, output.settings)
+        made_with.check_flags(args.calibration, saved._made_with, output.settings)
 
     rows = LabelledRows(output, args, saved)
     upcoming = iter(rows)
@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> Status:
     reporting.show(report, args, thresholds=calibration.thresholds, notes=calibration.notes)
     say(f"{calibration!r}; the figures are of the rows that certified it")
     if args.save:
-        made_with.save(calibration, args.save, _flags(output.settings, calibration))
+        known = {**calibration._made_with, **_flags(output.settings, calibration)}
+        dataclasses.replace(calibration, _made_with=known).save(args.save)
         say(f"saved it; for other rows, pass --calibration {args.save}")
     return Status.OK
 
