@@ -17,7 +17,7 @@ def flags(settings: Mapping[str, Any]) -> Settings:
     return {flag(name): digest(settings[name]) for name in _FLAGS if name in settings}
 
 
-def check_flags(path: Path, made_with: Settings, settings: Mapping[str, Any]) -> None:
+def check_flags(path: Path, made_with: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     check(path, made_with, flags(settings) | migration.calibration_flags(settings, made_with))
 
 
@@ -29,6 +29,6 @@ def check(path: Path, made_with: Mapping[str, object], now: Mapping[str, object]
         raise CommandError(f"{path} was made with another {spoken(other)}; {remedy}")
 
 
-def has_unranked_fields(made_with: Settings) -> bool:
+def has_unranked_fields(made_with: Mapping[str, Any]) -> bool:
     """Whether its records' values were written token by token."""
     return made_with.get("rank_fields") is False or migration.has_unranked_fields(made_with)
