@@ -5,7 +5,6 @@ import functools
 from typing import Any, ClassVar
 
 from ..calibration import reasons
-from ..calibration.items import item_of
 from ..engine.protocol import Policy, Progress, Request
 from ..engine.worker import PAUSE
 from ..questions import Question
@@ -86,9 +85,9 @@ class DecisionReply:
                 continue
             answers[param] = answer = asked[param]
             name = self._learnt.calibrated_name(answer, self._body.name_at(param), param)
-            if calibration and name is not None:
-                items.append(item_of(name, answer))
-                answers[param] = calibration._parts[name].apply(items[-1])
+            if name is not None:
+                item, answers[param] = self._learnt.calibrated(answer, name, param)
+                items.append(item)
         reply = {"model": self._name, **self._body.reply(Decision(answers, asked.usage))}
         if not (self._fitted or items):
             return reply

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..calibration import Calibration
-from ..calibration.items import key_of
+from ..calibration.items import Item, item_of, key_of
 from ..constraints.constraint import Language
 from ..fitting import Decider
 from ..options import Options
@@ -62,6 +62,28 @@ class Learnt:
                     f"{param}: the calibration was made with another {other or 'question'}", param
                 )
         return None
+
+    def calibrated(self, answer: Answer, name: str, param: str) -> tuple[Item, Answer]:
+        """The answer by the calibration's own options, and its verdict by the request's.
+
+        A request has the names of an Enum's members, where the calibration has their numbers.
+        """
+        assert self.calibration is not None
+        part = self.calibration._parts[name]
+        keys = {member.lower().replace("_", " "): key for member, key in part.members.items()}
+        keys |= {key.strip(): key for key in part.options}
+        asked = {keys.get(label_of(it), key_of(it)): it for it in answer.probabilities}
+        if part.options and asked.keys() != set(part.options):
+            message = f"{param}: the calibration was made with other values for these options"
+            raise ApiError(message, param)
+        shares = dict(zip(asked, answer.probabilities.values(), strict=True))
+        item = item_of(name, dataclasses.replace(answer, probabilities=shares))
+        judged = part.apply(item)
+        return item, dataclasses.replace(
+            judged,
+            probabilities={asked[key]: share for key, share in judged.probabilities.items()},
+            plausible=tuple(asked[key] for key in judged.plausible or ()),
+        )
 
     def options_for(self, language: Language | None) -> dict[str, Any] | None:
         """The calibrated options, if the calibration was made for this output type."""

@@ -1,6 +1,7 @@
 """Serving a decider or a calibration, and quotes."""
 
 import contextlib
+import enum
 import random
 import threading
 import time
@@ -181,3 +182,21 @@ def test_a_whole_row_is_accepted_as_in_the_library(model, kind):
         more = post("decisions", input=TEXTS[0], questions=[*ASKED, other])
         assert (more["accepted"], more["reason"]) == (False, "uncertified")
         assert "accepted" not in post("decisions", input=TEXTS[0], questions=[other])
+
+
+def test_a_calibration_of_a_numbered_enum_is_served_by_its_members_names(model):
+    colour = enum.IntEnum("Colour", ["RED", "GREEN", "BLUE"])
+    questions = {"colour": Choice("Colour?", colour)}
+    decisions, truths = model.decide_batch(TEXTS, questions), [1] * 30 + [2, 2, 2, 3, 3] * 2
+    calibration = outlines_mlx.calibrate(decisions, truths, max_error=0.5)
+    want = calibration.apply(decisions[0])["colour"]
+    assert want.confidence != pytest.approx(decisions[0]["colour"].confidence, abs=0.01)
+    with serving(model, calibration=calibration) as post:
+        (answer,) = post("decisions", input=TEXTS[0], questions=ASKED[1:])["answers"]
+    shares = {colour[it["value"].upper()]: it["probability"] for it in answer["probabilities"]}
+    assert shares == pytest.approx(want.probabilities, abs=1e-3)
+
+    stored = [outlines_mlx.from_dict(each.to_dict()) for each in decisions]  # Without the names.
+    with serving(model, calibration=outlines_mlx.calibrate(stored, truths)) as post:
+        error = post("decisions", input=TEXTS[0], questions=ASKED[1:])["error"]
+    assert "other values for these options" in error["message"]
