@@ -36,6 +36,7 @@ from .options import (
     SearchOptions,
     TextLike,
 )
+from .origins import BATCH_PRIOR
 from .policies.custom import CustomPolicy
 from .policies.priors import mean_scores, with_prior
 from .questions import Input, Question, Wording
@@ -234,8 +235,11 @@ class Model(Runtime, MLXLM):
         options["prior"] = options["k"] = None
         plain = self.rank_batch(prompts, choices, return_errors=True, **options)
         prior = mean_scores(each for each in plain if isinstance(each, Ranking))
+        stamp: dict[str, object] = {"prior": "batch"}
+        if all(len(each) == len(prior) for each in plain if isinstance(each, Ranking)):
+            stamp[BATCH_PRIOR] = prior  # Choices that rows do not share may be users' text.
         corrected = [
-            with_prior(r, prior, parsed.k, "batch") if isinstance(r, Ranking) else r for r in plain
+            with_prior(r, prior, parsed.k, stamp) if isinstance(r, Ranking) else r for r in plain
         ]
         return collect(corrected, len(prompts), return_errors)
 

@@ -28,7 +28,9 @@ PROMPT, SHARED_WORDS = "prompt", "shared words"
 _WORDS_AT_EACH_END = 1024
 # A digest of all the prompt's tokens, by which a calibration knows the rows that repeat.
 INPUT = "input digest"
-OF_A_ROW = (PROMPT, INPUT)
+# The scores that prior="batch" came to. They differ from batch to batch.
+BATCH_PRIOR = "prior of the batch"
+OF_A_ROW = (PROMPT, INPUT, BATCH_PRIOR)
 
 
 def origin_from(settings: Mapping[str, Any]) -> Settings:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from ..errors import warn
-from ..origins import INPUT, SharedOrigin
+from ..origins import BATCH_PRIOR, INPUT, SharedOrigin
 from ..results import Ranking
 from ..results.decision import digest
 from . import guarantees, reasons
-from .calibration import Calibration, check_raw, origin_of
+from .calibration import Calibration, check_raw, origin_of, under_prior
 from .calibrator import Calibrator
 from .certifying import Split, certify, longest, one_a_row
 from .extra import library
@@ -71,7 +71,10 @@ def calibrate_rows(
     kinds, inputs = set(), {}
 
     def noting_origins() -> Numbered:
-        for number, (result, truth) in pairs:
+        prior = None
+        for number, (given, truth) in pairs:
+            prior = prior or origin_of(given).get(BATCH_PRIOR)
+            result = under_prior(given, prior)
             yield number, (result, truth)
             if other := shared.add(own := origin_of(result)):
                 raise ValueError(

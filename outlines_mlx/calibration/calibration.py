@@ -6,9 +6,10 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
-from ..origins import difference, options_in
+from ..origins import BATCH_PRIOR, difference, options_in
 from ..results import Answer, Completion, Decision, Ranking, Usage
 from ..results.decision import named_origins
+from ..results.logspace import softmax
 from . import reasons, stored
 from .calibrator import Calibrator
 from .drift import Drift
@@ -71,6 +72,7 @@ class Calibration:
 
         Of a JSON completion, the answers by JSON Pointer, for the values that hold no others.
         """
+        result = under_prior(result, self._made_with.get("prior"))
         kind, items = type_of(result), items_of(result)
         check_raw(items)
         try:
@@ -198,6 +200,19 @@ def origin_of(result: Result) -> dict[str, object]:
         return named_origins({name: answer._origin for name, answer in result.items()})
     made = result.best.completion if isinstance(result, Ranking) else result
     return dict(getattr(made, "_origin", {}))
+
+
+def under_prior(result: Result, prior: object) -> Result:
+    """A ranking of prior="batch" under these scores, so that it no longer depends on its batch."""
+    if not (isinstance(result, Ranking) and isinstance(prior, dict)):
+        return result
+    origin, shares = origin_of(result), result.probabilities
+    own = origin.get(BATCH_PRIOR)
+    if not isinstance(own, dict) or own.keys() != prior.keys() or None in shares.values():
+        return result
+    scores = softmax([each.score + own[each.text] - prior[each.text] for each in result])
+    made: Any = origin | {"prior": prior}
+    return Answer("choice", dict(zip(shares, scores, strict=True)), result.coverage, _origin=made)
 
 
 def check_raw(items: Iterable[Item]) -> None:

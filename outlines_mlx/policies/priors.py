@@ -31,12 +31,12 @@ def prior_scores(prior: Mapping[Any, float] | None, choices: Mapping[str, Any]) 
 
 
 def with_prior(
-    ranking: Ranking, prior: Mapping[str, float], k: int | None, stamp: object
+    ranking: Ranking, prior: Mapping[str, float], k: int | None, stamp: Mapping[str, object]
 ) -> Ranking:
-    """A complete ranking without a prior, as `rank` would have made it with `prior=stamp`."""
+    """A complete ranking without a prior, as `rank` makes it with one. Its origin gets `stamp`."""
 
     def stamped(completion: Completion) -> Completion:
-        return dataclasses.replace(completion, _origin={**completion._origin, "prior": stamp})
+        return dataclasses.replace(completion, _origin={**completion._origin, **stamp})
 
     scores = [each.score - prior[each.text] for each in ranking]
     k = min(k or len(ranking), len(ranking))

@@ -93,3 +93,15 @@ def test_a_renumbered_enum_is_refused_also_after_the_results_were_stored(model):
     assert calibration.apply(model.decide("fox", asking(COLOURS))).accepted is False
     with pytest.raises(ValueError, match="another numbering of the Enum 'colour'"):
         calibration.apply(model.decide("fox", asking(COLOURS[::-1])))
+
+
+def test_the_prior_of_the_labelled_batch_holds_for_every_other_batch(model):
+    rankings = model.rank_batch(TEXTS, COLOURS, prior="batch")
+    calibration = outlines_mlx.calibrate(
+        map(reloaded, rankings), [it.best.value for it in rankings]
+    )
+    want = pytest.approx(calibration.apply(rankings[0]).probabilities, abs=1e-3)
+    alike = model.rank_batch([TEXTS[0]] * 2, COLOURS, prior="batch")[0]
+    assert calibration.apply(alike).probabilities == want
+    alone = model.rank(TEXTS[0], COLOURS, prior=model.estimate_prior(TEXTS, COLOURS))
+    assert calibration.apply(alone).probabilities == want

@@ -225,7 +225,7 @@ class FileJob:
             return None
         prior = self.command.options["prior"]
         plain = Ranking.from_dict(json.loads(zlib.decompress(self._sampled.pop(number))))
-        return with_prior(plain, prior, None, prior)
+        return with_prior(plain, prior, None, {"prior": prior})
 
     def sum_up(self, output: OutputFile) -> dict[str, Any]:
         """The summary is counted from the rows as stored, so resuming cannot change it."""
