@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
-from ..origins import BATCH_PRIOR, difference, options_in
+from ..origins import BATCH_PRIOR, COMPLETE, difference, options_in
 from ..results import Answer, Completion, Decision, Ranking, Usage
 from ..results.decision import named_origins
 from ..results.logspace import softmax
@@ -96,10 +96,11 @@ class Calibration:
             raise ValueError(f"it was made for {_CALLED[self._type]}")
         unknown = [item.name for item in items if item.part not in self._parts]
         # The labelled rows may have had no such field, or never this list empty. But a record
-        # that shares no key with them is of another schema.
+        # that shares no key with them is of another schema, unless the origins can tell.
         keys = {key for item in items for key in steps(item.part)[:1]}
         known = {key for name in self._parts for key in steps(name)[:1]}
-        if unknown and (kind != "record" or (keys and keys.isdisjoint(known))):
+        can_tell = COMPLETE in origin and COMPLETE in self._made_with
+        if unknown and (kind != "record" or (keys and keys.isdisjoint(known) and not can_tell)):
             names = reprlib.repr(list(self._parts))
             raise ValueError(f"it was made for {names}, and not for {unknown[0]!r}")
         for item in items:

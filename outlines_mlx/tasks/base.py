@@ -115,5 +115,6 @@ class Task(abc.ABC, Generic[Result]):
             options = dataclasses.replace(options, source=own.pop("source"))
         encoder, origin = self.model._encoder, self.origin
         if self.language and prompt.tokens:
-            origin = origin | of_row(prompt.tokens, prompt.content)
+            content = encoder.show(prompt) if prompt.content is None else prompt.content
+            origin = origin | of_row(prompt.tokens, content)
         return RequestContext.begin(encoder, prompt, options, progress, origin=origin, **own)

@@ -105,3 +105,25 @@ def test_the_prior_of_the_labelled_batch_holds_for_every_other_batch(model):
     assert calibration.apply(alike).probabilities == want
     alone = model.rank(TEXTS[0], COLOURS, prior=model.estimate_prior(TEXTS, COLOURS))
     assert calibration.apply(alone).probabilities == want
+
+
+def test_another_prompt_is_refused_as_token_ids_too(model, of_rankings):
+    def ranked(prompt, text):
+        return model.rank(model.render(prompt.format(text), tokenize=True), COLOURS)
+
+    of_ids = outlines_mlx.calibrate([ranked(PROMPT, it) for it in TEXTS], TRUTHS)
+    assert of_ids.apply(ranked(PROMPT, "dog")).accepted is not None
+    for calibration in of_ids, of_rankings:
+        with pytest.raises(ValueError, match="another prompt"):
+            calibration.apply(ranked("Name the animal: {}", "dog"))
+
+
+def test_scored_records_vouch_for_no_written_ones_but_take_other_keys(model):
+    schema = {"type": "object", "properties": {"colour": {"enum": COLOURS}, "size": {"const": 1}}}
+    truths = [{"colour": each} for each in TRUTHS]
+    scored = model.score_batch(map(json.dumps, truths), prompts=TEXTS, output_type=schema)
+    calibration = outlines_mlx.calibrate(scored, truths, max_error=0.9)
+    other_keys = model.score('{"size": 1}', prompt="dog fox", output_type=schema)
+    assert calibration.apply(other_keys).reason == "uncertified"
+    with pytest.raises(ValueError, match="another task"):
+        calibration.apply(model.complete("dog fox", schema))
