@@ -12,6 +12,7 @@ import pytest
 import tiny
 
 from outlines_mlx import PromptError, RejectedError, TruncationWarning
+from outlines_mlx.questions import Predicate
 
 RENDERED = "<|im_start|>system\nObey me.<|im_end|>\n<|im_start|>assistant\n"
 
@@ -127,3 +128,17 @@ def test_a_row_is_taken_as_it_was_when_it_was_yielded(model, call):
         expected = [model.rank(each, ["yes", "no"]).coverage for each in rows()]
         rankings = getattr(model, call)(rows(), ["yes", "no"])
         assert [each.coverage for each in rankings] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing is accepted")
+def test_so_are_the_texts_and_truths_to_fit_on(model):
+    def reusing(key, values):
+        row = {}
+        for row[key] in values:
+            yield row
+
+    questions, truths = {"fox": Predicate("A fox?")}, [True, False] * 12
+    texts = [f"{'fox' if truth else 'dog'} {number}" for number, truth in enumerate(truths)]
+    listed = model.fit([{"text": it} for it in texts], questions, truths)
+    yielded = model.fit(reusing("text", texts), questions, reusing("fox", truths))
+    assert yielded.report.confusion == listed.report.confusion

@@ -16,6 +16,7 @@ from ..errors import warn
 from ..questions import input_text
 from ..results import Answer
 from ..results.decision import Kind, plain
+from ..snapshots import snapshot
 from . import reasons, records
 from .items import Item, is_cut_short, is_missing, is_same, items_of, key_of, ordered, type_of
 
@@ -77,7 +78,10 @@ def is_complete(answer: Answer) -> bool:
 
 
 def paired(rows: Iterable[Any], truths: Iterable[Any], what: str) -> Pairs:
-    return dict(in_step(rows, truths, what))
+    pairs = in_step(rows, truths, what)
+    if isinstance(rows, Sequence):
+        return dict(pairs)
+    return {number: (snapshot(row), truth) for number, (row, truth) in pairs}
 
 
 def in_step(rows: Iterable[Any], truths: Iterable[Any], what: str) -> Numbered:
@@ -87,7 +91,7 @@ def in_step(rows: Iterable[Any], truths: Iterable[Any], what: str) -> Numbered:
     for given, name in (rows, what), (truths, "truths"):
         if isinstance(given, str | Mapping) or hasattr(given, "columns"):
             raise TypeError(f"{name} must be a list, one for each row, not {type(given).__name__}")
-    truths, count = list(truths), 0
+    truths, count = list(map(snapshot, truths) if isinstance(truths, Iterator) else truths), 0
     for count, row in enumerate(rows, 1):
         if count <= len(truths):
             yield count - 1, (row, truths[count - 1])
