@@ -235,3 +235,15 @@ def test_unclear_tags_are_refused(cli, rows):
         assert cli(*command).refused("in 19 of 24 rows 'about' is empty", "write []")
     write([row | {"about": "0, 0, 1"} for row in rows])
     assert cli(*FIT).refused("a flag for each tag")
+
+
+def test_rows_that_were_retried_under_a_penalty_are_left_out_of_a_calibration(cli):
+    job = [*EXTRACT, *files("rows.csv")]
+    cli(*job)
+    first, *others = read_output()
+    failed = {"row": 0, "input": first["input"], "error": "the output was cut short"}
+    Path("out.jsonl").write_text("".join(json.dumps(it) + "\n" for it in (failed, *others)))
+    cli(*job, "--retry-failed", "--repetition-penalty", 1.2)
+    report = cli("evaluate", "out.jsonl", "--label-column", "record", *SAVE, "--json").json
+    assert report["left_out"] == {"rows retried under a penalty": 1}
+    assert cli(*EXTRACT, "--calibration", "it.json", "dog").status == 0

@@ -9,13 +9,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...calibration import Calibration
+from ...calibration.calibration import origin_of
 from ...calibration.items import items_of, type_of
 from ...calibration.truths import folded, is_complete, own_value
+from ...options import PENALTIES
+from ...origins import COMPLETE
 from ...results import Decision
 from ...results.decision import Kind
 from ..commands.fields import pointers_by_name
 from ..console import progress, say
-from ..errors import CommandError
+from ..errors import CommandError, flag
 from ..jobs.answer_columns import TableRow
 from ..readers.records import DEFAULT_COLUMN, Cells, matches, require_columns, text_in, value_in
 from . import labels
@@ -57,6 +60,9 @@ class LabelledRows:
             except ValueError as refusal:
                 self._skip(number, "rows that the calibration refuses", str(refusal))
                 continue
+            if self._output.is_raw and (penalty := self._other_penalty(result)):
+                self._skip(number, "rows retried under a penalty", f"it has another {penalty}")
+                continue
             try:
                 result, truth = self._with_truth(result, cells)
             except (ValueError, TypeError) as problem:
@@ -68,6 +74,15 @@ class LabelledRows:
                 yield number, (result, truth)
         require_columns(list(known), self._label_columns, str(path))
         self._finish(total)
+
+    def _other_penalty(self, result: Any) -> str | None:
+        """A calibration will not vouch for such a row, so it must not learn from one."""
+        origin = origin_of(result)
+        if self._calibration or not self._settings or COMPLETE not in origin:
+            return None
+        return next(
+            (flag(it) for it in PENALTIES if origin.get(it) != self._settings.get(it)), None
+        )
 
     def _skip(self, number: int, kind: str, cause: str) -> None:
         self._skipped[number] = cause

@@ -27,7 +27,7 @@ class StoredOutput:
     """With `is_raw`, its results are the model's own, whatever a calibration made of them."""
 
     def __init__(self, path: Path, is_raw: bool) -> None:
-        self.path, self._is_raw = path, is_raw
+        self.path, self.is_raw = path, is_raw
         self._is_table = path.suffix.lower() == ".csv"
         if self._is_table and is_raw:
             raise CommandError(
@@ -73,7 +73,7 @@ class StoredOutput:
             yield StoredRow(line["row"], line["input"], line.get("error"), result)
 
     def _result(self, line: Cells) -> Any:
-        if self._is_raw:
+        if self.is_raw:
             return from_dict(line.get("uncalibrated") or line["result"])
         stored = line.get("calibrated", line.get("result"))
         if isinstance(stored.get("type"), str):
