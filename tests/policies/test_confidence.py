@@ -55,6 +55,7 @@ def test_a_value_that_the_mask_cut_short_has_next_to_no_confidence(meant, schema
         ("-5}", INTEGER | {"minimum": 0}),
         ("7}", INTEGER | {"minimum": 1000}),
         ("[1]}", DIGITS | {"minItems": 2}),
+        ("[]}", {"type": "array", "items": {"const": "cat"}, "minItems": 1, "maxItems": 1}),
     ],
 )
 def test_so_has_one_that_the_mask_made_up(meant, schema):
@@ -74,6 +75,12 @@ def test_so_has_one_that_the_mask_made_up(meant, schema):
 def test_layout_that_the_model_did_not_expect_costs_nothing(meant, schema, after):
     field = meaning(meant + after, schema)
     assert field.value == json.loads(meant) and field.confidence > 0.99
+
+
+def test_a_boolean_is_doubtful_if_the_model_meant_null():
+    model = tiny.toy({":": {" null": 0.99, " true": 0.009}, " true": {"}": 1.0}})
+    field = model.complete("?", object_of(a={"type": "boolean"})).fields["/a"]
+    assert field.value is True and field.confidence < 0.05
 
 
 def test_a_constant_is_certain_whatever_the_model_meant():

@@ -62,6 +62,10 @@ def discounts(
             refused[pointer] += steps.of_string(start, end, is_label)
         elif is_number(text[start]):
             refused[pointer] += steps.of_number(start, end)
+        elif text[start] in "tf":
+            refused[pointer] += steps.of_boolean(start, end)
+        elif text[start] == "[":
+            refused[pointer] += steps.of_array(start)
         if pointer and containers[parent_of(pointer)] == "[":
             refused[parent_of(pointer)] += steps.of_separator(following_mark(text, end))
     odds = {
@@ -109,6 +113,17 @@ class _Steps:
         yield from map(self._illegal, range(first + 1, last + 1))
         if last + 1 < len(self._tokens):
             yield self._refused(last + 1, "number")
+
+    def of_boolean(self, start: int, end: int) -> Iterator[float]:
+        if not all(it.forced for it in self._tokens[self._at(start) : self._at(end - 1) + 1]):
+            yield from (self._refused(step, "null") for step in self._entry(start))
+
+    def of_array(self, start: int) -> Iterator[float]:
+        """The mask may put an item into an array that was to be empty."""
+        first = following_mark(self._text, start + 1)
+        if self._text[first] != "]":
+            for step in {self._at(start), self._at(start + 1)}:
+                yield self._refused(step, "bracket")
 
     def of_separator(self, at: int) -> Iterator[float]:
         """After an item, the mask may end an array that was to go on, or prolong one."""
