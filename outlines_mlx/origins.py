@@ -50,6 +50,8 @@ def origin_from(settings: Mapping[str, Any]) -> Settings:
 def difference(made_with: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """The name of the first setting that both speak of, and that is not the same."""
     names = [name for name in made_with if name in now]
+    if COMPLETE in now:  # Of the options, the flags of version 1 tell this one alone.
+        names += made_with.keys() & {"rank_fields"}
     if COMPLETE in made_with and COMPLETE in now:
         # The command line adds a few of its flags, of which no result knows.
         names += [

@@ -15,6 +15,7 @@ from .calibrator import Calibrator
 from .drift import Drift
 from .guarantees import Promise
 from .items import Calibrated, CalibratedRecord, Item, Result, is_cut_short, items_of, type_of
+from .migration import with_rank_fields
 from .records import steps
 from .report import Report
 
@@ -175,7 +176,7 @@ class Calibration:
             Report._from_stored(content["report"], promise.max_error),
             content["results"],
             {name: Calibrator.from_dict(part) for name, part in content["parts"].items()},
-            dict(content["made_with"]),
+            with_rank_fields(dict(content["made_with"])),
             None if least is None else float(least),
             content["rows"]["note"],
         )

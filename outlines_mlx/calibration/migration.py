@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..results.decision import digest
 from . import guarantees, reasons
 from .guarantees import Promise, Sample
 
@@ -31,6 +32,14 @@ def from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["type"] == "decider":
         return stored | {"calibration": _calibration(stored["calibration"]), "familiarity": None}
     return _calibration(stored)
+
+
+def with_rank_fields(made_with: dict[str, Any]) -> dict[str, Any]:
+    """Of a job of version 1 only the flags are known, and it ranked fields only on request."""
+    has_schema = made_with.get("--schema", digest(None)) != digest(None)
+    if has_schema and made_with["--rank-fields"] != digest(True):
+        return made_with | {"rank_fields": False}
+    return made_with
 
 
 def _calibration(stored: dict[str, Any]) -> dict[str, Any]:

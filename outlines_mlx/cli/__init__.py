@@ -35,14 +35,11 @@ def _run(args: argparse.Namespace) -> Status:
     if args.command == "serve":
         from ..calibration import load_calibration
         from ..server import serve  # First: a missing extra should not wait for the weights.
-        from . import made_with
 
         calibration = args.calibration and load_calibration(args.calibration)
         rank_fields = args.rank_fields
         if rank_fields is None:
-            rank_fields = not (
-                calibration and made_with.has_unranked_fields(calibration._made_with)
-            )
+            rank_fields = not calibration or calibration._options.get("rank_fields", True)
         model = models.load(args)
         serve(
             model,

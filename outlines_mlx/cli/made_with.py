@@ -27,8 +27,3 @@ def check(path: Path, made_with: Mapping[str, object], now: Mapping[str, object]
         if spoken(other) == "--prior":
             remedy += " (a job under --prior batch saves it as OUTPUT.prior.json)"
         raise CommandError(f"{path} was made with another {spoken(other)}; {remedy}")
-
-
-def has_unranked_fields(made_with: Mapping[str, Any]) -> bool:
-    """Whether its records' values were written token by token."""
-    return made_with.get("rank_fields") is False or migration.has_unranked_fields(made_with)

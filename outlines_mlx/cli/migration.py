@@ -126,8 +126,3 @@ def _spellings(name: str, settings: Mapping[str, Any]) -> list[object]:
     if name == "thinking" and value == DEFAULT_THINKING_BUDGET:
         return [value, True]
     return [value, OPTIONS[name].default] if value is None and name in OPTIONS else [value]
-
-
-def has_unranked_fields(made_with: Mapping[str, object]) -> bool:
-    has_schema = made_with.get("--schema", digest(None)) != digest(None)
-    return has_schema and made_with["--rank-fields"] != digest(True)

@@ -211,6 +211,10 @@ def test_a_stored_calibration_of_records_keeps_its_fields_unranked(cli, calibrat
     assert_same(cli(*extract).json["tokens"], unranked["tokens"])
     assert cli(*extract, "--rank-fields").refused("another --rank-fields")
     assert cli(*extract, "--top-k", 3).refused("another --top-k")
+    calibration = outlines_mlx.load_calibration(extract[-1])
+    assert calibration.apply(library.complete("Hi", SCHEMA, rank_fields=False))
+    with pytest.raises(ValueError, match="another rank_fields"):
+        calibration.apply(library.complete("Hi", SCHEMA))
 
 
 def test_a_stored_calibrated_table_gains_a_column_of_reasons(cli, calibrations):

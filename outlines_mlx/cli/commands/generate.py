@@ -11,7 +11,6 @@ from ...origins import Settings
 from ...quotes import Quote
 from ...results import Answer, Completion, views
 from ...results.truncation import why_cut_short
-from .. import made_with
 from ..console import say
 from ..display import Screen, tell_verdict
 from ..errors import CommandError, with_flags
@@ -33,8 +32,6 @@ class GenerateCommand(Command):
         super().__init__(args)
         self.schema = args.schema and read_schema(args.schema)
         self._grammar = args.grammar and read_text(args.grammar)
-        if made_with.has_unranked_fields(self.calibrated_with):
-            self.resume({"rank_fields": False}, None)
 
         extras = ["accepted"] if self.calibration else []
         self._own = ["logprob", "finish_reason"]
