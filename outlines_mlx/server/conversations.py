@@ -96,7 +96,7 @@ class Conversation(WireFormat):
         task = self.task(
             backend,
             constraint,
-            asked.limit or Options.max_tokens + budget,
+            asked.limit or Options.max_tokens,
             self.prompt_logprobs,
             top_logprobs=self.top_logprobs,
             chat=True,
@@ -104,6 +104,8 @@ class Conversation(WireFormat):
             thinking=thinking,
             **tools,
         )
+        if not asked.limit:  # A calibration may have brought a budget of its own.
+            task.limit = Options.max_tokens + (task.options.thinking or 0)
         with blaming(self.messages_param):
             messages = as_messages(self._checked(asked.messages))
             # The prompts of a calibration's results did not show their schema.

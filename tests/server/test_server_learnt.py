@@ -200,3 +200,14 @@ def test_a_calibration_of_a_numbered_enum_is_served_by_its_members_names(model):
     with serving(model, calibration=outlines_mlx.calibrate(stored, truths)) as post:
         error = post("decisions", input=TEXTS[0], questions=ASKED[1:])["error"]
     assert "other values for these options" in error["message"]
+
+
+def test_calibrated_reasoning_leaves_room_for_the_answer():
+    table = {"*": {"a": 0.9}}  # It reasons until the budget is spent.
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}>"
+    model = tiny.toy(table, control=("<think>", "</think>"), chat_template=template)
+    schema = {"type": "object", "properties": {"it": {"enum": COLOURS}}, "required": ["it"]}
+    record = model.complete("Hi", schema, thinking=True)
+    calibration = outlines_mlx.calibrate([record] * 10, [record.value] * 10, texts=TEXTS[:10])
+    with serving(model, calibration=calibration) as post:
+        assert chat(post, "Hi", guided_json=schema)["message"]["content"] == record.text
