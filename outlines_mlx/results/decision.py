@@ -98,7 +98,7 @@ class Decision(Mapping[str, Answer], Presentable):
 
     def to_row(self) -> dict[str, Any]:
         """For a data frame: `NAME` and `NAME_confidence`, for a score `NAME_expected`, and
-        if calibrated `NAME_accepted` and the whole row's `accepted`.
+        if calibrated `NAME_accepted` and the whole row's `accepted` and `reason`.
         """
         row: dict[str, Any] = {}
         for name, answer in self.items():
@@ -109,6 +109,7 @@ class Decision(Mapping[str, Answer], Presentable):
                 row[self._column(f"{name}_{figure}")] = getattr(answer, figure)
         if self.accepted is not None:
             row[self._column("accepted")] = self.accepted
+            row[self._column("reason")] = self.reason
         return row
 
     def _column(self, wanted: str) -> str:

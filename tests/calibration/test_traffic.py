@@ -147,6 +147,7 @@ def test_the_verdict_on_a_row_is_stored_and_needs_all_its_questions(tmp_path):
     calibration = load_calibration(tmp_path / "it.json")
     whole = calibration.apply(results[0])
     assert (whole.accepted, whole.reason, whole.to_row()["accepted"]) == (True, None, True)
+    assert whole.to_row()["reason"] is None
     assert from_dict(whole.to_dict()) == whole and results[0].accepted is None
     part = calibration.apply(decision(w=results[0]["w"]))
     assert (part["w"].accepted, part.accepted, part.reason) == (True, False, "uncertified")
