@@ -62,10 +62,16 @@ def difference(made_with: Mapping[str, Any], now: Mapping[str, Any]) -> str | No
             made_with.get(name), now.get(name)
         ):
             return name
-    if (shared := made_with.get(SHARED_WORDS)) and PROMPT in now:
-        before, after, _ = shared
-        return None if _ends(_hashes(now[PROMPT]), before, after) == shared else PROMPT
-    return None
+    before, after, _ = made_with.get(SHARED_WORDS, (0, 0, ""))
+    # One word may as well be part of the texts, as in "Order 17".
+    return PROMPT if before + after > 1 and lacks_shared_words(made_with, now) else None
+
+
+def lacks_shared_words(made_with: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    if not (SHARED_WORDS in made_with and PROMPT in now):
+        return False
+    before, after, _ = shared = made_with[SHARED_WORDS]
+    return _ends(_hashes(now[PROMPT]), before, after) != shared
 
 
 def options_in(origin: Mapping[str, Any]) -> Settings:

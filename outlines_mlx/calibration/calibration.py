@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
-from ..origins import BATCH_PRIOR, COMPLETE, difference, options_in
+from ..origins import BATCH_PRIOR, COMPLETE, difference, lacks_shared_words, options_in
 from ..results import Answer, Completion, Decision, Ranking, Usage
 from ..results.decision import named_origins
 from ..results.logspace import softmax
@@ -14,7 +14,16 @@ from . import reasons, stored
 from .calibrator import Calibrator
 from .drift import Drift
 from .guarantees import Promise
-from .items import Calibrated, CalibratedRecord, Item, Result, is_cut_short, items_of, type_of
+from .items import (
+    Calibrated,
+    CalibratedRecord,
+    Item,
+    Result,
+    held_back,
+    is_cut_short,
+    items_of,
+    type_of,
+)
 from .migration import with_rank_fields
 from .records import steps
 from .report import Report
@@ -82,6 +91,8 @@ class Calibration:
             raise ValueError(f"the calibration does not fit this result: {error}") from None
         if isinstance(result, Decision):
             return self._decision(items, result.usage)
+        if lacks_shared_words(self._made_with, origin_of(result)):
+            items = [held_back(item, reasons.UNFAMILIAR) for item in items]
         items = self._judged(map(self._scaled, items))
         if kind == "answer":
             return items[0].answer

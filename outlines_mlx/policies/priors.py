@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..origins import OF_A_ROW
 from ..results import Completion, Ranking
 from ..results.logspace import log_sum, softmax
 
@@ -36,7 +37,8 @@ def with_prior(
     """A complete ranking without a prior, as `rank` makes it with one. Its origin gets `stamp`."""
 
     def stamped(completion: Completion) -> Completion:
-        return dataclasses.replace(completion, _origin={**completion._origin, **stamp})
+        origin = sorted({**completion._origin, **stamp}.items(), key=lambda it: it[0] in OF_A_ROW)
+        return dataclasses.replace(completion, _origin=dict(origin))
 
     scores = [each.score - prior[each.text] for each in ranking]
     k = min(k or len(ranking), len(ranking))

@@ -127,3 +127,10 @@ def test_scored_records_vouch_for_no_written_ones_but_take_other_keys(model):
     assert calibration.apply(other_keys).reason == "uncertified"
     with pytest.raises(ValueError, match="another task"):
         calibration.apply(model.complete("dog fox", schema))
+
+
+def test_a_prompt_without_the_one_shared_word_is_held_back(model):
+    rankings = model.rank_batch([f"Order {number}" for number in range(16)], COLOURS)
+    calibration = outlines_mlx.calibrate(rankings, TRUTHS, max_error=0.9)
+    assert calibration.apply(model.rank("Order 99", COLOURS)).reason != "unfamiliar"
+    assert calibration.apply(model.rank("Refund me.", COLOURS)).reason == "unfamiliar"
