@@ -81,6 +81,8 @@ def options_in(origin: Mapping[str, Any]) -> Settings:
         for name, value in origin.items()
         if name in OPTIONS and OPTIONS[name].rule.is_legal(value) and value != "batch"
     }
+    if re.fullmatch("[0-9a-f]{12}", str(options.get("prior"))):  # A digest, and no prompt.
+        del options["prior"]
     if isinstance(biases := origin.get("logit_bias"), dict):
         options["logit_bias"] = {int(token): float(bias) for token, bias in biases.items()}
     return options
@@ -137,6 +139,8 @@ def _is_same(first: object, second: object) -> bool:
     """A prior that is estimated again differs by rounding."""
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
         return all(_is_same(first[key], second[key]) for key in first)
+    if isinstance(first, str) and isinstance(second, dict):  # It was kept as a digest.
+        return first == digest(second)
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, abs_tol=1e-3)
     return first == second

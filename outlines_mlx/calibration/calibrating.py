@@ -100,6 +100,8 @@ def calibrate_rows(
 
     answers = _common_parts(whole, promise)
     parts = {name: _raw(name, own) for name, own in answers.items()}
+    if isinstance(origin.get("prior"), dict) and not all(it.options for it in parts.values()):
+        origin["prior"] = digest(origin["prior"])  # It names choices that are the rows' own.
     recalls = recalls_of(min_recall, {n: labels_of(own).values() for n, own in answers.items()})
 
     order = np.random.default_rng(0).permutation(numbers).tolist()

@@ -134,3 +134,13 @@ def test_a_prompt_without_the_one_shared_word_is_held_back(model):
     calibration = outlines_mlx.calibrate(rankings, TRUTHS, max_error=0.9)
     assert calibration.apply(model.rank("Order 99", COLOURS)).reason != "unfamiliar"
     assert calibration.apply(model.rank("Refund me.", COLOURS)).reason == "unfamiliar"
+
+
+def test_a_prior_for_the_rows_own_choices_is_not_saved(model, tmp_path):
+    choices = [[f"Dana {number}", f"Reyes {number}"] for number in range(16)]
+    prior = {name: -1.0 for pair in choices for name in pair}
+    rankings = model.rank_batch(TEXTS, choices, prior=prior)
+    outlines_mlx.calibrate(rankings, [pair[0] for pair in choices]).save(tmp_path / "saved")
+    assert "Dana" not in (tmp_path / "saved").read_text()
+    saved = outlines_mlx.load_calibration(tmp_path / "saved")
+    assert saved.apply(rankings[0]).accepted is False and "prior" not in saved._options
