@@ -102,10 +102,14 @@ class Suite:
         width, end = max(map(len, paths)), self.tokenizer.eos_token_id
         rows = mx.array([path + [end] * (width + 1 - len(path)) for path in paths])
         copies = [layer.merge([layer] * len(paths)) for layer in cache]
-        logprobs = log_softmax(self.network(rows[:, :-1], cache=copies))
-        picked = mx.take_along_axis(logprobs, rows[:, 1:, None], axis=-1)[..., 0]
-        is_label = mx.arange(width) < mx.array(list(map(len, paths)))[:, None]
-        return self.labels[(first[rows[:, 0]] + (picked * is_label).sum(axis=1)).argmax().item()]
+        hidden = self.network.model(rows[:, :-1], cache=copies)
+        # The output layer sees no padding.
+        owners = mx.array([row for row, path in enumerate(paths) for _ in path])
+        places = mx.array([place for path in paths for place in range(len(path))])
+        head = getattr(self.network, "lm_head", None) or self.network.model.embed_tokens.as_linear
+        logprobs = log_softmax(head(hidden[owners, places]))
+        picked = logprobs[mx.arange(len(owners)), rows[owners, places + 1]]
+        return self.labels[first[rows[:, 0]].at[owners].add(picked).argmax().item()]
 
     def choices_after_a_prefix(self, cache_bytes):
         prefix = self.tokenizer.decode(self.tokenizer.encode(SENTENCE * 40)[:500])
@@ -157,6 +161,11 @@ class Suite:
             "the ticket",
             "ours, one pass a token",
             lambda: (self.ticket, lambda: self.ticket(fast_forward=False)),
+        )
+        yield (
+            "the ticket",
+            "ours without ranked fields",
+            lambda: (self.ticket, lambda: self.ticket(rank_fields=False)),
         )
         yield (
             "16 different tickets",
