@@ -31,15 +31,15 @@ def rank(ctx: RequestContext, language: Language, k: int | None = None) -> Polic
     scorer = CandidateScorer(ctx, {text: [path] for text, path in path_of.items()}, True, end)
     prior = options.prior if isinstance(options.prior, Mapping) else None
     priors = dict(zip(texts, prior_scores(prior, language.choices), strict=True))
+    sizes = {text: _size(text, len(path) + int(end), options.by) for text, path in path_of.items()}
 
     def score(text: str) -> float:
-        sizes = {"token_mean": len(path_of[text]) + int(end), "byte_mean": len(text.encode()) or 1}
-        return scorer.logprob(text) / sizes.get(options.by, 1) - priors[text]
+        return scorer.logprob(text) / sizes[text] - priors[text]
 
     k = min(k or len(texts), len(texts))
-    forward = scorer.forward(context)
-    if k == len(texts) or len(forward.queries) <= _SMALL_TREE:
-        scorer.add_results((yield forward))
+    nodes = {node for text in texts for node in scorer.unscored(text)}
+    if k == len(texts) or len(nodes) <= _SMALL_TREE:
+        scorer.add_results((yield scorer.forward(context, nodes)))
     else:
         yield from _score_until_decided(scorer, context, score, k)
 
@@ -61,6 +61,11 @@ def rank(ctx: RequestContext, language: Language, k: int | None = None) -> Polic
         )
     coverage = min(1.0, math.exp(log_sum(map(scorer.logprob, best))))
     return Ranking(tuple(candidates), coverage, exact=True)
+
+
+def _size(text: str, tokens: int, by: str) -> int:
+    """What a candidate's log-probability is divided by."""
+    return {"sum": 1, "token_mean": tokens, "byte_mean": len(text.encode()) or 1}[by]
 
 
 def _score_until_decided(

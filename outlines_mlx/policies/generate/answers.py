@@ -7,6 +7,7 @@ from ...constraints.distinct_keys import DistinctKeys
 from ...engine.protocol import Policy
 from ...errors import RejectedError
 from ...results import Completion
+from ...results.json_spans import parent_of
 from ..context import RequestContext, pause_before_ranking
 from ..healing import healed_start
 from ..rank import choose
@@ -85,9 +86,8 @@ def attempts(ctx: RequestContext, language: Language) -> Policy[tuple[Completion
                 ctx.progress.stream.extend(completion.tokens)
             return completion, writer
         fault = _end_of_fault(completion, violation)
-        if (
-            stopped or fault < sampled
-        ):  # Otherwise the filler is at fault, and will differ next time.
+        # A fault in the filler needs no rejection, since that will differ next time.
+        if stopped or fault < sampled:
             rejections.add([step for step in writer.steps if step.at <= fault])
         if live or rejections.exhausted or len(rejected) > options.retries:
             break
@@ -119,7 +119,7 @@ def _end_of_fault(completion: Completion, violation: Violation) -> int:
     """The index of the last token of the value that failed: varying the rest would not help."""
     pointer = violation.pointer
     while pointer and pointer not in completion.fields:
-        pointer = pointer.rpartition("/")[0]
+        pointer = parent_of(pointer)
     last = completion.fields[pointer].tokens[-1] if pointer else None
     tokens = completion.tokens
     return next((index for index, token in enumerate(tokens) if token is last), len(tokens))
