@@ -5,6 +5,8 @@ import signal
 os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tests count passes, so their costs stay as estimated. `tiny.set_limits` pins others.
+os.environ["OUTLINES_MLX_TIME_PASSES"] = "0"
 
 import outlines_mlx  # isort: skip  # noqa: F401  # Before MLX, so that OpenBLAS is used.
 
