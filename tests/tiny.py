@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import outlines_mlx
+from outlines_mlx.engine.costs import PassCosts
 from outlines_mlx.engine.scheduler import Scheduler
 from outlines_mlx.policies.features import FeatureExtractor
 from outlines_mlx.policies.generate import generate
@@ -165,9 +166,12 @@ def model(architecture="llama", tokenizer=None, *, padding=0, context_length=Non
     return outlines_mlx.from_mlxlm(built, tokenizer, context_length=context_length)
 
 
-def set_limits(model, **limits):
+def set_limits(model, pass_cost=None, pass_cost_in_slots=None, **limits):
     """Size the passes as on another device."""
     engine = model._engine
+    if pass_cost:
+        in_slots = pass_cost_in_slots or engine.limits.pass_cost_in_slots
+        limits["costs"] = PassCosts.pinned(pass_cost, in_slots)
     engine.limits = dataclasses.replace(engine.limits, **limits)
     return model
 

@@ -1,4 +1,4 @@
-"""The device that MLX runs on: the lock on it, and what a pass of a network costs there."""
+"""The device that MLX runs on: the lock on it, and how large a pass of a network may be there."""
 
 import contextlib
 import dataclasses
@@ -17,6 +17,7 @@ from mlx_lm.utils import get_total_parameters, maybe_set_recommended_wired_limit
 
 from ..compat import host
 from ..errors import OutlinesMLXError
+from .costs import SPEEDS, PassCosts, estimate_for
 
 # Guards the stream, and all that the calls on a model share.
 LOCK = threading.RLock()
@@ -33,10 +34,6 @@ _OUT_OF_MEMORY = re.compile(
 class _Backend(NamedTuple):
     """Round figures for a typical device. They steer the batching, and never change a result."""
 
-    launch_seconds: float  # To launch the operations of one layer.
-    position_seconds: float  # The least that a position takes in one layer, however thin.
-    bytes_per_second: float
-    flops: float
     max_rows: int
     # Of one row in one pass. A CPU's attention is not fused, so it is better off with less.
     max_tokens: int
@@ -49,9 +46,9 @@ class _Backend(NamedTuple):
 
 
 _BACKENDS = {
-    "cpu": _Backend(1e-3, 2e-6, 6e9, 4e10, 128, 512, 1 << 24, 0, 16),
-    "metal": _Backend(1e-4, 1e-7, 2e11, 6e12, 128, 2048, 1 << 26, 0, 32),
-    "cuda": _Backend(2e-4, 1e-8, 2e12, 3e14, 256, 2048, 1 << 28, 1, 256),
+    "cpu": _Backend(128, 512, 1 << 24, 0, 16),
+    "metal": _Backend(128, 2048, 1 << 26, 0, 32),
+    "cuda": _Backend(256, 2048, 1 << 28, 1, 256),
 }
 
 
@@ -59,9 +56,7 @@ _BACKENDS = {
 class Limits:
     """How large the passes of one network should be."""
 
-    # The fixed cost of a pass: in positions fed, and in slots of KV cache attended to.
-    pass_cost: int
-    pass_cost_in_slots: float
+    costs: PassCosts
     rows: int
     tokens: int  # Of one row.
     positions: int  # Of all rows, padding included.
@@ -70,6 +65,14 @@ class Limits:
     slot_step: int
     free_bytes: int  # Beside the weights.
     longest_batched: float  # A row of more tokens has its passes to itself.
+
+    @property
+    def pass_cost(self) -> int:
+        return self.costs.pass_cost
+
+    @property
+    def pass_cost_in_slots(self) -> float:
+        return self.costs.pass_cost_in_slots
 
     def halved(self) -> "Limits | None":
         """Limits for passes that take half the memory, if there are any."""
@@ -87,9 +90,9 @@ def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_byt
     backend = _BACKENDS[backend_name()]
     layers = max(1, len(getattr(network, "layers", ())))
     parameters = max(1, get_total_parameters(network))
-    pass_seconds = layers * backend.launch_seconds + weight_bytes / backend.bytes_per_second
-    position_seconds = layers * backend.position_seconds + 2 * parameters / backend.flops
-    pass_cost = math.ceil(pass_seconds / position_seconds)
+    speeds = SPEEDS[backend_name()]
+    costs = PassCosts(estimate_for(network, speeds, parameters, weight_bytes, slot_bytes))
+    pass_cost = costs.pass_cost
 
     free = max(memory() - weight_bytes, memory() // 16)
     # A layer has about 12 * hidden_size ** 2 weights, and a position in it some 100 bytes of
@@ -98,8 +101,7 @@ def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_byt
     positions = min(max(backend.max_tokens, 16 * pass_cost), 8192, free / 4 / position_bytes)
     positions = 1 << int(math.log2(max(positions, _MIN_POSITIONS)))
     return Limits(
-        pass_cost=pass_cost,
-        pass_cost_in_slots=pass_seconds * backend.bytes_per_second / max(slot_bytes, 1),
+        costs=costs,
         # With this many rows, the fixed cost is at most a fifth of a decode pass.
         rows=min(max(32, 1 << (4 * pass_cost - 1).bit_length()), backend.max_rows),
         tokens=min(backend.max_tokens, positions),

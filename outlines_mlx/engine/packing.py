@@ -102,11 +102,14 @@ def token_counts(
         if not skip_logits and row.queries and row.queries[0].slot < row.cached_len + count:
             widest = min(widest, max_queries)
 
-    def useful_share(width: int) -> float:
-        return sum(min(count, width) for count in wanted) / (limits.pass_cost + len(rows) * width)
+    context = max(row.cached_len for row in rows)
+
+    def tokens_per_second(width: int) -> float:
+        useful = sum(min(count, width) for count in wanted)
+        return useful / limits.costs.seconds(len(rows), width, context)
 
     widths = {min(count, widest) for count in wanted}
-    width = max(widths) if is_prefill(rows[0], limits) else max(widths, key=useful_share)
+    width = max(widths) if is_prefill(rows[0], limits) else max({1, *widths}, key=tokens_per_second)
     fed = {row: min(count, width) for row, count in zip(rows, wanted, strict=True)}
     return {row: n + image_overhang(row.tokens, row.cached_len + n) for row, n in fed.items()}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
+from .costs import PassTimer, Shape
 from .device import Limits
 from .engine import Engine
 from .kv.manager import CacheManager
@@ -24,6 +25,7 @@ class Pass:
     # Which of `logits` follow the token in a slot of a row.
     logit_indices: dict[tuple[Row, int], int]
     pooler: Pooler
+    timer: PassTimer
     # The sampler's queries, each with its row and its number in the row's request.
     queries: list[tuple[Row, int, LogitsQuery]] = field(default_factory=list)
     sampler: Sampler | None = None
@@ -37,6 +39,7 @@ def launch(
     previous: Pass | None,
 ) -> Pass:
     """Start the network on so many tokens of each row. The rows have the same exit layer."""
+    timer = PassTimer(limits.costs)
     rows, width, profile = list(token_counts), max(token_counts.values()), engine.profile
     padding = limits.padding if profile.paths.batching else 0
     cache, batch = caches.assign_batch_slots(rows, padding // width, limits.pass_cost // 8 // width)
@@ -71,11 +74,16 @@ def launch(
     # MLX keeps freed buffers for reuse, and those of shapes that do not return would pile up.
     if mx.get_cache_memory() > max(_SPARE_BYTES, limits.free_bytes // 32):
         mx.clear_cache()
-    return Pass(rows, logits if wanted else None, logit_indices, pooler)
+    # Nothing waits for a pass without logits, so its time would count as the next one's.
+    if wanted and (not previous or previous.sampler):
+        timer.shape = Shape(len(batch), width, max(layout.starts))
+    timer.pause()
+    return Pass(rows, logits if wanted else None, logit_indices, pooler, timer)
 
 
 def sample(current: Pass) -> None:
     """Compute the masks while the network runs, and queue the sampling behind it."""
+    current.timer.resume()
     indices = []
     for row in current.rows:
         for slot, number, query in row.take_queries():
@@ -89,11 +97,15 @@ def sample(current: Pass) -> None:
         if indices != list(range(len(logits))):
             logits = logits[mx.array(indices)]
         current.sampler = Sampler(logits, [query for _, _, query in current.queries])
+    current.timer.pause()
 
 
 def collect(current: Pass) -> list[tuple[Row, int, LogitsResult | HiddenResult | Exception]]:
     """Wait for the pass. Each result comes with its row, and its number in the row's request."""
+    current.timer.resume()
     results = current.sampler.results() if current.sampler else []
+    if results:
+        current.timer.stop()
     collected = []
     for (row, number, query), result in zip(current.queries, results, strict=True):
         row.sampled = None

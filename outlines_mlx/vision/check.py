@@ -15,6 +15,7 @@ from mlx_vlm.utils import prepare_inputs
 from PIL import Image
 
 from ..engine import device
+from ..engine.costs import PassCosts
 from ..engine.engine import Engine
 from ..engine.protocol import ForwardRequest, LogitsQuery, Policy
 from ..engine.scheduler import Scheduler
@@ -82,8 +83,7 @@ def _engine_logits(
         engine.limits,
         tokens=places[len(places) * 2 // 3],
         positions=4 * len(prompt),
-        pass_cost=len(prompt),
-        pass_cost_in_slots=math.inf,
+        costs=PassCosts.pinned(len(prompt)),
     )
 
     def scoring(tokens: list[int]) -> Policy[list[list[float]]]:
