@@ -26,7 +26,7 @@ class Engine:
         self.network = Network(module)
         with device.locked():
             self.profile = profile = examine(self.network, vocabulary_size)
-            self.fingerprint = _fingerprint(module)
+            self.fingerprint = fingerprint(module)
         weight_bytes = sum(array.nbytes for array in arrays_in(module.parameters()))
         self.limits = device.limits_for(
             module, weight_bytes, profile.logit_width, profile.slot_bytes
@@ -45,7 +45,7 @@ class Engine:
         return self.profile.state_bytes + self.profile.slot_bytes * length
 
 
-def _fingerprint(module: nn.Module) -> dict[str, str]:
+def fingerprint(module: nn.Module) -> dict[str, str]:
     """Digests of a sample of the weights, which retraining changes though the name stays.
 
     They are rounded to bfloat16, so that a checkpoint is the same in float32 on a CPU.
