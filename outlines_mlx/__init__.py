@@ -126,5 +126,6 @@ def __dir__() -> list[str]:
 
 
 host.preload_openblas()
+host.keep_float32_exact()
 host.quieten_transformers()
 hooks.install()

@@ -9,7 +9,7 @@ import os
 import signal
 from collections.abc import Sequence
 
-from . import arguments, models
+from . import arguments, check, models
 from .console import guarded_streams, say
 from .errors import Status, Stopped, UsageError, describe
 
@@ -52,6 +52,8 @@ def _run(args: argparse.Namespace) -> Status:
             calibration=calibration,
         )
         return Status.OK
+    if args.command == "check":
+        return check.run(args)
     if args.command in ("fit", "evaluate"):
         from .learning import evaluate, fit
 

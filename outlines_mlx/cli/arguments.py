@@ -6,8 +6,7 @@ from typing import Any, NoReturn
 
 from .. import __version__, options
 from ..options import OPTIONS
-from . import flags
-from .conflicts import check
+from . import check, conflicts, flags
 from .errors import UsageError
 
 _EXAMPLES = """examples:
@@ -35,7 +34,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             f"unrecognized arguments: {' '.join(unknown)}{hint} "
             f"(see {parser.prog} {args.command} --help)"
         )
-    check(args)
+    conflicts.check(args)
     return args
 
 
@@ -49,6 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary, add_flags in [
+        ("check", "test and time a model on this device", check.add_flags),
         ("choice", "rank choices by how likely each is as the answer", _choice),
         ("decide", "answer typed questions about a text, with probabilities", _decide),
         ("evaluate", "measure a job's results against labels, and calibrate them", _evaluate),

@@ -48,6 +48,8 @@ _NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
 
 def check(args: argparse.Namespace) -> None:
     given = {name for name, value in vars(args).items() if value is not None}
+    if args.command == "check":
+        return
     if args.command in ("fit", "evaluate"):
         _check_learning(args, given)
     elif args.command != "serve":

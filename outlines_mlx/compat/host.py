@@ -43,6 +43,14 @@ def quieten_transformers() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
+def keep_float32_exact() -> None:
+    """On M5 and CUDA, MLX would multiply float32 matrices as TF32, with three digits.
+
+    It reads this when it first multiplies, so it may be imported already.
+    """
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+
 def import_mlx_lm() -> ModuleType:
     """Import mlx-lm, which sets the open-file limit: never let that lower the limit, or fail."""
     if "mlx_lm" in sys.modules:

@@ -1,0 +1,55 @@
+"""The right numbers: one row, on mlx-lm's own cache, with none of our engine in between."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+
+from ..results import Completion
+
+_CHUNK = 256
+
+
+class Reference:
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+        # The whole chunks of the last long prompt. Several workloads begin with the same one.
+        self._known: tuple[Sequence[int], Any] = ([], None)
+
+    def compare(self, prompt: Sequence[int], completion: Completion) -> tuple[float, float]:
+        """The mean error of the log-probs in `completion`, and the spread of the right ones.
+
+        It is a mean because in half precision one token may take other experts, by rounding alone.
+        """
+        steps = [*completion.tokens, *filter(None, [completion.end])]
+        right = self._logprobs(prompt, [token.id for token in steps])
+        pairs = []
+        for token, row in zip(steps, right, strict=True):
+            pairs += [(each.logprob, row[each.id]) for each in (token, *token.alternatives)]
+            if token.rank == 1:
+                pairs.append((token.logprob, row.max()))
+        got, want = np.array(pairs, np.float64).T
+        return float(np.abs(got - want).mean()), float(np.std(right, where=right > -1e3))
+
+    def _logprobs(self, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
+        """[len(answer), V]"""
+        head = prompt[: (len(prompt) - 1) // _CHUNK * _CHUNK]
+        tail = mx.array([[*prompt[len(head) :], *answer[:-1]]])
+        logits = self._network(tail, cache=self._cache_after(head))[0, -len(answer) :]
+        logits = logits.astype(mx.float32)
+        return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+
+    def _cache_after(self, tokens: Sequence[int]) -> Any:
+        if tokens and tokens == self._known[0]:
+            return copy.deepcopy(self._known[1])
+        cache = make_prompt_cache(self._network)
+        for start in range(0, len(tokens), _CHUNK):
+            self._network(mx.array([tokens[start : start + _CHUNK]]), cache=cache)
+            mx.eval([layer.state for layer in cache])
+        if tokens:
+            self._known = tokens, copy.deepcopy(cache)
+        return cache
