@@ -5,6 +5,7 @@ from .calls import ToolCall
 from .completion import Completion
 from .corpus import bits_per_byte, perplexity
 from .decision import Answer, Decision
+from .extraction import ExtractedField, Extraction
 from .fields import Field
 from .ranking import Candidate, Ranking
 from .storage import from_dict
@@ -16,6 +17,8 @@ __all__ = [
     "Candidate",
     "Completion",
     "Decision",
+    "ExtractedField",
+    "Extraction",
     "Field",
     "Ranking",
     "Token",

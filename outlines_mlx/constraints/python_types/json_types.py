@@ -20,8 +20,8 @@ from ...errors import ConstraintError
 ANY_OBJECT = {"type": "object"}
 _INTEGER = r"^(0|-?[1-9]\d*)$"
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')
-_DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_LOCAL_DATE_TIME = (
+DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+LOCAL_DATE_TIME = (
     r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])T([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,6})?$"
 )
 
@@ -121,12 +121,12 @@ class _Satisfiable(GenerateJsonSchema):
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         number, text = super().decimal_schema(schema)["anyOf"]
-        return {"anyOf": [number, text | {"pattern": _DECIMAL}]}
+        return {"anyOf": [number, text | {"pattern": DECIMAL}]}
 
     def datetime_schema(self, schema: Any) -> dict[str, Any]:
         # The format date-time demands a time zone.
         if schema.get("tz_constraint") == "naive":
-            return {"type": "string", "pattern": _LOCAL_DATE_TIME}
+            return {"type": "string", "pattern": LOCAL_DATE_TIME}
         return super().datetime_schema(schema)
 
 

@@ -1,10 +1,7 @@
 """`x-quote`: strings that stand in a source, as llguidance's automaton of substrings."""
 
-import functools
 import json
 from typing import Self
-
-import regex
 
 from ...results import sources
 from ...tokens.notation import Delimiters
@@ -24,17 +21,18 @@ class Quoting(str):
         quoting.source = source
         return quoting
 
-    @functools.cached_property
+    @property
     def chunks(self) -> list[str]:
-        return sources.units(self.source) if self == "words" else regex.findall(r"\X", self.source)
+        return sources.spellings(self.source, str(self))[0].chunks
 
     def holds(self, text: str) -> bool:
-        if self == "words":
-            return bool(sources.word_spans(text, self.source))
-        return text in self.source
+        return bool(sources.quote_spans(text, self.source, str(self)))
 
     def terminal(self, delimiters: Delimiters) -> str:
         """Lark for every run of the chunks. It takes time and memory in proportion to them."""
-        spelt = {chunk: delimiters.escaped(chunk) for chunk in set(self.chunks)}
-        chunks = list(map(spelt.__getitem__, self.chunks))
-        return f"%regex {json.dumps({'substring_chunks': chunks})}"
+        automata = []
+        for spelling in sources.spellings(self.source, str(self)):
+            spelt = {chunk: delimiters.escaped(chunk) for chunk in set(spelling.chunks)}
+            chunks = list(map(spelt.__getitem__, spelling.chunks))
+            automata.append(f"%regex {json.dumps({'substring_chunks': chunks})}")
+        return f"({' | '.join(automata)})"

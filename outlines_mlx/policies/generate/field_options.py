@@ -80,7 +80,7 @@ class FieldFinder:
         return self._scanner.scan(text)
 
     def _values(self, state: State, begun: bytes) -> dict[bytes, str] | None:
-        return list_values(state, begun, _first_json_value)
+        return list_values(state, begun, first_json_value)
 
     def _null(self, state: State) -> dict[bytes, str]:
         return {b"null": "null"} if ord("n") in walks.next_bytes(state) else {}
@@ -107,7 +107,7 @@ def list_values(
     return values if all(matches) and len(set(values.values())) <= _MAX_OPTIONS else None
 
 
-def _first_json_value(data: bytes) -> tuple[bytes, str] | None:
+def first_json_value(data: bytes) -> tuple[bytes, str] | None:
     return (found[0], found[0].decode()) if (found := _WHOLE.match(data)) else None
 
 

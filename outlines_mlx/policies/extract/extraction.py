@@ -1,0 +1,140 @@
+"""A document's windows are read side by side, and so are the fields of each."""
+
+import bisect
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...chat.prompts import Prompt
+from ...engine.protocol import Policy, Progress
+from ...engine.worker import PAUSE
+from ...options import Options
+from ...results import Extraction, Usage
+from ...results.fields import Fields
+from ..context import RequestContext
+from . import dates
+from .assembling import assemble
+from .lists import ListReader, absence
+from .lockstep import in_lockstep
+from .mentions import Mention
+from .merging import merge_choices, merge_items
+from .numbers import numbers
+from .placing import by_cues
+from .prompts import Prompts, Source, Window
+from .readings import Choice, Reading
+from .shapes import Keys, Leaf, List, Record, RecordType, leaves, slots
+from .values import ValueReader
+
+_LONG_TEXT = 5_000  # characters, which take some tens of milliseconds to search.
+
+
+class Extractor:
+    def __init__(self, record_type: RecordType, prompts: Prompts, day_first: bool | None) -> None:
+        self._type, self._prompts, self._day_first = record_type, prompts, day_first
+        self._slots = dict(slots(record_type.root))
+
+    def extract(
+        self, source: Source, progress: Progress, origin: Mapping[str, object]
+    ) -> Policy[Extraction]:
+        text, windows = source.document.text, source.windows
+        if len(text) > _LONG_TEXT:
+            yield PAUSE
+        read = functools.partial(self._read, text, self._mentions(text))
+        by_window = []
+        for window in windows:
+            by_window.append((yield from read(window, progress)))
+
+        record: dict[str, Any] = {}
+        for (keys, shape), own in zip(
+            self._slots.items(), zip(*by_window, strict=True), strict=True
+        ):
+            holder = functools.reduce(lambda it, key: it.setdefault(key, {}), keys[:-1], record)
+            if isinstance(shape, List):
+                holder[keys[-1]] = merge_items(shape, own, windows)
+            else:
+                assert isinstance(shape, Leaf)
+                holder[keys[-1]] = merge_choices(shape, own)
+        yield from self._fill_in(source, record, progress)
+
+        value, fields, attempts = assemble(self._type, record, source.document)
+        stems = sum(map(len, self._prompts.stems.values()))
+        written = json.dumps(fields[""].value, ensure_ascii=False).encode()
+        usage = Usage(
+            prompt_tokens=sum(len(window.tokens) + stems for window in windows),
+            cached_tokens=progress.cached_tokens,
+            completion_tokens=len(self._prompts.encoder.vocabulary.encode(written)),
+            forward_passes=progress.forward_passes,
+            attempts=attempts,
+        )
+        return Extraction(value, text, Fields(fields), usage, origin)
+
+    def _mentions(self, text: str) -> dict[str, list[Mention]]:
+        """Of the whole document, whose other numbers and dates say how each is to be read."""
+        finders = {
+            "number": lambda: numbers(text),
+            "integer": lambda: numbers(text),
+            "date": lambda: dates.dates(text, self._day_first),
+            "date-time": lambda: dates.date_times(text, self._day_first),
+            "time": lambda: dates.times(text),
+        }
+        kinds = {leaf.kind for leaf in leaves(self._type.root)} & finders.keys()
+        return {kind: sorted(finders[kind](), key=lambda it: it.span) for kind in kinds}
+
+    def _read(
+        self, text: str, mentions: dict[str, list[Mention]], window: Window, progress: Progress
+    ) -> Policy[list[Reading]]:
+        ctx = self._context(window, progress)
+        inside = {kind: _inside(own, window) for kind, own in mentions.items()}
+        values = ValueReader(ctx, text, window, inside)
+
+        def read(keys: Keys) -> Policy[Reading]:
+            shape, reply = self._slots[keys], self._prompts.opening(keys)
+            prompt = window.tokens + self._prompts.stems[keys]
+            if isinstance(shape, List):
+                return (yield from ListReader(ctx, values, text, prompt, reply).read(shape))
+            assert isinstance(shape, Leaf)
+            choice = yield from values.choose(shape, prompt, reply)
+            for each in choice.candidates:
+                each.spans = by_cues(text, each.spans, " ".join(keys), shape.description)
+            return choice
+
+        return (yield from in_lockstep([read(keys) for keys in self._slots]))
+
+    def _fill_in(self, source: Source, record: dict[str, Any], progress: Progress) -> Policy[None]:
+        """A required value for which the text has nothing is written freely, with no confidence."""
+        window, lacking = source.windows[0], list(_lacking(self._type.root, record, ()))
+        values = ValueReader(self._context(window, progress), source.document.text, window, {})
+        prompts = self._prompts
+        written = yield from in_lockstep(
+            [
+                values.write(leaf, window.tokens + prompts.stems[keys], prompts.opening(keys))
+                for keys, leaf, _ in lacking
+            ]
+        )
+        for (_, _, choice), guess in zip(lacking, written, strict=True):
+            choice.candidates = [dataclasses.replace(it, share=0.0) for it in guess.candidates]
+            choice.null = 0.0
+
+    def _context(self, window: Window, progress: Progress) -> RequestContext:
+        encoder = self._prompts.encoder
+        return RequestContext.begin(encoder, Prompt(window.tokens), Options(), progress)
+
+
+def _inside(mentions: list[Mention], window: Window) -> list[Mention]:
+    first, last = (bisect.bisect_left(mentions, at, key=lambda it: it.span[0]) for at in window[:2])
+    return [each for each in mentions[first:last] if each.span[1] <= window.end]
+
+
+def _lacking(
+    shape: Record, record: dict[str, Any], keys: Keys
+) -> Iterator[tuple[Keys, Leaf, Choice]]:
+    for name, member in shape.members.items():
+        reading = record[name]
+        if isinstance(member, Record) and not (
+            member.may_be_absent and absence(member, reading) > 0.5
+        ):
+            yield from _lacking(member, reading, (*keys, name))
+        elif isinstance(member, Leaf) and not (member.may_be_absent or reading.candidates):
+            yield (*keys, name), member, reading

@@ -1,0 +1,177 @@
+"""Reading a list, item by item. Each needs a place of its own, so the list ends."""
+
+import json
+
+from ...engine.protocol import Policy
+from ...results.sources import CharRange
+from ..context import RequestContext
+from .placing import overlaps, together
+from .readings import Candidate, Choice, Item, Items, Reading, choices_in, identity
+from .shapes import Leaf, List, Record, Shape, leaves
+from .values import ValueReader
+
+# Items in the model's own words have no places to run out of.
+_MOST_UNPLACED = 50
+# The model must be this sure of a value for it to share a place, as rows share their heading.
+_SURE = 0.5
+
+
+class ListReader:
+    """For one list in one window, with the lists inside it."""
+
+    def __init__(
+        self, ctx: RequestContext, values: ValueReader, text: str, prompt: list[int], reply: str
+    ) -> None:
+        self._ctx, self._values, self._text = ctx, values, text
+        self._prompt, self._reply = prompt, reply
+        self._taken: list[CharRange] = []
+
+    def read(self, shape: List) -> Policy[Items]:
+        found, opening = Items(), self._reply
+        written: list[str] = []
+        is_placed = any(leaf.kind not in ("free", "label") for leaf in leaves(shape))
+        while True:
+            on = yield from self._values.goes_on(self._prompt, self._reply, not written)
+            is_needed = len(found.items) < shape.least
+            is_full = not is_placed and len(found.items) >= max(shape.least, _MOST_UNPLACED)
+            found.end = 1 - on
+            if is_full or len(found.items) >= shape.most or not (on > 0.5 or is_needed):
+                break
+            self._reply += ", " if written else "["
+            start = len(self._reply)
+            item = yield from self._item(shape, found, on)
+            if not item or not (item.share > 0.5 or is_needed):
+                found.end = 1 - item.share if item else max(found.end, 0.5)
+                break
+            found.items.append(item)
+            self._taken += item.places
+            written.append(self._reply[start:])
+            self._reply = self._within_context(opening, written)
+        self._reply = f"{opening}[{', '.join(written)}]"
+        return found
+
+    def _within_context(self, opening: str, written: list[str]) -> str:
+        """The reply so far. The earliest items give way, to leave room for a long one."""
+        while True:
+            reply = f"{opening}[{', '.join(written)}"
+            size = len(self._ctx.vocabulary.encode(reply.encode()))
+            if len(written) == 1 or self._ctx.room(len(self._prompt) + 2 * size) > 0:
+                return reply
+            del written[: len(written) // 2]
+
+    def _item(self, shape: List, found: Items, on: float) -> Policy[Item | None]:
+        draft = _Draft(shape, found, self._text, self._taken)
+        reading = yield from self._fill(shape.item, draft)
+        if reading is None or not (picks := [it for it in choices_in(reading) if it.candidates]):
+            return None
+        if is_set(shape) and any(identity(reading) == identity(it.reading) for it in found.items):
+            return None
+        if (places := draft.settle()) is None:
+            return None
+        # As null does, the list's end competes with a whole value.
+        first = picks[0].candidates[0]
+        odds = on * (first.probability if first.spans else first.share)
+        return Item(reading, odds / (odds + 1 - on) if odds else 0.0, places)
+
+    def _fill(self, shape: Shape, draft: "_Draft") -> Policy[Reading | None]:
+        """None if the window has nothing left for a value that is required."""
+        if isinstance(shape, List):
+            items = yield from self.read(shape)
+            draft.has_inner_places |= any(item.places for item in items.items)
+            return items
+        if isinstance(shape, Leaf):
+            choice = yield from self._values.choose(
+                shape, self._prompt, self._reply, lambda it: draft.accepts(shape, it)
+            )
+            if shape.may_be_absent and choice.is_absent:
+                self._reply += "null"
+                return Choice([], choice.null)
+            if not choice.candidates:
+                return None
+            draft.picks.append((shape, choice))
+            self._reply += choice.candidates[0].written
+            return choice
+        assert isinstance(shape, Record)
+        members, before, picked = {}, self._reply, len(draft.picks)
+        for name, member in shape.members.items():
+            self._reply += f"{', ' if members else '{'}{json.dumps(name, ensure_ascii=False)}: "
+            if (reading := (yield from self._fill(member, draft))) is None:
+                break
+            members[name] = reading
+        self._reply += "}"
+        is_whole = len(members) == len(shape.members)
+        if shape.may_be_absent and (not is_whole or absence(shape, members) > 0.5):
+            self._reply = f"{before}null"
+            del draft.picks[picked:]
+            return Choice([], absence(shape, members) if is_whole else 1.0)
+        return members if is_whole else None
+
+
+class _Draft:
+    """The values that an item has so far."""
+
+    def __init__(self, shape: List, found: Items, text: str, taken: list[CharRange]) -> None:
+        self.picks: list[tuple[Leaf, Choice]] = []
+        self.has_inner_places = False
+        self._text, self._taken = text, taken
+        self._quotes = sum(leaf.kind == "quote" for leaf in leaves(shape))
+        is_plain_set = is_set(shape) and isinstance(shape.item, Leaf)
+        self._known = {identity(it.reading)[0] for it in found.items} if is_plain_set else set()
+        self._own: dict[int, list[CharRange]] = {}
+
+    def accepts(self, leaf: Leaf, candidate: Candidate) -> bool:
+        if candidate.key in self._known:
+            return False
+        used = self._taken + self._places()
+        if not candidate.spans or not all(overlaps(span, used) for span in candidate.spans):
+            return True
+        is_heading = leaf.kind == "date" or (leaf.kind == "quote" and self._quotes > 1)
+        return is_heading and candidate.probability > _SURE
+
+    def settle(self) -> list[CharRange] | None:
+        """Put each value's own place first. None if the item says nothing at a new place."""
+        placed = [(leaf, it) for leaf, it in self.picks if it.candidates[0].spans]
+        own = {}
+        for (leaf, choice), place in zip(placed, self._places(), strict=True):
+            best = choice.candidates[0]
+            best.spans = [place, *(span for span in best.spans if span != place)]
+            if not overlaps(place, self._taken):
+                own[place] = leaf.kind
+        needs_quote = any(leaf.kind == "quote" for leaf, _ in placed)
+        is_new = "quote" in own.values() if needs_quote else bool(own or not placed)
+        return list(own) if is_new or self.has_inner_places else None
+
+    def _places(self) -> list[CharRange]:
+        mentions = [spans for _, it in self.picks if (spans := it.candidates[0].spans)]
+        key = hash(tuple(map(tuple, mentions)))
+        if key not in self._own:
+            self._own[key] = together(self._text, mentions, self._taken)
+        return self._own[key]
+
+
+def is_set(shape: List) -> bool:
+    """The same words at another place are another mention. The same amount is another item."""
+    return shape.is_unique or all(it.kind in ("quote", "free", "label") for it in leaves(shape))
+
+
+def absence(shape: Record, members: dict[str, Reading]) -> float:
+    """The share of null for a whole object: as its required members have it, or else all."""
+    shares = {}
+    for name, reading in members.items():
+        member = shape.members[name]
+        if isinstance(reading, Choice):
+            share = reading.null
+        elif isinstance(reading, Items):
+            share = 0.0 if reading.items else reading.end
+        else:
+            assert isinstance(member, Record)
+            share = absence(member, reading)
+        shares[name] = share
+    required = [
+        share
+        for name, share in shares.items()
+        if not shape.members[name].may_be_absent and not isinstance(shape.members[name], List)
+    ]
+    if 1.0 in required:
+        return 1.0
+    return sum(required) / len(required) if required else min(shares.values())

@@ -1,0 +1,252 @@
+"""Asking for one value: what a window offers for it, and how likely the model finds each."""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from llguidance import LLMatcher
+
+from ...constraints import regexes
+from ...constraints.backends.llguidance.matcher import LLGrammar, TooComplexError
+from ...constraints.python_types.json_types import JsonType
+from ...constraints.schema.compiling import CompiledSchema, JsonStyle, grammar_around
+from ...engine.protocol import Policy
+from ...errors import ConstraintError
+from ...quotes import KEYWORD
+from ...results import sources
+from ...results.logspace import log_product
+from ...tokens.vocabulary import shared_length
+from ..context import RequestContext
+from ..generate.field_options import first_json_value
+from ..generate.writer import Writer
+from ..healing import Start
+from .mentions import Mention
+from .prompts import Window
+from .readings import Candidate, Choice
+from .search import Goal, search
+from .shapes import Leaf
+
+# What closes a value. The search stops there, so the rest of that token may be anything.
+_CLOSED = r"[,}\]\s](?s:.*)"
+_DRAFTED_CHARACTERS = 32
+_MOST_DRAFTS = 3
+_MOST_LABELS_DRAFTED = 64
+_LONGEST_FREE_VALUE = 512  # tokens
+
+Accepts = Callable[[Candidate], bool]
+
+
+class ValueReader:
+    """For one window. `reply` is the JSON so far, and follows the tokens of `prompt`."""
+
+    def __init__(
+        self, ctx: RequestContext, text: str, window: Window, mentions: dict[str, list[Mention]]
+    ) -> None:
+        self._ctx, self._vocabulary = ctx, ctx.vocabulary
+        self._text, self._offset = text[window.start : window.end], window.start
+        self._mentions = mentions
+        self._offers = functools.cache(self._offers)  # type: ignore[method-assign]
+        self._grammar = functools.cache(self._grammar)  # type: ignore[method-assign]
+
+    def choose(
+        self, leaf: Leaf, prompt: list[int], reply: str, accepts: Accepts = lambda it: True
+    ) -> Policy[Choice]:
+        """Null competes with each whole value, also where the schema has no null."""
+        if leaf.kind == "free":
+            return (yield from self.write(leaf, prompt, reply))
+        context, lead = self._split(prompt, reply, reply.rindex(" "))
+        if leaf.kind == "quote":
+            grammar = self._grammar(json.dumps(leaf.schema), lead, self._text)
+            meanings: Callable[[str], Iterable[Candidate]] = functools.partial(self._quote, leaf)
+            sequels: Callable[[str], list[str]] = self._quote_sequels
+        else:
+            offers = self._offers(leaf)
+            grammar = _one_of(lead, [*offers, "null"], _CLOSED) if offers else None
+            meanings, sequels = offers.__getitem__, functools.partial(_sequels, leaf, offers)
+        if not grammar:
+            return Choice([], 1.0)
+
+        def candidates(written: str, probability: float) -> list[Candidate]:
+            own = () if written == "null" else meanings(written)
+            found = (
+                Candidate(it.value, written, probability, it.spans, it.certainty) for it in own
+            )
+            return list(filter(accepts, found))
+
+        def outcome(data: bytes) -> str | None:
+            return found[1] if (found := first_json_value(data[len(lead) :])) else None
+
+        def drafts(data: bytes) -> list[bytes]:
+            begun, due = data[len(lead) :].decode(errors="ignore"), lead[len(data) :]
+            return [(due + each).encode() for each in sequels(begun) + ([] if data else ["null"])]
+
+        def suffices(written: str) -> bool:
+            return leaf.may_be_absent if written == "null" else bool(candidates(written, 0.0))
+
+        state, room = grammar.start(self._vocabulary), self._ctx.room(len(context))
+        goal = Goal(outcome, drafts, functools.cache(suffices))
+        found = yield from search(self._vocabulary, context, state, goal, room)
+        odds = {written: math.exp(logprob) for written, logprob in found.items()}
+        return weigh([it for pair in odds.items() for it in candidates(*pair)], odds.get("null", 0))
+
+    def write(self, leaf: Leaf, prompt: list[int], reply: str) -> Policy[Choice]:
+        """A value that points nowhere, token by token."""
+        context, lead = self._split(prompt, reply, reply.rindex(" "))
+        branches = [each | {KEYWORD: False} for each in leaf.schema["anyOf"]]
+        compiled = CompiledSchema(JsonType({"anyOf": branches}), JsonStyle())
+        grammar = _after(lead, compiled, leaf.may_be_absent)
+        start = Start(context, grammar.start(self._vocabulary))
+        writer = Writer(self._ctx, start, _LONGEST_FREE_VALUE)
+        writer.ends_when_whole = True
+        yield from writer.write()
+        logprob = log_product(token.constrained_logprob for token in writer.speller.tokens)
+        if not writer.has_ended:
+            logprob = -math.inf
+            yield from writer.close(grammar, ())
+        if not (found := first_json_value(writer.speller.text[len(lead) :].encode())):
+            return Choice([], 0.0)
+        share, value = math.exp(logprob), json.loads(found[1], parse_float=Decimal)
+        if value is None:
+            return Choice([], share)
+        return Choice([Candidate(value, found[1], share, [], share=share)], 0.0)
+
+    def goes_on(self, prompt: list[int], reply: str, is_first: bool) -> Policy[float]:
+        """The probability that a list has another item, against that of its end."""
+        end = len(reply) - 1 if is_first else len(reply.rstrip('"}]'))
+        context, lead = self._split(prompt, reply, end)
+        if is_first:
+            grammar, size = _one_of(lead, ["[", "n"], "(?s:.+)"), len(lead) + 2
+        else:
+            grammar, size = _one_of(lead, [",", "]", "\n"], "(?s:.*)"), len(lead) + 1
+
+        def outcome(data: bytes) -> str | None:
+            if len(data) < size:
+                return None
+            mark = data[len(lead) : size]
+            return "on" if mark == b"," or (mark[:1] == b"[" and mark != b"[]") else "end"
+
+        def drafts(data: bytes) -> list[bytes]:
+            marks = ["[{", "[]"] if is_first else [",", "]"]
+            return [] if data else [(lead + mark).encode() for mark in marks]
+
+        state, room = grammar.start(self._vocabulary), self._ctx.room(len(context))
+        found = yield from search(self._vocabulary, context, state, Goal(outcome, drafts), room)
+        on, end_odds = (math.exp(found.get(each, -math.inf)) for each in ("on", "end"))
+        return on / (on + end_odds) if on else 0.0
+
+    def _split(self, prompt: list[int], reply: str, at: int) -> tuple[list[int], str]:
+        """The reply from `at` on is left to the next tokens, which may merge with it."""
+        return prompt + self._vocabulary.encode(reply[:at].encode()), reply[at:]
+
+    def _grammar(self, schema: str, lead: str, source: str) -> LLGrammar | None:
+        try:
+            return _after(lead, CompiledSchema(JsonType(schema), JsonStyle(source=source)), True)
+        except TooComplexError:
+            raise
+        except ConstraintError:  # Nothing in this window fits.
+            return None
+
+    def _quote(self, leaf: Leaf, written: str) -> list[Candidate]:
+        value = json.loads(written, strict=False)
+        spans = [
+            (self._offset + a, self._offset + b) for a, b in sources.spans_of(value, self._text)
+        ]
+        return [Candidate(value, written, 0.0, spans)] if spans and leaf.allows(value) else []
+
+    def _quote_sequels(self, begun: str) -> list[str]:
+        """How the source goes on from each place of the quote's last words, within their line."""
+        if not (words := begun[1:].rpartition("\\")[2]).strip():
+            return [] if begun else ['"']
+        pattern = r"\s+".join(map(re.escape, words.split(" ")))
+        size = max(_DRAFTED_CHARACTERS, 2 * len(begun))
+        found = re.findall(rf"{pattern}(\s?.{{0,{size}}}(?!\w))", self._text)
+        sequels = [json.dumps(re.sub(r"\s+", " ", it), ensure_ascii=False)[1:] for it in found]
+        return _few(list(dict.fromkeys(sequels)))
+
+    def _offers(self, leaf: Leaf) -> dict[str, list[Candidate]]:
+        """By each way to write them, the values of the window that fit the leaf."""
+        offers: dict[str, list[Candidate]] = {}
+        for label in filter(leaf.allows, leaf.labels):
+            if label is not None:
+                written = json.dumps(label, ensure_ascii=False)
+                offers[written] = [Candidate(label, written, 0.0, [])]
+        allows = functools.cache(leaf.allows)
+        mentions = [(it, _meanings(leaf, it, allows)) for it in self._mentions.get(leaf.kind, ())]
+        for is_loose in False, True:
+            known = set(offers)
+            for mention, meanings in mentions:
+                spellings = set(mention.loose_spellings if is_loose else mention.spellings)
+                for written in sorted(spellings - known) if meanings else ():
+                    offers.setdefault(written, []).extend(meanings)
+        return {written: _as_one(own) for written, own in offers.items()}
+
+
+def weigh(found: list[Candidate], null: float) -> Choice:
+    """The spellings of a value count together."""
+    by_value: dict[object, Candidate] = {}
+    total = null + sum({it.written: it.probability for it in found}.values())
+    for each in sorted(found, key=lambda it: (-it.probability, -it.certainty)):
+        if (known := by_value.setdefault(each.key, each)) is not each:
+            both = known.probability + each.probability
+            known.certainty += (each.certainty - known.certainty) * each.probability / (both or 1)
+            known.probability = both
+            known.spans = list(dict.fromkeys(known.spans + each.spans))
+    for each in by_value.values():
+        each.share = each.probability / total if total else 0.0
+    return Choice(sorted(by_value.values(), key=lambda it: -it.share), null / total if total else 1)
+
+
+def _meanings(leaf: Leaf, mention: Mention, allows: Callable[[Any], bool]) -> list[Candidate]:
+    """The readings that fit the leaf. What rules one out makes the others more certain."""
+    readings = dict(mention.readings)
+    if leaf.kind == "integer":
+        readings = {int(value): odds for value, odds in readings.items() if value == int(value)}
+    fitting = {value: odds for value, odds in readings.items() if allows(value)}
+    if not (left := sum(fitting.values())):
+        is_unsigned = all(isinstance(it, Decimal | int) and -it in readings for it in fitting)
+        return [Candidate(it, "", 0.0, [mention.span]) for it in fitting if is_unsigned][:1]
+    scale = sum(mention.readings.values()) / left
+    return [
+        Candidate(value, "", 0.0, [mention.span], odds * scale)
+        for value, odds in fitting.items()
+        if odds
+    ]
+
+
+def _as_one(meanings: list[Candidate]) -> list[Candidate]:
+    """Mentions that are written alike, by value."""
+    by_value: dict[object, Candidate] = {}
+    for each in meanings:
+        known = by_value.setdefault(each.key, Candidate(each.value, "", 0.0, [], 0.0))
+        known.spans += each.spans
+        known.certainty = max(known.certainty, each.certainty)
+    return list(by_value.values())
+
+
+def _sequels(leaf: Leaf, offers: Iterable[str], begun: str) -> list[str]:
+    rests = [f"{each[len(begun) :]}," for each in offers if each.startswith(begun)]
+    if leaf.labels and len(rests) <= _MOST_LABELS_DRAFTED:
+        return rests
+    return _few(rests) if begun else ['"', *_few([it for it in rests if it[0] != '"'])]
+
+
+def _few(sequels: Sequence[str]) -> list[str]:
+    """All of them if they are few, and otherwise what they have in common."""
+    if len(sequels) <= _MOST_DRAFTS:
+        return list(sequels)
+    return [sequels[0][: shared_length(min(sequels), max(sequels))]]
+
+
+def _after(lead: str, value: CompiledSchema, may_be_null: bool) -> LLGrammar:
+    either = f'({value.start} | "null")' if may_be_null else f"({value.start})"
+    return grammar_around([value], f"{json.dumps(lead)} {either} /{_CLOSED}/", "schema", False)
+
+
+def _one_of(lead: str, texts: Iterable[str], rest: str) -> LLGrammar:
+    options = "|".join(map(regexes.literal, texts))
+    pattern = f"{regexes.literal(lead)}(?:{options}){rest}"
+    return LLGrammar(LLMatcher.grammar_from_regex(pattern), "schema", rules_end=True)
