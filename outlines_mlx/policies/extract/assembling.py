@@ -21,7 +21,7 @@ _MOST_ATTEMPTS = 20
 def assemble(
     record_type: RecordType, reading: dict[str, Reading], document: Document
 ) -> tuple[Any, dict[str, ExtractedField], int]:
-    """The value, its fields, and the attempts. What a validator refuses gives way to the next best."""
+    """The value, its fields and the attempts. What a validator refuses gives way to the next."""
     shape: Shape = record_type.root
     top: Reading = reading
     if record_type.is_wrapped:

@@ -59,8 +59,8 @@ def _signed(text: str, start: int, end: int, odds: dict[Decimal, float]) -> Iter
     unsigned = (*(f'"{sources.plain(each)}"' for each in printed), *bare)
     span = sources.with_sign(text, start, end)
     # The (5) of "five (5) days" is no amount.
-    is_aside = span is not None and text[span[0] : span[1]] == f"({text[start:end]})"
-    if is_aside := is_aside and text[start:end].isdecimal() or not span:
+    is_aside = printed[0].isdecimal() and text[start - 1 : end + 1] == f"({printed[0]})"
+    if is_aside or not span:
         yield Mention((start, end), odds, unsigned)
     if span:
         signed = (f'"{sources.plain(text[slice(*span)])}"', *(f"-{each}" for each in bare))
