@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
 from outlines_mlx.engine.kv import caches
+from outlines_mlx.engine.kv.slots import AttentionSlots
 
 
 @dataclass
@@ -57,9 +58,9 @@ def count(model, work):
         return lambda _: _bytes(self) * is_rolled
 
     copies = [
-        (caches._Attention, "gather", of_result),
-        (caches._Attention, "put", lambda _, indices, source: lambda _: _bytes(source)),
-        (caches._Attention, "update_and_fetch", if_grown),
+        (AttentionSlots, "gather", of_result),
+        (AttentionSlots, "put", lambda _, indices, source: lambda _: _bytes(source)),
+        (AttentionSlots, "update_and_fetch", if_grown),
         (KVCache, "update_and_fetch", if_grown),
         (BatchKVCache, "update_and_fetch", if_grown),
         (BatchKVCache, "filter", of_self),

@@ -57,6 +57,8 @@ class Limits:
     """How large the passes of one network should be."""
 
     costs: PassCosts
+    # What it adds to a pass to attend to a shared prefix apart, in slots attended to.
+    apart_cost_in_slots: float
     rows: int
     tokens: int  # Of one row.
     positions: int  # Of all rows, padding included.
@@ -93,6 +95,7 @@ def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_byt
     speeds = SPEEDS[backend_name()]
     costs = PassCosts(estimate_for(network, speeds, parameters, weight_bytes, slot_bytes))
     pass_cost = costs.pass_cost
+    apart_seconds = layers * speeds.launch_seconds / 2  # It takes half as many operations again.
 
     free = max(memory() - weight_bytes, memory() // 16)
     # A layer has about 12 * hidden_size ** 2 weights, and a position in it some 100 bytes of
@@ -102,6 +105,7 @@ def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_byt
     positions = 1 << int(math.log2(max(positions, _MIN_POSITIONS)))
     return Limits(
         costs=costs,
+        apart_cost_in_slots=apart_seconds * speeds.bytes_per_second / max(slot_bytes, 1),
         # With this many rows, the fixed cost is at most a fifth of a decode pass.
         rows=min(max(32, 1 << (4 * pass_cost - 1).bit_length()), backend.max_rows),
         tokens=min(backend.max_tokens, positions),

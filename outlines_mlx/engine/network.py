@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from .attention import attending_apart
 from .kv.caches import Cache
 from .layout import Layout, bucket_size
 
@@ -41,6 +42,7 @@ class Network:
         ropes = [path for path, node in _walk(module) if _is_rope(path, node)]
         self._ropes = [] if self._takes_positions else ropes
         self._heads: list[_Path] = []
+        self._attentions = [path for path, node in _walk(module) if _attends(node)]
         paths = {id(node): path for path, node in _walk(module)}
         self._layers = [paths[id(it)] for it in getattr(module, "layers", ()) if id(it) in paths]
 
@@ -67,6 +69,11 @@ class Network:
     @property
     def can_place_tokens(self) -> bool:
         return self._takes_positions or bool(self._ropes)
+
+    @property
+    def can_attend_apart(self) -> bool:
+        """If not, each layer joins a shared prefix to every row for as long as it runs."""
+        return bool(self._attentions)
 
     def has_setting(self, name: str) -> bool:
         """Whether the arguments of any part of the network set `name`, at any depth."""
@@ -97,6 +104,8 @@ class Network:
         if layout.is_tree:
             positions = layout.positions.reshape(-1)
             patches = dict.fromkeys(self._ropes, lambda rope: _PerTokenRope(rope, positions))
+        if cache.prefix:
+            patches |= dict.fromkeys(self._attentions, _attending_apart)
         if precise:
             extra = bucket_size(len(precise), len(precise)) - len(precise)  # For fewer shapes.
             tokens = mx.array([*precise, *[precise[-1]] * extra])
@@ -208,6 +217,22 @@ def _is_rope(path: _Path, node: Any) -> bool:
     return path[-1:] in (("rope",), ("rotary_emb",)) and callable(node)
 
 
+def _attends(node: Any) -> bool:
+    return isinstance(node, nn.Module) and attending_apart(type(node)) is not None
+
+
+def _attending_apart(module: nn.Module) -> nn.Module:
+    return _shallow_copy(module, attending_apart(type(module)))
+
+
+def _shallow_copy(node: Any, kind: Any) -> Any:
+    copy = dict.__new__(kind)
+    dict.update(copy, node)
+    if isinstance(node, nn.Module):
+        vars(copy).update(vars(node))
+    return copy
+
+
 def _walk(node: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
     yield path, node
     if isinstance(node, dict | list) and not _is_rope(path, node):
@@ -223,13 +248,7 @@ def _patched(node: Any, patches: _Patches) -> Any:
             below.setdefault(path[0], {})[path[1:]] = wrap
     if below:
         original = node
-        if isinstance(original, list):
-            node = list(original)
-        else:
-            node = dict.__new__(type(original))
-            dict.update(node, original)
-            if isinstance(original, nn.Module):
-                vars(node).update(vars(original))
+        node = list(node) if isinstance(node, list) else _shallow_copy(node, type(node))
         for key, inner in below.items():
             node[key] = _patched(original[key], inner)
     return patches[()](node) if () in patches else node

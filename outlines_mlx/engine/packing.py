@@ -4,6 +4,7 @@ Every choice here weighs padding against the fixed cost of one more pass.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -24,7 +25,11 @@ def is_prefill(row: Row, limits: Limits) -> bool:
 
 def groups(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
     """The passes that `rows` need. Prefill comes first, so that a batch decodes together."""
-    return [group for alike in by_exit_layer(rows) for group in _groups(alike, limits)]
+    kinds = defaultdict(list)
+    for row in rows:
+        kinds[row.exit_layer, row.prefix].append(row)
+    passes = [group for alike in kinds.values() for group in _groups(alike, limits)]
+    return sorted(passes, key=lambda group: not is_prefill(group[0], limits))
 
 
 def by_exit_layer(rows: Sequence[Row]) -> list[list[Row]]:

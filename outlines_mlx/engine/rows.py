@@ -6,7 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ..tokens.vocabulary import shared_length
-from .kv.caches import Cache, CacheSlice
+from .kv.caches import Cache, CacheSlice, SharedPrefix
 from .layout import RowInput
 from .protocol import Draft, ForwardRequest, HiddenQuery, HiddenResult, LogitsQuery, Query
 from .tree import Tree
@@ -28,6 +28,11 @@ class Row:
         # Slot by slot: the trunk, which is a plain sequence, and then the nodes of the tree.
         self.tokens: list[int] = []
         self.trunk_len = self.cached_len = self.min_rewind_len = 0
+        # What it attends to without a copy of its own, and how many slots it expects that to spare.
+        self.prefix: SharedPrefix | None = None
+        self.borrowed = 0
+        self.started_at = 0  # How many slots it last took over from another cache.
+        self.is_writing = False  # It samples tokens, so many passes are likely to follow.
         # If set, its passes end after this layer, and its cache is of no use to deeper rows.
         self.exit_layer: int | None = None
         self.queries: deque[PendingQuery] = deque()  # By slot.
@@ -75,6 +80,14 @@ class Row:
             return min(self.stops) - self.cached_len
         return len(self.tokens) - self.cached_len
 
+    def is_left_by(self, forward: ForwardRequest) -> bool:
+        """Whether `forward` has another context than the last request, and not a longer one."""
+        kept = self._given - 1  # A request with branches may leave the last token to those.
+        return forward.unchanged < kept and forward.tokens[:kept] != self.tokens[:kept]
+
+    def attend_to(self, prefix: SharedPrefix | None) -> None:
+        self.prefix, self.borrowed = prefix, prefix.length if prefix else 0
+
     def plan(self, forward: ForwardRequest, draft: Draft | None) -> None:
         """Keep what the cache has of `forward`, and queue the rest."""
         drafted, draft_queries = draft or ([], [])
@@ -84,6 +97,7 @@ class Row:
         self.may_run_ahead = forward.runs_ahead and not draft
         self._is_mid_request, self._keep, self._reserve = False, forward.keep, forward.reserve
         self._nodes_at_once = forward.nodes_at_once
+        self.is_writing |= any(getattr(query, "sampling", None) for query in queries[-1:])
 
         known = min(forward.unchanged, self._given, trunk_len)
         rest = (forward.tokens[known:] + drafted)[: trunk_len - known]
@@ -102,6 +116,8 @@ class Row:
             self.cached_len = min(self.cached_len, shared, self.reusable)
         if self.cached_len < self.min_rewind_len:
             self.cached_len, self.checkpoints = 0, []
+        if self.cached_len < self.borrowed:
+            self.attend_to(None)
 
     def _queue(self, queries: list[Query], trunk_len: int) -> None:
         numbered = list(enumerate(queries))
@@ -123,7 +139,8 @@ class Row:
     def start_from(self, source: CacheSlice, min_rewind_len: int) -> None:
         """Continue from a part of a frozen cache."""
         self.cache, self.batch_index, self.cached_len = source
-        self.min_rewind_len = min_rewind_len
+        self.min_rewind_len, self.started_at = min_rewind_len, self.cached_len
+        self.attend_to(self.prefix if self.cached_len else None)
         self.is_prefilled = False
         self.checkpoints = [length for length in self.checkpoints if length > self.cached_len]
         self.stops = [length for length in self.stops if length > self.cached_len]
@@ -189,6 +206,7 @@ class Row:
     def fork_branch(self) -> Row:
         """Without tree attention: a row for the next branch and its queries. This one is frozen."""
         child = Row()
+        child.prefix = self.prefix
         child.start_from(self.cache_slice, self.min_rewind_len)
         child.exit_layer = self.exit_layer
         branch: tuple[int, ...] = ()

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import mlx.core as mx
 
 from ..errors import OutOfMemoryError
-from . import device, fairness, packing, runner
+from . import budget, device, fairness, holding, packing, runner
 from .engine import Engine
 from .jobs import Job
 from .kv.manager import CacheManager
@@ -17,9 +17,6 @@ from .protocol import ForwardRequest, Progress, Request
 from .rows import Row
 from .sharing import PrefixSharing
 
-# Few outputs reach `max_tokens`, so a job is admitted with room for this many more at most.
-# If memory runs short after all, the youngest job waits, and is prefilled again later.
-_EXPECTED_OUTPUT = 256
 # Where others may be waiting, a pass has at most this many queries, as each takes time in Python.
 _MAX_SHARED_QUERIES = 512
 
@@ -95,13 +92,17 @@ class Scheduler:
             job = self._waiting[0]
             job.begin()
             if not job.done:
-                if self._running and not self._fit([*self._running, job], _EXPECTED_OUTPUT):
+                if self._running and not budget.admits(self._engine, self._running, job):
                     break
                 self._running.append(job)
                 admitted.append(job)
             self._waiting.popleft()
         self._wired = self._wired or device.WiredMemory()
+        expected = sum(job.row.borrowed for job in admitted)
         self._plan(admitted)
+        # Jobs that were let in for a prefix that they turn out not to share wait after all.
+        while expected and admitted and len(self._running) > 1 and not self._fit(self._running):
+            self._preempt([admitted.pop()])
 
     def _prioritise(self, job: Job) -> None:
         """Put `job` first. Without room, the owner of the most jobs gives up its youngest."""
@@ -110,35 +111,31 @@ class Scheduler:
         if job.done:
             return
         is_full = len(self._running) >= self.capacity
-        is_full = is_full or not self._fit([*self._running, job], _EXPECTED_OUTPUT)
+        is_full = is_full or not budget.admits(self._engine, self._running, job)
         if is_full and not self._in_flight:
             self._preempt([fairness.job_to_preempt(self._running)])
         self._waiting.appendleft(job)
 
-    def _fit(self, jobs: list[Job], output: int = 0) -> bool:
-        """Whether the KV caches of `jobs` stay within `batch_bytes` for `output` more tokens."""
-        engine = self._engine
-        lengths = [_slots(job.forward, output) for job in jobs]
-        # The rows of a cache are padded to its longest.
-        if len(jobs) * engine.row_bytes(max(lengths)) <= engine.batch_bytes:
-            return True
-        caches = packing.split(lengths, int, self._limits.pass_cost_in_slots)
-        return sum(len(each) * engine.row_bytes(each[0]) for each in caches) <= engine.batch_bytes
+    def _fit(self, jobs: list[Job]) -> bool:
+        return budget.fits(self._engine, jobs)
 
     def _plan(self, jobs: Iterable[Job]) -> None:
         # With many rows a pass is shared widely enough, and wrong drafts cost more than they save.
         may_speculate = len(self._running) <= max(2, self._limits.pass_cost // 64)
-        empty: dict[Row, None] = {}
+        starting = []
         for job in jobs:
+            row = job.row
+            if is_new_context := row.is_left_by(job.forward):
+                self._sharing.save(row)
             job.plan(may_speculate and self._engine.profile.paths.rewinding)
-            if not job.row.cached_len:
-                empty[job.row] = None
-        if empty:
-            others = [job.row for job in self._running if job.row not in empty and not job.done]
-            self._sharing.start(list(empty), others, self.is_batch)
+            if not row.cached_len or (is_new_context and row.reusable > row.cached_len):
+                starting.append(row)
+        if starting:
+            self._sharing.start(starting, self._running, self.is_batch)
 
     def _launch(self) -> tuple[runner.Pass, dict[Row, Job]] | None:
         self._sharing.queue_branches(self._running, min(self.capacity, self._limits.positions))
+        holding.copy_prefixes(self._engine, self._running)
         ready = {r: job for job in self._running for r in job.rows if r.pending and not r.leader}
         if not ready:
             return None
@@ -164,7 +161,7 @@ class Scheduler:
         skip_logits = engine.profile.paths.skip_logits or rows[0].exit_layer is not None
         counts = packing.token_counts(rows, limits, skip_logits, engine.context_length)
         launched = runner.launch(engine, limits, self._caches, counts, previous)
-        self._sharing.after_pass(rows)
+        self._sharing.after_pass(rows, self._running)
         return launched, {row: ready[row] for row in rows}
 
     def _can_overlap(self, previous: runner.Pass, rows: list[Row]) -> bool:
@@ -252,12 +249,6 @@ class Scheduler:
         self._in_flight = None
         self._caches = CacheManager(self._engine.profile.empty_cache)
         self._sharing = PrefixSharing(self._engine, self._caches)
-
-
-def _slots(forward: ForwardRequest, output: int) -> int:
-    """The KV slots of a request: with all that it reserves for branches, or `output` of it."""
-    has_branches = forward.queries[-1].at > len(forward.tokens)
-    return len(forward.tokens) + (forward.reserve if has_branches else min(forward.reserve, output))
 
 
 def _explained(error: Exception, forward: ForwardRequest) -> Exception:

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from .kv.caches import Cache, CacheSlice, NativeCache, SlotCache, arrays_in, size_in_bytes
+from .kv.caches import (
+    Cache,
+    CacheSlice,
+    NativeCache,
+    SharedPrefix,
+    SlotCache,
+    arrays_in,
+    size_in_bytes,
+)
 from .layout import Layout, RowInput
 from .network import Network
 
@@ -57,6 +65,8 @@ class Profile:
     rewind_limit: float
     # The `logit_error` that rounding alone may cause, on this network and device.
     tolerance: float
+    # Rows can attend to one copy of a prefix.
+    shares_prefixes: bool = False
 
 
 def examine(network: Network, vocabulary_size: int) -> Profile:
@@ -88,7 +98,10 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
     )
     one, two = (size_in_bytes(checks.copies_of_prefix(length)) for length in (1, 2))
     limit = (slots.window or mx.inf) if rewinding else 0
-    profile = Profile(paths, slots, width, float32_head, 2 * one - two, two - one, limit, tolerance)
+    shares = paths.batching and two > one and checks.passes("", checks.shared_prefix)
+    profile = Profile(
+        paths, slots, width, float32_head, 2 * one - two, two - one, limit, tolerance, shares
+    )
     return _reported(profile, network, checks.failed)
 
 
@@ -193,6 +206,15 @@ class _Checks:
         rows = [RowInput(2, [f], 3), RowInput(3, [d], 4), RowInput(_FAR, [g], _FAR + 1)]
         tail = self._run(self._empty.gather(slices), rows, [0, 1])
         want = mx.concatenate([self.first[2:3], self._second[1:3], self.first[3:4]])
+        return logit_error(mx.concatenate([head, tail]), want)
+
+    def shared_prefix(self) -> float:
+        a, b, c, d, _, f, g = self._tokens
+        prefix = SharedPrefix(self._prefix, [a, b])
+        cache = self._empty.gather([CacheSlice(self._prefix, 0, 2)] * 2, 0, prefix)
+        head = self._run(cache, [RowInput(2, [c], 3), RowInput(2, [f, g], 4)], [0, 2, 3])
+        tail = self._run(cache, [RowInput(3, [d], 4), RowInput(4, [d], 5)], [0])
+        want = mx.concatenate([self.first[2:3], self._second[2:], self.first[3:4]])
         return logit_error(mx.concatenate([head, tail]), want)
 
     def padded_state(self) -> float:

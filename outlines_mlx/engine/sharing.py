@@ -1,7 +1,7 @@
 """Computing a shared prefix once: between calls, between rows, and between a row's branches.
 
 Rows with a common prefix follow a leader. It is fed up to where they diverge, and its cache is
-frozen; they then start from copies of it, and look for leaders among themselves. So a network
+frozen; they then start from it, and look for leaders among themselves. So a network
 without tree attention goes through a trie of candidates level by level, where that is worth a pass.
 """
 
@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from ..tokens.vocabulary import shared_length
 from .engine import Engine
+from .holding import hold_prefixes
 from .jobs import Job
 from .kv.caches import CacheSlice
 from .kv.manager import CacheManager
@@ -37,27 +38,38 @@ class PrefixSharing:
         self._followers: list[Row] = []
         self._branches: set[Row] = set()
 
-    def start(self, rows: Sequence[Row], running: Sequence[Row], is_batch: bool) -> None:
-        """Give empty `rows` what the prefix cache, one of them or a running row has for them.
+    def start(self, rows: Sequence[Row], running: Sequence[Job], is_batch: bool) -> None:
+        """Give `rows` what the prefix cache, one of them or a running row has of their new context.
 
         In a batch only what rows share is saved, as copying every prompt would slow it down.
         """
-        is_batch &= len(rows) + len(running) > 1
-        for row in running:
-            self._save(row)
+        starting = set(rows)
+        others = [job.row for job in running if job.row not in starting and not job.done]
+        is_batch &= len(rows) + len(others) > 1
+        for row in others:
+            self.save(row)
         found = [self._prefix_cache(row)._find(row.tokens[: row.reusable]) for row in rows]
         gains: dict[Prefix | None, list[int]] = defaultdict(list)
-        for prefix, usable, _ in found:
-            gains[prefix].append(usable)
+        for row, (prefix, usable, _) in zip(rows, found, strict=True):
+            gains[prefix].append(max(0, usable - row.cached_len))
+        hits = []
         for row, (prefix, usable, shared) in zip(rows, found, strict=True):
-            self._caches.free(row)
-            if prefix and (not is_batch or self._is_worth_a_pass(gains[prefix])):
-                row.start_from(CacheSlice(prefix.cache, 0, usable), prefix.min_rewind_len)
+            is_useful = usable > row.cached_len
+            if prefix and is_useful and (not is_batch or self._is_worth_a_pass(gains[prefix])):
+                self._restart(row, CacheSlice(prefix.cache, 0, usable), prefix.min_rewind_len)
+                hits.append(row)
+            elif row.cached_len:
+                row.start_from(row.cache_slice, row.min_rewind_len)
             else:
-                row.start_from(CacheSlice(), 0)
+                self._restart(row, CacheSlice(), 0)
             if not is_batch:
                 self._plan_checkpoints(row, prefix, shared)
-        self._share([*(row for row in running if not row.is_prefilled and not row.leader), *rows])
+        hold_prefixes(self._engine, hits, running)
+        self._share([*(row for row in others if not row.is_prefilled and not row.leader), *rows])
+
+    def _restart(self, row: Row, source: CacheSlice, min_rewind_len: int) -> None:
+        self._caches.free(row)
+        row.start_from(source, min_rewind_len)
 
     def queue_branches(self, running: Sequence[Job], max_rows: int) -> None:
         """Give each job its next branches: as nodes of a tree, or else as forks of its row."""
@@ -76,51 +88,59 @@ class PrefixSharing:
             self._caches.freeze(rows)
         for job in jobs:
             longest = max(query.at for query in job.forward.queries)
+            if engine.profile.shares_prefixes and 2 * job.row.trunk_len >= longest:
+                longest -= job.row.trunk_len
             room = engine.batch_bytes // max(1, engine.row_bytes(longest))
             count = max(1, min(room, max_rows) // len(running))
             job.branches = [job.row.fork_branch() for _ in range(count) if job.row.branch_queries]
             self._branches.update(job.branches)
-        self._share([row for job in jobs for row in job.branches])
+        forks = [row for job in jobs for row in job.branches]
+        hold_prefixes(engine, forks, running)
+        self._share(forks)
 
-    def after_pass(self, rows: Sequence[Row]) -> None:
+    def after_pass(self, rows: Sequence[Row], running: Sequence[Job]) -> None:
         """Let followers go on, and save what a later pass would overwrite."""
         if stopped := [row for row in rows if row.cached_len in row.stops]:
             self._caches.freeze(stopped)
             for row in stopped:
                 row.stops = [stop for stop in row.stops if stop > row.cached_len]
                 # A leader that is alone has been frozen anyway, so keeping it costs nothing.
-                if len(stopped) == 1 and row not in self._branches:
+                is_cheap = len(stopped) == 1 or row.cached_len - row.started_at >= _LONG_PREFIX
+                if is_cheap and row not in self._branches and _adds_much(row, row.cached_len):
                     row.checkpoints.append(row.cached_len)
-                self._save(row)
-            self._release(stopped)
+                self.save(row)
+            self._release(stopped, running)
         if self._engine.profile.rewind_limit < mx.inf:
             for row in rows:
-                self._save(row)
+                self.save(row)
 
     def retire(self, rows: Sequence[Row]) -> None:
         """Free the caches of rows that are done. One that can rewind is saved only now."""
         for row in rows:
             if row.checkpoints and row.cached_len <= max(row.checkpoints) + _MAX_EXCESS:
                 self._caches.freeze([row])
-            self._save(row)
+            self.save(row)
             self._caches.free(row)
             row.queries.clear()
-            row.cache, row.leader, row.cached_len = None, None, -1
+            row.cache, row.prefix, row.leader, row.cached_len = None, None, None, -1
         self._branches.difference_update(rows)
-        self._release([])
+        self._release([], [])
 
-    def _release(self, stopped: list[Row]) -> None:
-        released = []
+    def _release(self, stopped: list[Row], running: Sequence[Job]) -> None:
+        released, started = [], []
         for row in self._followers:
             if row.leader:
                 leader, length = row.leader
                 if leader in stopped and leader.cached_len == length:
-                    row.start_from(leader.cache_slice, leader.min_rewind_len)
+                    self._restart(row, leader.cache_slice, leader.min_rewind_len)
+                    started.append(row)
                 elif 0 <= leader.cached_len < length:
                     continue
                 row.leader = None
+                row.attend_to(row.prefix)
                 released.append(row)
         self._followers = [row for row in self._followers if row.leader]
+        hold_prefixes(self._engine, started, running)
         if released:
             self._share([*(row for row in stopped if row.pending), *released])
 
@@ -137,8 +157,9 @@ class PrefixSharing:
                 ]
         if self._is_worth_a_pass([length - row.cached_len for row, _, length in following]):
             for row, leader, length in following:
-                self._caches.freeze([row])
                 row.leader = leader, length
+                if self._engine.profile.shares_prefixes:
+                    row.borrowed = length  # Until then, it needs no memory at all.
                 leader.stops.append(length)
                 self._followers.append(row)
 
@@ -152,9 +173,8 @@ class PrefixSharing:
         if reusable < least or not self._fits(row, least):
             return
         if row.trunk_len <= self._engine.profile.rewind_limit:
-            # A short question after a long, known prefix is not worth another copy of that.
             is_sibling = prefix is not None and row.cached_len < len(prefix.tokens)
-            if not (is_sibling and reusable - row.cached_len < min(_SHORT_SUFFIX, reusable // 16)):
+            if not is_sibling or _adds_much(row, reusable):
                 row.checkpoints = [reusable]
             return
         if row.pool_start is not None:  # What is pooled varies, and what comes before it does not.
@@ -172,16 +192,18 @@ class PrefixSharing:
         if len(row.queries) <= MIN_SHARED:
             row.checkpoints.append(row.trunk_len)
 
-    def _save(self, row: Row) -> None:
+    def save(self, row: Row) -> None:
         """Put the longest checkpoint that `row` has reached into the prefix cache."""
         reached = [length for length in row.checkpoints if length <= row.cached_len]
         if not reached or not row.cache:
             return
         row.checkpoints = [length for length in row.checkpoints if length > row.cached_len]
         length = max(*reached, row.min_rewind_len)
+        if row.prefix and not _adds_much(row, length):
+            return
         if MIN_SHARED <= length <= row.trunk_len and self._fits(row, length):
             cache = row.cache
-            if self._caches.is_writable(cache) or cache.batch_size > 1:
+            if self._caches.is_writable(cache) or cache.batch_size > 1 or cache.prefix:
                 cache = cache.gather([CacheSlice(cache, row.batch_index, length)])
                 mx.eval(cache.arrays())
             self._prefix_cache(row)._store(row.tokens[:length], cache, row.min_rewind_len)
@@ -192,6 +214,11 @@ class PrefixSharing:
     def _fits(self, row: Row, length: int) -> bool:
         limit = self._prefix_cache(row).max_bytes
         return limit > 0 and self._engine.row_bytes(length) <= limit
+
+
+def _adds_much(row: Row, length: int) -> bool:
+    """A few tokens after a long, known prefix are not worth another copy of that."""
+    return length - row.started_at >= min(_SHORT_SUFFIX, length // 16)
 
 
 def _groups(rows: Sequence[Row]) -> list[tuple[list[Row], int]]:

@@ -1,5 +1,6 @@
 """Every fast path gives what the plain one gives, on each kind of architecture."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -164,6 +165,19 @@ def test_cached_equals_cold(any_model):
             assert_same(got, want)
         for later in results[1:]:
             assert later.usage.cached_tokens > 0.6 * later.usage.prompt_tokens
+
+
+def test_a_prefix_that_is_held_once_equals_an_uncached_pass(any_model, monkeypatch):
+    engine = any_model._engine
+    monkeypatch.setattr(engine, "limits", dataclasses.replace(engine.limits, apart_cost_in_slots=0))
+    prompts = [list(range(30, 90)) + [100 + row] * (1 + row % 3) for row in range(10)]
+    completions = any_model.complete_batch(prompts, max_tokens=20)
+    ranking = any_model.rank_batch(prompts, LABELS[:5])[-1]
+    for completion in (completions[-1], *(each.completion for each in ranking)):
+        tokens = completion.tokens
+        table = tiny.reference_logprobs(any_model, prompts[-1] + [token.id for token in tokens])
+        expected = [row[t.id] for row, t in zip(table[60:], tokens, strict=False)]
+        assert [token.logprob for token in tokens] == approx(expected, **CLOSE)
 
 
 @pytest.mark.parametrize("end", [True, False])

@@ -15,7 +15,7 @@ from outlines.types import Regex
 from pytest import approx
 
 from outlines_mlx import OutOfMemoryError
-from outlines_mlx.engine import runner, sampler
+from outlines_mlx.engine import holding, runner, sampler
 from outlines_mlx.engine.kv.caches import SlotCache, arrays_in
 from outlines_mlx.engine.network import Network
 from outlines_mlx.engine.scheduler import Scheduler
@@ -43,9 +43,9 @@ def copied(monkeypatch):
     """How many rows each copy of a cache takes."""
     sizes, gather = [], SlotCache.gather
 
-    def recording(self, picks, room=0):
+    def recording(self, picks, *rest):
         sizes.append(sum(pick.cache is not None for pick in picks))
-        return gather(self, picks, room)
+        return gather(self, picks, *rest)
 
     monkeypatch.setattr(SlotCache, "gather", recording)
     return sizes
@@ -222,7 +222,7 @@ def test_a_hybrid_ranks_by_branching_its_state(name, pass_cost, passes):
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2", "qwen3_5", "lfm2", "gemma2"])
 @pytest.mark.parametrize("seed", range(4))
-def test_any_schedule_gives_the_numbers_of_a_plain_pass(name, seed):
+def test_any_schedule_gives_the_numbers_of_a_plain_pass(name, seed, monkeypatch):
     """Jobs come and go at random, on devices of every kind and with little memory."""
     rng, model = random.Random(seed), tiny.model(name)
     cost = rng.choice([2, 30, 400])
@@ -234,7 +234,9 @@ def test_any_schedule_gives_the_numbers_of_a_plain_pass(name, seed):
         tokens=rng.choice([16, 64]),
         positions=64,
         queries=rng.choice([5, 200]),
+        apart_cost_in_slots=0,
     )
+    monkeypatch.setattr(holding, "_FEW_ROWS", seed % 3)
     model.max_batch_size = rng.choice([3, 8, 16])
     model.batch_bytes = model._engine.row_bytes(rng.choice([300, 100_000]))
     scheduler, jobs = Scheduler(model._engine), []

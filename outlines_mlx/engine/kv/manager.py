@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from ..layout import bucket_size
 from ..rows import Row
-from .caches import Cache, SlotCache
+from .caches import Cache, SharedPrefix, SlotCache
 
 
 class CacheManager:
@@ -29,17 +29,19 @@ class CacheManager:
         """One cache whose first batch indices hold `rows`, and the row at each of them.
 
         Up to `padding` free ones are added for a round size, or `idle` if they are there anyway.
+        The rows attend to the same prefix, or to none.
         """
-        room = max(row.room for row in rows)
+        room, prefix = max(row.room for row in rows), rows[0].prefix
         current = Counter(row.cache for row in rows if row.cache in self._batches)
-        target = max(current, key=current.__getitem__, default=None)
+        alike = (cache for cache in current if cache.prefix is prefix)
+        target = max(alike, key=current.__getitem__, default=None)
         count = bucket_size(len(rows), max(padding, idle))
         if target is None or not self._move_in(target, rows, count, room):
             count = bucket_size(len(rows), padding)
             # A batch that has outgrown its cache is likely to grow further.
             is_growing = target is not None and target.batch_size < len(rows)
             batch_size = max(count, bucket_size(len(rows), len(rows) // 4) if is_growing else 0)
-            target = self._gather(rows, batch_size, room)
+            target = self._gather(rows, batch_size, room, prefix)
         for left in current.keys() - {target}:
             self._shrink(left)
         return target, self._batches[target][:count]
@@ -56,7 +58,7 @@ class CacheManager:
         if (cache := rows[0].cache) not in self._batches:
             return
         if len(self._rows_in(cache)) > len(rows) or cache.batch_size > 2 * len(rows):
-            cache = self._gather(rows, len(rows))
+            cache = self._gather(rows, len(rows), 0, cache.prefix)
             # While a copy is still to be made, the rows left behind cannot be written in place.
             mx.eval(cache.arrays())
         del self._batches[cache]
@@ -76,7 +78,8 @@ class CacheManager:
             self.freeze(others)
         if movers:
             movers = _by_cache(movers)
-            arriving = target.gather([row.cache_slice for row in movers])
+            arriving = self._empty.gather([row.cache_slice for row in movers], 0, target.prefix)
+            assert isinstance(arriving, SlotCache)
             if not target.can_take(arriving):
                 return False
             mx.eval(arriving.arrays())  # As in `freeze`.
@@ -89,10 +92,12 @@ class CacheManager:
                 row.cache, row.batch_index = target, index
         return True
 
-    def _gather(self, rows: Sequence[Row], batch_size: int, room: int = 0) -> Cache:
+    def _gather(
+        self, rows: Sequence[Row], batch_size: int, room: int, prefix: SharedPrefix | None
+    ) -> Cache:
         rows, spare = _by_cache(rows), batch_size - len(rows)
         slices = [row.cache_slice for row in rows]
-        cache = self._empty.gather(slices + slices[-1:] * spare, room)
+        cache = self._empty.gather(slices + slices[-1:] * spare, room, prefix)
         for index, row in enumerate(rows):
             self.free(row)
             row.cache, row.batch_index = cache, index
@@ -102,7 +107,8 @@ class CacheManager:
     def _shrink(self, cache: Cache) -> None:
         """A few rows that stay behind must not keep a whole batch's memory alive."""
         if (rows := self._rows_in(cache)) and 2 * len(rows) < cache.batch_size:
-            mx.async_eval(self._gather(rows, len(rows), max(row.room for row in rows)).arrays())
+            room = max(row.room for row in rows)
+            mx.async_eval(self._gather(rows, len(rows), room, cache.prefix).arrays())
 
     def _rows_in(self, cache: Cache) -> list[Row]:
         return [row for row in self._batches.get(cache, ()) if row]
