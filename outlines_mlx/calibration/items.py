@@ -1,16 +1,18 @@
 """Every kind of result as a list of items: one answer each, with what hints at its being right."""
 
+import copy
 import dataclasses
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..results import Answer, Completion, Decision, Field, Ranking
+from ..results import Answer, Completion, Decision, ExtractedField, Extraction, Field, Ranking
 from ..results.decision import plain
+from ..results.json_spans import parent_of
 from ..results.ranking import NOT_NULL
 from . import reasons
 
@@ -24,8 +26,8 @@ class CalibratedRecord(dict[str, Answer]):
 
 
 # What `calibrate` takes, and what `Calibration.apply` gives.
-Result = Ranking | Answer | Decision | Completion
-Calibrated = Answer | Decision | dict[str, Answer]
+Result = Ranking | Answer | Decision | Completion | Extraction
+Calibrated = Answer | Decision | Extraction | dict[str, Answer]
 # Arrays [groups, classes], by name. A choice is one group, with a class for each option. Each tag
 # is a group of two classes, absent and present. A field is one such group: wrong and right.
 Signals = Mapping[str, np.ndarray]
@@ -92,13 +94,15 @@ def type_of(result: object) -> str:
         if not (result._is_json or result._is_quote):
             raise ValueError("a Completion must be JSON; for choices, use the Ranking of `rank`")
         return "record"
+    if isinstance(result, Extraction):
+        return "record"
     if isinstance(result, dict) and all(isinstance(it, Answer) for it in result.values()):
         return "record"
     if isinstance(result, Exception):
         raise ValueError(f"it failed ({result}); leave out the rows that failed")
     hint = "; reload it with outlines_mlx.from_dict" if isinstance(result, Mapping) else ""
     raise TypeError(
-        f"a result is a Ranking, an Answer, a Decision or a JSON Completion, "
+        f"a result is a Ranking, an Answer, a Decision, an Extraction or a JSON Completion, "
         f"not {type(result).__name__}{hint}"
     )
 
@@ -110,6 +114,9 @@ def items_of(result: Result | Calibrated) -> list[Item]:
         if is_cut_short(result):
             items = [held_back(item, reasons.CUT_SHORT) for item in items]
         return list(_placed(items))
+    if isinstance(result, Extraction):
+        leaves = _leaves(result.fields)
+        return list(_placed([_extracted_item(at, part, result.fields[at]) for at, part in leaves]))
     if isinstance(result, Ranking):
         if result.best.probability is None:
             raise ValueError("the ranking has no probabilities; rank all the choices, without k")
@@ -142,7 +149,7 @@ def item_of(name: str, answer: Answer) -> Item:
     return Item(name, name, answer, {"scores": np.log(np.maximum(grid, _LEAST_PROBABILITY))})
 
 
-def _leaves(fields: Mapping[str, Field]) -> Iterator[tuple[str, str]]:
+def _leaves(fields: Mapping[str, Field | ExtractedField]) -> Iterator[tuple[str, str]]:
     """Each leaf's pointer, and the same with `*` for each place in a list. `[]` is a leaf."""
     for pointer, field in fields.items():
         if isinstance(field.value, dict) or (isinstance(field.value, list) and field.value):
@@ -176,6 +183,42 @@ def _field_item(pointer: str, part: str, field: Field) -> Item:
     }
     answer = Answer("field", shares, field.min_allowed_mass, _part=part)
     return Item(pointer, part, answer, {name: np.array([[0, it]]) for name, it in signals.items()})
+
+
+def _extracted_item(pointer: str, part: str, field: ExtractedField) -> Item:
+    shares = {() if field.value == [] else field.value: field.confidence}
+    for value, share in field.alternatives:
+        shares.setdefault(value, min(share, 1 - field.confidence))
+    unmasked = field.confidence if field.probability is None else field.probability
+    signals = {
+        "confidence": _log_odds(field.confidence),
+        "unmasked": _log_odds(unmasked),
+        "rival": _log_odds(max((share for _, share in field.alternatives), default=0.0)),
+        "length": math.log1p(len(key_of(field.value))),
+        "is_empty": float(field.value in (None, "", [])),
+        "mentions": math.log1p(len(field.source_spans)),
+    }
+    answer = Answer("field", shares, unmasked, field.accepted, _part=part, reason=field.reason)
+    return Item(pointer, part, answer, {name: np.array([[0, it]]) for name, it in signals.items()})
+
+
+def with_verdicts(result: Extraction, items: Sequence[Item], reason: str | None) -> Extraction:
+    """A list may lack an item, which only the promise for whole records rules out."""
+    answers, fields = {item.name: item.answer for item in items}, copy.copy(result.fields)
+    inside = defaultdict[str, list[Answer]](list)
+    for pointer, field in reversed(list(result.fields.items())):  # Members first.
+        if answer := answers.get(pointer):
+            inside[pointer], why = [answer], answer.reason
+            others = tuple(answer.probabilities.items())[1:]
+        else:
+            why, others = reason, ()
+        confidence = math.prod(each.confidence for each in inside[pointer])
+        fields[pointer] = dataclasses.replace(  # type: ignore[index]
+            field, confidence=confidence, alternatives=others, accepted=not why, reason=why
+        )
+        if pointer:
+            inside[parent_of(pointer)] += inside[pointer]
+    return dataclasses.replace(result, fields=fields, accepted=not reason, reason=reason)
 
 
 def _log_odds(probability: float) -> float:

@@ -11,6 +11,7 @@ from ..results import Answer
 from ..results.decision import plain
 from ..results.json_spans import pointer_to
 from . import reasons
+from .extra import library
 from .items import Item, is_missing, is_same
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -25,12 +26,16 @@ class Comparison(NamedTuple):
     keys: list[str]  # Those of the right record.
 
 
-def compare(items: Sequence[Item], truth: Any) -> Comparison:
-    """A truth whose keys are JSON Pointers labels those fields alone."""
+def compare(items: Sequence[Item], truth: Any, like: Any = None) -> Comparison:
+    """A truth whose keys are JSON Pointers labels those fields alone.
+
+    Given `like`, the record that was written, neither the order of a list's items nor the
+    typesetting of a text counts.
+    """
     record, labelled = _as_record(truth), [""]
-    if isinstance(record, dict) and record and all(key.startswith("/") for key in record):
+    if _is_by_pointer(record):
         record, labelled = _nested(record), list(record)
-    record = _with_cells_parsed(record, "", items)
+    record = _aligned(_with_cells_parsed(record, "", items), like)
     written, unlabelled = [], []
     for item in items:
         if any(_is_within(item.name, pointer) for pointer in labelled):
@@ -40,13 +45,24 @@ def compare(items: Sequence[Item], truth: Any) -> Comparison:
 
     expected = record
     if hasattr(truth, "model_dump"):  # Pydantic fills in a default that was left out.
-        expected = truth.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        dumped = truth.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        expected = _aligned(dumped, like)
     nothing = Answer("field", {None: 0.0}, 0.0, reason=reasons.LEFT_OUT)
     omitted = [
         (Item(pointer, part, nothing, {}), value)
         for pointer, part, value in _leaves(expected, "", "", {item.name for item in items})
     ]
     return Comparison(written, omitted, unlabelled, [*record] if isinstance(record, dict) else [])
+
+
+def right_record(truth: object) -> Any:
+    """As nested JSON data, from any of the forms that `compare` takes."""
+    record = _as_record(truth)
+    return _nested(record) if _is_by_pointer(record) else record
+
+
+def _is_by_pointer(record: Any) -> bool:
+    return isinstance(record, dict) and bool(record) and all(key[:1] == "/" for key in record)
 
 
 def steps(pointer: str) -> list[str]:
@@ -69,6 +85,36 @@ def _leaves(value: Any, at: str, part: str, written: set[str]) -> Iterator[tuple
             yield from _leaves(inner, f"{at}/{place}", f"{part}/*", written)
     elif not any(_is_within(pointer, at) for pointer in written):
         yield at, part, value
+
+
+def _aligned(truth: Any, like: Any) -> Any:
+    """With each list's items at the places of those in `like` that they agree with most.
+
+    Otherwise one item that is missed would make all those after it wrong.
+    """
+    if isinstance(truth, str) and isinstance(like, str) and _agreement(like, truth):
+        return like
+    if isinstance(truth, dict) and isinstance(like, dict):
+        return {key: _aligned(inner, like.get(key)) for key, inner in truth.items()}
+    if not (isinstance(truth, list) and isinstance(like, list) and truth and like):
+        return truth
+    agreement = [[_agreement(own, other) for other in truth] for own in like]
+    pairs = library("scipy.optimize").linear_sum_assignment(agreement, maximize=True)
+    matched = dict(zip(*pairs, strict=True))
+    placed = [
+        _aligned(truth[matched[n]], it) if n in matched else None for n, it in enumerate(like)
+    ]
+    return placed + [item for n, item in enumerate(truth) if n not in matched.values()]
+
+
+def _agreement(written: Any, truth: Any) -> int:
+    if isinstance(written, dict) and isinstance(truth, dict):
+        return sum(_agreement(inner, truth.get(key)) for key, inner in written.items())
+    if isinstance(written, str) and isinstance(truth, str):
+        from ..results import sources  # Its library is slow to import.
+
+        return int(sources.plain(written) == sources.plain(truth).strip())
+    return int(meaning(written) == meaning(truth))
 
 
 def _nested(cells: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,16 +167,16 @@ def _truth_of_field(item: Item, record: Any) -> Any:
     truth, listed = _at(record, item.name), item.answer.probabilities
     if truth is None or any(is_same(value, truth) for value in listed):
         return truth
-    meant = _meaning(truth)
+    meant = meaning(truth)
     for value in listed:
         # As texts, "1.10" and "1.1" differ. A moment has many spellings.
         are_texts = isinstance(value, str) and isinstance(truth, str)
-        if (isinstance(meant, datetime) or not are_texts) and is_same(_meaning(value), meant):
+        if (isinstance(meant, datetime) or not are_texts) and is_same(meaning(value), meant):
             return plain(value)
     return truth
 
 
-def _meaning(value: Any) -> Any:
+def meaning(value: Any) -> Any:
     """The moment, number, boolean or null that a text stands for, if any."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import warn
 from ..questions import input_text
-from ..results import Answer
+from ..results import Answer, Extraction
 from ..results.decision import Kind, plain
 from ..snapshots import snapshot
 from . import reasons, records
@@ -131,7 +131,8 @@ def label(pairs: Numbered) -> Iterator[Row]:
                 raise ValueError(f"the results must be alike, and this {kind} follows a {first}")
             items = items_of(result)
             if kind == "record":
-                found = records.compare(items, truth)
+                like = result.fields[""].value if isinstance(result, Extraction) else None
+                found = records.compare(items, truth, like)
             else:
                 names = [item.name for item in items]
                 truths = by_name(truth, names) if kind == "decision" else [truth]

@@ -9,7 +9,10 @@ from typing import Any
 from .calls import ToolCall
 from .completion import Completion
 from .decision import Answer, Decision, plain
+from .extraction import ExtractedField, Extraction
+from .fields import Fields
 from .forms import as_dict, as_value
+from .places import Box, Place
 from .ranking import Candidate, Ranking, brief
 from .tokens import Alternative, Token, Usage
 
@@ -17,14 +20,14 @@ FORMAT_VERSION = 1
 # JSON has no infinity. The lowest float32 stands for the log of zero.
 _LOG_ZERO = -3.4028234663852886e38
 
-Result = Completion | Ranking | Decision | Answer
+Result = Completion | Ranking | Decision | Answer | Extraction
 
 
 def to_dict(result: Result) -> dict[str, Any]:
     kind = next(name for name, (holder, *_) in _KINDS.items() if isinstance(result, holder))
     stored = {"version": FORMAT_VERSION, "type": kind, **_KINDS[kind][1](result)}
     made = result.best.completion if isinstance(result, Ranking) and result else result
-    if isinstance(made, Completion) and made._origin:  # Once, and not for each completion inside.
+    if isinstance(made, Completion | Extraction) and made._origin:  # Once, not for each inside.
         stored["origin"] = dict(made._origin)
     return stored
 
@@ -195,6 +198,47 @@ def _unpack_answer(stored: Mapping[str, Any]) -> Answer:
     return Answer(stored["kind"], shares, stored["coverage"], *details, stored.get("reason"))
 
 
+def _pack_extraction(result: Extraction) -> dict[str, Any]:
+    return {
+        "value": result.fields[""].value,
+        "fields": {pointer: _pack_field(field) for pointer, field in result.fields.items()},
+        "source": result.source,
+        "usage": _pack_usage(result.usage),
+        **_present({"accepted": result.accepted, "reason": result.reason}),
+    }
+
+
+def _unpack_extraction(stored: Mapping[str, Any]) -> Extraction:
+    fields: Any = Fields({at: _unpack_field(field) for at, field in stored["fields"].items()})
+    verdict = {name: stored.get(name) for name in ("accepted", "reason")}
+    usage, origin = Usage(**stored["usage"]), stored.get("origin", {})
+    return Extraction(fields[""].value, stored["source"], fields, usage, origin, **verdict)
+
+
+def _pack_field(field: ExtractedField) -> dict[str, Any]:
+    optional = {name: getattr(field, name) for name in ("probability", "accepted", "reason")}
+    return {
+        "value": field.value,
+        "confidence": field.confidence,
+        "source_spans": plain(field.source_spans),
+        "places": [{"page": place.page, "boxes": plain(place.boxes)} for place in field.places],
+        "alternatives": plain(field.alternatives),
+        **_present(optional),
+    }
+
+
+def _unpack_field(stored: Mapping[str, Any]) -> ExtractedField:
+    places = (Place(it["page"], tuple(Box(*box) for box in it["boxes"])) for it in stored["places"])
+    return ExtractedField(
+        stored["value"],
+        stored["confidence"],
+        source_spans=tuple(map(tuple, stored["source_spans"])),
+        places=tuple(places),
+        alternatives=tuple(map(tuple, stored["alternatives"])),
+        **{name: stored.get(name) for name in ("probability", "accepted", "reason")},
+    )
+
+
 def _pack_usage(usage: Usage) -> dict[str, int]:
     return {name: getattr(usage, name) for name in Usage.__slots__}
 
@@ -256,6 +300,7 @@ _KINDS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[[Any], R
     "ranking": (Ranking, _pack_ranking, _unpack_ranking),
     "decision": (Decision, _pack_decision, _unpack_decision),
     "answer": (Answer, _pack_answer, _unpack_answer),
+    "extraction": (Extraction, _pack_extraction, _unpack_extraction),
 }
 for _kind, (_holder, *_) in _KINDS.items():
     as_dict.register(_holder, to_dict)
