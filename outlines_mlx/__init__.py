@@ -23,6 +23,8 @@ from .results import (
     Candidate,
     Completion,
     Decision,
+    ExtractedField,
+    Extraction,
     Field,
     Ranking,
     Token,
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from .loading import from_mlxlm, load
     from .model import Model
     from .policies.custom import Probe
+    from .policies.extract import ExtractionWording
     from .running import TokenStream
 
 __version__ = "0.1.0"
@@ -67,6 +70,9 @@ __all__ = [
     "Decision",
     "Drift",
     "Estimate",
+    "ExtractedField",
+    "Extraction",
+    "ExtractionWording",
     "Field",
     "LoadError",
     "Model",
@@ -105,6 +111,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(["calibrate", "evaluate", "load_calibration"], ".calibration"),
     "Constraint": ".constraints.constraint",
     "Decider": ".fitting",
+    "ExtractionWording": ".policies.extract",
     "Model": ".model",
     "Probe": ".policies.custom",
     "TokenStream": ".running",

@@ -40,10 +40,11 @@ from .origins import BATCH_PRIOR
 from .policies.custom import CustomPolicy
 from .policies.priors import mean_scores, with_prior
 from .questions import Input, Question, Wording
-from .results import Completion, Decision, Ranking
+from .results import Completion, Decision, Extraction, Ranking
 from .running import TokenStream, arun, run
 from .runtime import Runtime
-from .tasks import Decide, Generate, Rank, RunPolicy, Score, Search
+from .tasks import Decide, Extract, Generate, Rank, RunPolicy, Score, Search
+from .tasks.extract import DocumentLike, ExtractOptions
 from .tasks.rank import RankEach
 from .texts import refuse_tools, stream_text, text_of
 
@@ -371,6 +372,47 @@ class Model(Runtime, MLXLM):
         """Open what `Decider.save` wrote. It must be of this model, and of `questions` if given."""
         return fitting.load_decider(self, path, questions)
 
+    # Extracting
+
+    def extract(
+        self, document: DocumentLike, output_type: OutputType, **options: Unpack[ExtractOptions]
+    ) -> Extraction:
+        """A record from a text, or a file's `Path`, of any length.
+
+        Each value is one that the document has, and comes with its place and its confidence.
+        """
+        return only(run(Extract(self, output_type, **options), [document]))
+
+    def extract_batch(
+        self,
+        documents: Iterable[DocumentLike],
+        output_type: OutputType,
+        *,
+        return_errors: bool = False,
+        **options: Unpack[ExtractOptions],
+    ) -> list[Extraction]:
+        """`extract` for each document, with errors as in `complete_batch`."""
+        documents = list(rows_of(documents))
+        outcomes = run(Extract(self, output_type, **options), documents)
+        return collect(outcomes, len(documents), return_errors)
+
+    def iter_extract(
+        self,
+        documents: Iterable[DocumentLike],
+        output_type: OutputType,
+        *,
+        return_errors: bool = False,
+        **options: Unpack[ExtractOptions],
+    ) -> Iterator[Extraction]:
+        """`extract_batch` for any iterable: lazily, in order and in bounded memory."""
+        return lazily(run(Extract(self, output_type, **options), documents), return_errors)
+
+    def render_extraction(
+        self, document: DocumentLike, output_type: OutputType, **options: Unpack[ExtractOptions]
+    ) -> dict[str, list[str]]:
+        """For each field, the prompts that `extract` asks for it with: one for each window."""
+        return Extract(self, output_type, **options).render(document)
+
     # For asyncio programs. Concurrent calls share passes, and cancelling one stops its work.
 
     async def acomplete(
@@ -399,6 +441,12 @@ class Model(Runtime, MLXLM):
         """`decide`, without blocking the event loop."""
         task = await asyncio.to_thread(Decide, self, questions, wording, **options)
         return await arun(task, input)
+
+    async def aextract(
+        self, document: DocumentLike, output_type: OutputType, **options: Unpack[ExtractOptions]
+    ) -> Extraction:
+        """`extract`, without blocking the event loop."""
+        return await arun(await asyncio.to_thread(Extract, self, output_type, **options), document)
 
     # Policies of your own
 
