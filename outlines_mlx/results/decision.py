@@ -19,6 +19,8 @@ Kind = Literal["choice", "predicate", "score", "tags", "field"]
 _MOST_IN_REPR = 8
 # In an origin: which number each member of a question's Enum has.
 NUMBERING = "numbering of the Enum"
+# And where the question may stand, and how far its options are scored.
+LAYOUT = "layout of the question"
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,7 +138,7 @@ def digest(data: object) -> str:
 def named_origins(origins: Mapping[str, Mapping[str, str]]) -> dict[str, object]:
     """The origins of several answers as one, in which each question has an entry of its own."""
     return {
-        f"{key} {name!r}" if key in ("question", NUMBERING) else key: digest
+        f"{key} {name!r}" if key in ("question", NUMBERING, LAYOUT) else key: digest
         for name, origin in origins.items()
         for key, digest in origin.items()
     }
