@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +30,36 @@ class Split(NamedTuple):
     new: Collection[int]
     # How many labelled rows it took to have these, to say how many more would do.
     labelled: int
+    # Rows of the sample whose truths are None. People skip what is hard, so they count as wrong.
+    skipped: Sequence[Row] = ()
+    # If `fitting` is no random draw: other rows that are, for their confidences alone.
+    unlabelled: Sequence[Row] = ()
+
+    @property
+    def typical(self) -> Sequence[Row]:
+        return self.unlabelled or self.fitting
+
+    def scaled(self, parts: Mapping[str, Calibrator]) -> "Split":
+        return self._replace(
+            fitting=_scaled(parts, self.fitting),
+            certifying=_scaled(parts, self.certifying),
+            skipped=_scaled(parts, self.skipped),
+            unlabelled=_scaled(parts, self.unlabelled),
+        )
 
     def sample(self, answers: Sequence[Labelled]) -> Sample:
         return Sample.of(
             [(it.item.answer.confidence, not it.is_right, it.row in self.new) for it in answers]
         )
+
+
+class _Answers(NamedTuple):
+    """One part of the rows of a `Split`."""
+
+    fitting: Sequence[Labelled]
+    certifying: Sequence[Labelled]
+    skipped: Sequence[Labelled]
+    typical: Sequence[Labelled]
 
 
 def certify(
@@ -44,35 +69,39 @@ def certify(
     promise: Promise,
     recalls: Recalls,
     origin: Mapping[str, object],
-    carving: float = 1.0,
+    risk_share: float = 1.0,
+    tell: Callable[[str], object] = warn,
 ) -> Calibration:
-    """`carving` is the share of the tests' level that a pilot on the same rows has left."""
-    tested = promise.shared_by(1 / carving)
+    """`risk_share` is the share of the tests' level that other tests on the same rows leave."""
+    tested = promise.shared_by(1 / risk_share)
     of_a_label = tested.shared_by(sum(map(len, recalls.values())) or 1).confidence
-    split = split._replace(
-        fitting=[_scaled(parts, row) for row in split.fitting],
-        certifying=[_scaled(parts, row) for row in split.certifying],
-    )
+    split = split.scaled(parts)
     fitting, certifying, certified = by_part(split.fitting), by_part(split.certifying), {}
+    typical, skipped = by_part(split.typical), by_part(split.skipped)
     for name, part in parts.items():
-        before, answers = fitting.get(name, []), certifying.get(name, [])
-        part = dataclasses.replace(part, longest=longest(before, answers))
+        own = _Answers(*(it.get(name, []) for it in (fitting, certifying, skipped, typical)))
+        part = dataclasses.replace(part, longest=longest(own.fitting, own.certifying))
         wanted = recalls.get(name, {})
         for label, recall in wanted.items():
             if recall:
-                part = _with_recall(part, label, Promise(1 - recall, of_a_label), answers, split)
-        certified[name] = _certified(
-            part, before, answers, split, tested.shared_by(len(parts)), wanted
-        )
+                part = _with_recall(part, label, Promise(1 - recall, of_a_label), own, split)
+        certified[name] = _certified(part, own, split, tested.shared_by(len(parts)), wanted)
 
     calibration = Calibration(*promise, Report(), kind, certified, origin)
     if calibration._judges_rows:
         calibration = _with_rows(calibration, split, tested)
     for note in calibration.notes:
-        warn(note)
-    judged = (_judged(calibration, row) for row in split.certifying)
-    report = dataclasses.replace(Report._of(judged), _certified_error=promise.max_error)
-    return dataclasses.replace(calibration, report=report)
+        tell(note)
+    return with_report(calibration, split)
+
+
+def with_report(calibration: Calibration, scaled: Split) -> Calibration:
+    certifying, skipped = (
+        Report._of(_judged(calibration, row) for row in rows)
+        for rows in (scaled.certifying, scaled.skipped)
+    )
+    report = dataclasses.replace(certifying, _certified_error=calibration.max_error)
+    return dataclasses.replace(calibration, report=report._with_skipped(skipped._verdicts))
 
 
 def longest(*samples: Sequence[Labelled]) -> int:
@@ -91,12 +120,12 @@ def one_a_row(answers: Sequence[Labelled], places: int) -> list[Labelled]:
     return [each for each in answers if each.item.place == drawn[each.row]]
 
 
-def _scaled(parts: Mapping[str, Calibrator], row: Row) -> Row:
-    written = [
-        it._replace(item=parts[it.item.part].scaled(it.item)) if it.item.part in parts else it
-        for it in row.written
-    ]
-    return row._replace(written=written)
+def _scaled(parts: Mapping[str, Calibrator], rows: Sequence[Row]) -> list[Row]:
+    def scaled(it: Labelled) -> Labelled:
+        part = parts.get(it.item.part)
+        return it._replace(item=part.scaled(it.item)) if part else it
+
+    return [row._replace(written=list(map(scaled, row.written))) for row in rows]
 
 
 def _judged(calibration: Calibration, row: Row) -> Row:
@@ -107,18 +136,14 @@ def _judged(calibration: Calibration, row: Row) -> Row:
 
 
 def _certified(
-    part: Calibrator,
-    fitting: Sequence[Labelled],
-    answers: Sequence[Labelled],
-    split: Split,
-    promise: Promise,
-    has_recall: Collection[str],
+    part: Calibrator, own: _Answers, split: Split, promise: Promise, has_recall: Collection[str]
 ) -> Calibrator:
+    fitting, answers, skipped, typical = own
     drawn = one_a_row(answers, part.longest)
 
     def with_threshold(part: Calibrator) -> tuple[Calibrator, Sample]:
-        before = [it.item.answer.confidence for it in fitting if not part.held(it.item)]
-        sample = split.sample([it for it in drawn if not part.held(it.item)])
+        before = [it.item.answer.confidence for it in typical if not part.held(it.item)]
+        sample = split.sample([it for it in (*drawn, *skipped) if not part.held(it.item)])
         found = guarantees.threshold(np.array(before), sample, promise)
         return dataclasses.replace(part, threshold=found), sample
 
@@ -132,7 +157,7 @@ def _certified(
         note = f"nothing is accepted: {guarantees.why_none(sample, promise, split.labelled)}"
         if len(drawn) < len(answers):
             note += f" (of {len(answers):,} list items, a sample with at most one a row counts)"
-        if held := len(drawn) - len(sample.wrong):
+        if held := len(drawn) + len(skipped) - len(sample.wrong):
             note += f" ({held:,} answers that are held back anyway do not count)"
         part = dataclasses.replace(part, notes=(*part.notes, note))
 
@@ -148,13 +173,18 @@ def _certified(
 
 
 def _with_recall(
-    part: Calibrator, label: str, loss: Promise, answers: Sequence[Labelled], split: Split
+    part: Calibrator, label: str, loss: Promise, answers: _Answers, split: Split
 ) -> Calibrator:
     """`loss` bounds the share of the label's rows that are accepted as something else."""
-    own = [each for each in answers if label in each.labels]
+    own = [each for each in answers.certifying if label in each.labels]
     suspicions = np.array([suspicion(each.item.answer, label) for each in own])
     of_new = suspicions[split.sample(own).is_new]
-    least = min(guarantees.guard(it, loss.tolerated(len(it))) for it in (suspicions, of_new))
+    # A skipped row may be one that is lost, and does not count among those that are not.
+    unknown = [suspicion(each.item.answer, label) for each in answers.skipped]
+    least = min(
+        guarantees.guard(np.append(it, unknown), loss.tolerated(len(it)))
+        for it in (suspicions, of_new)
+    )
     notes = list(part.notes)
     if len(of_new) < loss.rows_needed:
         more = (1.3 * loss.rows_needed / max(len(of_new), 1) - 1) * split.labelled
@@ -216,7 +246,8 @@ def _with_rows(calibration: Calibration, split: Split, promise: Promise) -> Cali
                 counted.append(not held)
         return Sample.of(found), np.array(counted, bool)
 
-    (before, _), (sample, counted) = sampled(split.fitting), sampled(split.certifying)
+    before, _ = sampled(split.typical)
+    sample, counted = sampled([*split.certifying, *split.skipped])
     found, note = guarantees.threshold(before.confidences, sample, promise, counted), ""
     # If no row has all its answers accepted, their own notes say why.
     if found is None and counted.any():

@@ -11,8 +11,10 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from . import guarantees, reasons
-from .items import Calibrated, items_of, key_of
+from .intervals import Estimate
+from .items import Calibrated, items_of
 from .report import Report, Verdict
+from .shares import Correction, keys_in
 
 # It bounds the p-values by Chernoff's inequality, so false notices are several times rarer.
 _LEVEL = 0.05
@@ -25,7 +27,8 @@ class Drift:
     """Keeps a few counts of the calibrated results that it is given, however many they are."""
 
     def __init__(self, labelled: Report, options: Mapping[str, Collection[str]]) -> None:
-        self._options = options
+        self._options, self._report = options, labelled
+        self._said = {name: Counter[str]() for name, keys in options.items() if keys}
         self._low = {
             name: guarantees.just_below(np.quantile(labelled[name]._given[0], 0.25))
             for name in labelled.names
@@ -49,6 +52,23 @@ class Drift:
             raise ValueError("the result is not calibrated; pass what apply or a decider gave")
         self._now.update(self._signs((n, it.value, it.confidence, it.reason) for n, it in answers))
         self._rows += 1
+        for name, answer in answers:
+            if name in self._said:
+                self._said[name].update(keys_in(answer.value))
+
+    @property
+    def shares(self) -> dict[str, dict[str, Estimate]]:
+        """By question and option, the share of the rows so far that truly have it.
+
+        The labelled rows say how the model errs, so after a `notice` there are none.
+        """
+        if self.notice or not (self._rows and self._labelled):
+            return {}
+        sample, shares = [*self._report._verdicts, *self._report._skipped], {}
+        for name, said in self._said.items():
+            correction = Correction((it.value, it.truth) for it in sample if it.name == name)
+            shares[name] = correction.shares(self._options[name], said, self._rows)
+        return shares
 
     @property
     def notice(self) -> str | None:
@@ -82,7 +102,7 @@ class Drift:
                 signs.add(_UNFAMILIAR)
             if confidence < self._low.get(name, 0):
                 signs.add(f"have a low confidence{where}")
-            for key in map(key_of, value if isinstance(value, list) else [value]):
+            for key in keys_in(value):
                 if key in self._options.get(name, ()):
                     signs.add(f"get {key!r}{where}")
         return signs

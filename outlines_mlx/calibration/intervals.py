@@ -36,6 +36,13 @@ def wilson(share: float, count: float) -> Estimate:
     return Estimate(share, min(max(low, 0), share), max(min(high, 1), share))
 
 
+def agresti_coull(share: float, count: float) -> Estimate:
+    """A little wider than Wilson's, whose lower end is too high after one or two hits."""
+    centre = (share * count + _Z**2 / 2) / (count + _Z**2)
+    margin = _Z * math.sqrt(centre * (1 - centre) / (count + _Z**2))
+    return Estimate(share, max(centre - margin, 0), min(centre + margin, 1))
+
+
 def design_effect(flags: np.ndarray, rows: np.ndarray) -> float:
     """How many answers are worth one independent one, as those of a row go together (Kish)."""
     _, owners, sizes = np.unique(rows, return_inverse=True, return_counts=True)

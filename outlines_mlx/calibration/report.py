@@ -68,6 +68,10 @@ class Report(Presentable):
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
     # If these answers chose the threshold: the error that they certified.
     _certified_error: float | None = None
+    # The model that gave the labels, if one did. "Right" then means that it agrees.
+    teacher: str | None = None
+    # The answers to rows of the sample that were skipped. Their truths are None.
+    _skipped: tuple[Verdict, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -193,12 +197,18 @@ class Report(Presentable):
             shown += f"; {self.accepted:.1%} accepted"
         if self.accepted_error is not None:
             shown += f", {self.accepted_error:.1%} of them wrong"
+        if self.teacher:
+            shown += f"; {self._provenance}"
         return f"Report({shown})"
 
     # For the views
 
+    @property
+    def _provenance(self) -> str | None:
+        return provenance(self.teacher)
+
     def _about(self, verdicts: Iterable[Verdict]) -> "Report":
-        return Report(tuple(verdicts), self._texts, _certified_error=self._certified_error)
+        return Report(tuple(verdicts), self._texts, (), {}, self._certified_error, self.teacher)
 
     @functools.cached_property
     def _parts(self) -> dict[str, "Report"]:
@@ -313,6 +323,12 @@ class Report(Presentable):
         are_single = [each.row for each in verdicts] == [each.row for each in wholes]
         return cls(tuple(verdicts), {}, () if are_single else tuple(wholes), dict(left_out))
 
+    def _with_skipped(self, skipped: Sequence[Verdict]) -> Self:
+        left_out = dict(self.left_out)
+        if count := len({each.row for each in skipped}):
+            left_out["rows that were skipped, and that the promise counts as wrong"] = count
+        return dataclasses.replace(self, _skipped=tuple(skipped), left_out=left_out)
+
     def _to_stored(self, options: Mapping[str, Collection[str]]) -> dict[str, Any]:
         """Only options that all rows share are kept. Other values and keys are users' text."""
 
@@ -322,12 +338,22 @@ class Report(Presentable):
             name = each.name if each.name in options else "other fields"
             return each._replace(name=name, kind="field", value=True, truth=each.is_right)
 
-        return {"answers": plain([*map(without_text, self._verdicts)]), "rows": plain(self._wholes)}
+        answers = plain([*map(without_text, self._verdicts)])
+        of_labelling = {"skipped": plain(self._skipped), "teacher": self.teacher}
+        return {"answers": answers, "rows": plain(self._wholes)} | {
+            key: value for key, value in of_labelling.items() if value
+        }
 
     @classmethod
     def _from_stored(cls, stored: Mapping[str, Any], certified_error: float) -> Self:
         verdicts, wholes = (tuple(Verdict(*it) for it in stored[k]) for k in ("answers", "rows"))
-        return cls(verdicts, {}, wholes, {}, certified_error)
+        report = cls(verdicts, {}, wholes, {}, certified_error, stored.get("teacher"))
+        return report._with_skipped([Verdict(*each) for each in stored.get("skipped", ())])
+
+
+def provenance(teacher: str | None) -> str | None:
+    """What every view and file says of labels that a model gave."""
+    return teacher and f"model-labelled by {teacher}, so right means that it agrees"
 
 
 def evaluate(
@@ -370,7 +396,7 @@ def evaluate_rows(
 def _verdict(labelled: Labelled) -> Verdict:
     row, item, truth = labelled
     answer, covered = item.answer, None
-    if answer.plausible is not None:
+    if answer.plausible is not None and (truth is not None or answer.kind != "tags"):
         right = truth if answer.kind == "tags" else [truth]
         covered = all(any(is_same(it, each) for it in answer.plausible) for each in right)
     elif answer.kind == "field" and answer.accepted is not None:

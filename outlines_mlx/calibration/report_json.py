@@ -19,7 +19,9 @@ _BY_LABEL = ("precision", "recall", "caught", "f1")
 @as_dict.register
 def _view(report: Report) -> dict[str, Any]:
     """All that the page shows; with several questions or fields, in `parts`."""
-    data = {"count": report.count, "left_out": dict(report.left_out)}
+    data: dict[str, Any] = {"count": report.count, "left_out": dict(report.left_out)}
+    if report.teacher:
+        data["labels"] = report._provenance
     if not report.count:
         return data
     data |= _figures(report) | {"rows": _figures(report.rows)}

@@ -18,6 +18,8 @@ def _view(report: Report) -> str:
     if report.rows is not report:
         sections.append(_headlines(f"{report.rows.count:,} whole rows", report.rows))
     sections += [f"left out: {n:,} {_shown(what, 100)}" for what, n in report.left_out.items()]
+    if report.teacher:
+        sections.insert(0, _shown(report._provenance, 400))
     return "\n\n".join(sections) or repr(report)
 
 

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,13 @@ import numpy as np
 from ..files import write_text
 from .migration import from_version_1
 
-VERSION = 2
+# A decider of version 3 may have an encoder, skipped rows and a teacher, and is else as one of 2.
+_VERSIONS = defaultdict(lambda: 2, decider=3)
 PathLike = str | os.PathLike[str]
 
 
 def save(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
-    text = json.dumps({"version": VERSION, "type": kind, **content}, allow_nan=False)
+    text = json.dumps({"version": _VERSIONS[kind], "type": kind, **content}, allow_nan=False)
     write_text(Path(path).expanduser(), text + "\n")
 
 
@@ -33,8 +35,8 @@ def opened(path: PathLike, kind: str) -> Iterator[dict[str, Any]]:
     if found != kind:
         what = f"a {found}, not a {kind}" if isinstance(found, str) else f"no saved {kind}"
         raise ValueError(f"{path} is {what}")
-    if (version := stored.get("version")) not in (1, VERSION):
-        raise ValueError(f"{path} has version {version!r}; this release reads up to {VERSION}")
+    if (version := stored.get("version")) not in range(1, (latest := _VERSIONS[kind]) + 1):
+        raise ValueError(f"{path} has version {version!r}; this release reads up to {latest}")
     try:
         yield from_version_1(stored) if version == 1 else stored
     except (LookupError, TypeError, ValueError, AttributeError) as error:
