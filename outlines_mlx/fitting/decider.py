@@ -3,10 +3,10 @@
 import dataclasses
 import enum
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from ..batches import collect, lazily, only, rows_of
-from ..calibration import Calibration, Drift, Report, stored
+from ..calibration import Calibration, Drift, Estimate, Report, stored
 from ..calibration.items import key_of
 from ..engine.protocol import Feature
 from ..origins import difference
@@ -25,6 +25,7 @@ from ..results import Decision
 from ..running import arun, run
 from ..runtime import Runtime
 from ..tasks import Decide
+from .encoder import EMBEDDING, Encoder
 from .familiarity import Familiarity
 from .heads import Head
 from .task import FamiliarityTest, FittedDecide
@@ -63,6 +64,18 @@ class Decider:
         """A new watch over a job: `add` each decision to it, and read its `notice`."""
         return self._calibration.drift()
 
+    def shares(self, decisions: Iterable[Decision]) -> dict[str, dict[Any, Estimate]]:
+        """By question and value, the share of these rows that truly have it, accepted or not."""
+        drift = self.drift()
+        for decision in decisions:
+            drift.add(decision)
+        if not (shares := drift.shares):
+            raise ValueError(drift.notice or "shares need some rows, and some that certified")
+        return {
+            name: {value: shares[name][key_of(value)] for value in question.options}
+            for name, question in self._task.questions.items()
+        }
+
     def decide(self, input: Input) -> Decision:
         return only(run(self._task, [input]))
 
@@ -87,15 +100,14 @@ class Decider:
         """As JSON, for `Model.load_decider`. It holds none of the labelled texts."""
         task, heads, test = self._task, self._task.heads, self._task.familiarity_test
         content = {
-            "questions": {name: question_to_dict(it) for name, it in task.questions.items()},
-            "wording": dataclasses.asdict(task.wording),
-            "chat": task.options.chat,
-            "template_kwargs": task.options.template_kwargs,
+            **({"labels": self._report._provenance} if self._report.teacher else {}),
+            **SavedTask.to_dict(task),
             "calibration": self._calibration._to_dict(),
             "heads": {
                 name: {"asked": self._asked[name], **heads[name].to_dict()} for name in heads
             },
-            "familiarity": test and _test_to_dict(test),
+            "familiarity": test and {"asked": test.asked, **test.familiarity.to_dict()},
+            "encoder": task.encoder and task.encoder.to_dict(),
         }
         stored.save(path, "decider", content)
 
@@ -104,10 +116,61 @@ class Decider:
         for name, part in self._calibration._parts.items():
             signals = ["label scores"] if "scores" in part.signals else []
             if head := self._task.heads.get(name):
-                signals.insert(0, f"a head on {head.depth} of {depth} layers")
+                read = [f"{head.depth} of {depth} layers"] if head.depth else []
+                read += ["the encoder"] if EMBEDDING in head.features else []
+                signals.insert(0, f"a head on {' and '.join(read)}")
             least = "nothing" if part.threshold is None else f"from {part.threshold:.1%}"
             shown.append(f"{name!r} by {' and '.join(signals)}, accepts {least}")
+        shown += filter(None, [self._report._provenance])
         return f"Decider(max_error={self.max_error:g}: {'; '.join(shown)})"
+
+
+class SavedTask(NamedTuple):
+    """What a file says of the questions that were asked, and how."""
+
+    questions: dict[str, Question]
+    wording: Wording
+    options: dict[str, Any]
+
+    @staticmethod
+    def to_dict(task: Decide) -> dict[str, Any]:
+        return {
+            "questions": {name: question_to_dict(it) for name, it in task.questions.items()},
+            "wording": dataclasses.asdict(task.wording),
+            "chat": task.options.chat,
+            "template_kwargs": task.options.template_kwargs,
+        }
+
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any]) -> Self:
+        questions = {name: _question_from_dict(it) for name, it in content["questions"].items()}
+        options = {"chat": content["chat"], "template_kwargs": content["template_kwargs"] or None}
+        return cls(questions, Wording(**content["wording"]), options)
+
+    def task(
+        self,
+        model: Runtime,
+        questions: Mapping[str, Question] | None,
+        origin: Mapping[str, object],
+        path: stored.PathLike,
+    ) -> Decide:
+        """On `model`, and with the caller's own `questions`, if both are as they were."""
+        saved = self.questions
+        task = Decide(
+            model, saved if questions is None else questions, self.wording, **self.options
+        )
+        if task.questions.keys() != saved.keys():
+            raise ValueError(f"{path} was fitted on other questions: {', '.join(map(repr, saved))}")
+        remedy = "use the same, or fit it again"
+        if other := difference(origin, task.origin):
+            raise ValueError(f"{path} was fitted with another {other}; {remedy}")
+        for name, question in task.questions.items():
+            # The model sees only labels, but what was learnt goes by the values behind them.
+            if _labels(question) != _labels(saved[name]):
+                raise ValueError(
+                    f"{path} was fitted with other values for the options of {name!r}; {remedy}"
+                )
+        return task
 
 
 def load_decider(
@@ -115,31 +178,21 @@ def load_decider(
 ) -> Decider:
     with stored.opened(path, "decider") as content:
         calibration = Calibration._from_dict(content["calibration"])
-        saved = {name: _question_from_dict(it) for name, it in content["questions"].items()}
-        wording = Wording(**content["wording"])
-        options = {"chat": content["chat"], "template_kwargs": content["template_kwargs"] or None}
+        saved = SavedTask.from_dict(content)
         asked = {name: str(head["asked"]) for name, head in content["heads"].items()}
         heads = {name: Head.from_dict(head) for name, head in content["heads"].items()}
-        test = content["familiarity"] and _test_from_dict(content["familiarity"])
+        if test := content["familiarity"]:
+            test = FamiliarityTest(Familiarity.from_dict(test), str(test["asked"]))
 
-    task = Decide(model, saved if questions is None else questions, wording, **options)
-    if task.questions.keys() != saved.keys():
-        raise ValueError(f"{path} was fitted on other questions: {', '.join(map(repr, saved))}")
-    if other := difference(calibration._made_with, task.origin):
-        raise ValueError(f"{path} was fitted with another {other}; use the same, or fit it again")
-    for name, question in task.questions.items():
-        # The model sees only labels, but what was learnt goes by the values behind them.
-        if _labels(question) != _labels(saved[name]):
-            raise ValueError(
-                f"{path} was fitted with other values for the options of {name!r}; "
-                "use the same, or fit it again"
-            )
+    task = saved.task(model, questions, calibration._made_with, path)
     for name, head in heads.items():
         heads[name] = head._replace(features=_with_suffix(head.features, task, asked[name]))
     if test:
-        test = test._replace(features=_with_suffix(test.features, task, test.asked))
+        features = _with_suffix(test.familiarity.features, task, test.asked)
+        test = test._replace(familiarity=test.familiarity._replace(features=features))
+    encoder = Encoder.from_dict(content["encoder"]) if content.get("encoder") else None
     scored = [name for name, part in calibration._parts.items() if "scores" in part.signals]
-    fitted = FittedDecide(task, heads, scored, test)
+    fitted = FittedDecide(task, heads, scored, test, encoder)
     fitted.calibration = calibration
     return Decider(fitted, asked, {})
 
@@ -148,16 +201,6 @@ def _with_suffix(features: Iterable[Feature], task: Decide, asked: str) -> tuple
     """A file holds the words of a suffix, and not its tokens."""
     suffix = task.prompts.suffix(asked)
     return tuple(it._replace(suffix=suffix) if it.pooling == "last" else it for it in features)
-
-
-def _test_to_dict(test: FamiliarityTest) -> dict[str, Any]:
-    features = [feature[:2] for feature in test.features]
-    return {"asked": test.asked, "taps": features, **test.familiarity.to_dict()}
-
-
-def _test_from_dict(stored: Mapping[str, Any]) -> FamiliarityTest:
-    features = tuple(Feature(int(layer), pooling) for layer, pooling in stored["taps"])
-    return FamiliarityTest(Familiarity.from_dict(stored), features, str(stored["asked"]))
 
 
 def _labels(question: Question) -> dict[str, str]:

@@ -2,21 +2,23 @@
 
 import copy
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..calibration import Calibration, reasons
 from ..calibration.items import Item, held_back, item_of
-from ..engine.protocol import Feature, HiddenResult, Policy, Progress, Request
+from ..engine.protocol import Policy, Progress, Request
+from ..errors import OutlinesMLXError
 from ..origins import Settings
 from ..policies.decide.variants import fill, variants_of
 from ..policies.features import FeatureExtractor
-from ..questions import Question, Wording
+from ..questions import Input, Question, Wording, input_text
 from ..results import Answer, Decision, Usage
 from ..results.decision import digest
 from ..tasks import Decide
+from .encoder import EMBEDDING, Encoder
 from .familiarity import Familiarity
 from .heads import Head
 
@@ -25,14 +27,15 @@ _MAX_LISTED = 6
 
 
 class FamiliarityTest(NamedTuple):
-    """The test for unfamiliar texts, with the features that it reads and their suffix in words."""
+    """The test for unfamiliar texts, with the suffix of its features in words."""
 
     familiarity: Familiarity
-    features: tuple[Feature, ...]
     asked: str
 
-    def passes(self, hidden: HiddenResult) -> bool:
-        return self.familiarity.knows(np.array([hidden[each] for each in self.features]))
+
+class Encoded(NamedTuple):
+    context: list[int]
+    embedding: np.ndarray | None
 
 
 class FittedDecide(Decide):
@@ -49,13 +52,15 @@ class FittedDecide(Decide):
         heads: Mapping[str, Head],
         scored: Collection[str],
         familiarity_test: FamiliarityTest | None,
+        encoder: Encoder | None = None,
     ) -> None:
         super().__init__(task.model, task.questions, task.wording, **_prompt_options(task))
-        self.heads, self.familiarity_test = heads, familiarity_test
+        self.heads, self.familiarity_test, self.encoder = heads, familiarity_test, encoder
         self._scored = narrowed(task, scored).prompts if scored else None
         features = [feature for head in heads.values() for feature in head.features]
         if familiarity_test:
-            features += familiarity_test.features
+            features += familiarity_test.familiarity.features
+        features = [feature for feature in features if feature != EMBEDDING]
         self._extractor = FeatureExtractor(features, self.prompts.prefix()) if features else None
 
     @property
@@ -70,29 +75,57 @@ class FittedDecide(Decide):
     def setup(self) -> list[Request]:
         return self._scored.prior_requests() if self._scored else []
 
-    def policy(self, context: list[int], progress: Progress, /) -> Policy[Decision]:
-        items, usage = yield from self.predict(context, progress)
+    def encode(self, row: Input) -> Any:
+        text = input_text(row)
+        return self.encode_all([text], [super().encode(text)])[0]
+
+    def encode_all(self, texts: Sequence[str], contexts: Sequence[list[int]]) -> list[Encoded]:
+        embeddings = self.encoder.embed(texts) if self.encoder and texts else [None] * len(texts)
+        return list(map(Encoded, contexts, embeddings))
+
+    def request(self, row: Any, **own: Any) -> Request:
+        """A batch asks for its requests ahead, so the encoder can read many rows in one pass."""
+        if not self.encoder:
+            return super().request(row, **own)
+        try:
+            text = input_text(row)
+            context, embedding = super().encode(text), self.encoder.embed_later(text)
+        except OutlinesMLXError:  # It is raised again when the row starts, and fails that alone.
+            return super().request(row, **own)
+
+        def start(progress: Progress) -> Policy[Decision]:
+            return (yield from self.policy(Encoded(context, embedding()), progress))
+
+        return start
+
+    def policy(self, encoded: Any, progress: Progress, /) -> Policy[Decision]:
+        items, usage = yield from self.predict(encoded, progress)
         return self.calibration._decision(items, usage)
 
-    def predict(self, context: list[int], progress: Progress) -> Policy[tuple[list[Item], Usage]]:
+    def predict(self, encoded: Encoded, progress: Progress) -> Policy[tuple[list[Item], Usage]]:
         """The uncalibrated signals of each question."""
+        context, embedding = encoded
         answers: Mapping[str, Answer] = {}
         if self._scored:
             decision, hidden = yield from self._scored.decide_and_extract(
                 context, progress, self._extractor
             )
             answers, usage = decision, decision.usage
-        else:
-            assert self._extractor is not None
+        elif self._extractor:
             hidden = yield from self._extractor.extract(context)
             length = len(context) + sum(map(len, self._extractor.suffixes))
             usage = Usage(length, progress.cached_tokens, 0, progress.forward_passes, 1)
-        by_head = {name: head.scores(hidden) for name, head in self.heads.items()}
+        else:
+            hidden, usage = {}, Usage(len(context), 0, 0, 0, 1)
+        states = {feature: vector[None] for feature, vector in hidden.items()}
+        if embedding is not None:
+            states[EMBEDDING] = embedding[None]
+        by_head = {name: head.scores(states)[0] for name, head in self.heads.items()}
         items = [
             item_with(name, question, answers.get(name), by_head.get(name))
             for name, question in self.questions.items()
         ]
-        if self.familiarity_test and not self.familiarity_test.passes(hidden):
+        if self.familiarity_test and not self.familiarity_test.familiarity.knows(states)[0]:
             items = [held_back(item, reasons.UNFAMILIAR) for item in items]
         return items, usage
 

@@ -202,7 +202,7 @@ def test_the_held_out_scores_are_those_of_refitting_and_the_useful_layer_is_foun
     states[Feature(2, "mean")][:, :6] += 3 * np.tile(np.eye(3)[right[:, 0]], 2)
     head, held_out = heads.train(states, right, classes=3, hints=0)
     assert head.features == (Feature(2, "mean"),)
-    features = heads._standardised(states[head.features[0]][:, None], head.centre, head.spread)
+    features = heads._inputs(head.features, states, head.centre, head.spread)
     refitted = [
         Ridge(penalty).fit(features[1:], np.eye(3)[right[1:, 0]]).predict(features[:1])
         for penalty in heads._PENALTIES
