@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .options import OPTIONS
-from .results.decision import digest
+from .results.decision import LAYOUT, digest
 from .tokens.vocabulary import shared_length
 
 Settings = dict[str, Any]
@@ -31,6 +31,8 @@ INPUT = "input digest"
 # The scores that prior="batch" came to. They differ from batch to batch.
 BATCH_PRIOR = "prior of the batch"
 OF_A_ROW = (PROMPT, INPUT, BATCH_PRIOR)
+# The fields of a `Wording` that are no words. Whatever is stored without one of them had it off.
+LAYOUT_FIELDS = ("question_first", "abridged")
 
 
 def origin_from(settings: Mapping[str, Any]) -> Settings:
@@ -50,6 +52,7 @@ def origin_from(settings: Mapping[str, Any]) -> Settings:
 def difference(made_with: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """The name of the first setting that both speak of, and that is not the same."""
     names = [name for name in made_with if name in now]
+    names += [LAYOUT + it.removeprefix("question") for it in names if it.startswith("question")]
     if COMPLETE in now:  # Of the options, the flags of version 1 tell this one alone.
         names += made_with.keys() & {"rank_fields"}
     if COMPLETE in made_with and COMPLETE in now:
@@ -86,6 +89,26 @@ def options_in(origin: Mapping[str, Any]) -> Settings:
     if isinstance(biases := origin.get("logit_bias"), dict):
         options["logit_bias"] = {int(token): float(bias) for token, bias in biases.items()}
     return options
+
+
+def layout_entry(**fields: bool) -> dict[str, str]:
+    """For a question's origin: those of the `LAYOUT_FIELDS` that are on."""
+    layout = " ".join(name for name in LAYOUT_FIELDS if fields[name])
+    return {LAYOUT: layout} if layout else {}
+
+
+def layout_in(origin: Mapping[str, Any]) -> Settings:
+    """The fields of a `Wording` that put the questions of this origin in the same way again."""
+    used = " ".join(it for name, it in origin.items() if name.startswith(LAYOUT)).split()
+    return {name: name in used for name in LAYOUT_FIELDS}
+
+
+def remedy(name: str, made_with: Mapping[str, Any]) -> str:
+    """How to undo this `difference`, where a caller cannot know: it lies in a default."""
+    if not name.startswith(LAYOUT):
+        return ""
+    fields = ", ".join(f"{field}={is_on}" for field, is_on in layout_in(made_with).items())
+    return f"; decide with wording=Wording({fields})"
 
 
 def of_row(tokens: list[int], content: str | None = None) -> Settings:

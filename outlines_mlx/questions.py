@@ -114,7 +114,8 @@ class Tags(Question):
 class Wording:
     """The words around an input and a question. Each text must keep its default's placeholders.
 
-    The user's message is `input`, any `examples`, and the question. `answer` begins the reply.
+    The user's message is `input`, any `examples`, and the question. With the question first it is
+    the question, each `example`, `input`, and the question in brief. `answer` begins the reply.
     """
 
     system: str = ""
@@ -131,10 +132,17 @@ class Wording:
     no: str = "no"
     # Whether what the model answers about an empty input is taken out of every answer.
     content_free_prior: bool = True
+    # Whether a long question stands before a short input. By default only in our own words, since
+    # others may speak of "the text above".
+    question_first: bool | None = None
+    # Whether a choice leaves out of its scores the descriptions, and ends of names that add little.
+    abridged: bool = True
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if not isinstance(text := getattr(self, field.name), type(field.default)):
+                if field.default is None and isinstance(text, bool):
+                    continue
                 kind = "text" if isinstance(field.default, str) else "True or False"
                 raise ValueError(f"the wording's {field.name} must be {kind}, not {text!r:.60}")
             wanted = _placeholders(str(field.default))
@@ -145,6 +153,15 @@ class Wording:
                 )
         if len({self.yes.strip().lower(), self.no.strip().lower(), ""}) < 3:
             raise ValueError("the wording's yes and no must be two different words")
+
+
+def settled(wording: Wording) -> Wording:
+    """With `question_first` stated, as it is used and stored."""
+    if wording.question_first is not None:
+        return wording
+    around = ("input", "examples", "choice", "open", "score", "predicate", "tag")
+    are_ours = all(getattr(wording, name) == getattr(Wording, name) for name in around)
+    return dataclasses.replace(wording, question_first=are_ours)
 
 
 def check_questions(questions: object) -> dict[str, Question]:

@@ -1,7 +1,7 @@
-"""Calibrations and deciders of version 1, as version 2.
+"""Calibrations and deciders of earlier releases, in today's terms.
 
-Such a file has the verdict on each answer that certified it. That is enough to find the floor of
-its thresholds, the lengths of its lists and, for several questions, a promise for whole rows.
+A file of version 1 has the verdict on each answer that certified it. That is enough to find the
+floor of its thresholds, the lengths of its lists and, for several questions, a promise for rows.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..origins import LAYOUT_FIELDS
 from ..results.decision import digest
 from . import guarantees, reasons
 from .guarantees import Promise, Sample
@@ -32,6 +33,14 @@ def from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["type"] == "decider":
         return stored | {"calibration": _calibration(stored["calibration"]), "familiarity": None}
     return _calibration(stored)
+
+
+def with_layout(stored: dict[str, Any]) -> dict[str, Any]:
+    """A decider's wording that says nothing of the layout had the input first, and scored all."""
+    if "wording" not in stored:
+        return stored
+    wording = stored["wording"]
+    return stored | {"wording": wording | {it: wording.get(it, False) for it in LAYOUT_FIELDS}}
 
 
 def with_rank_fields(made_with: dict[str, Any]) -> dict[str, Any]:

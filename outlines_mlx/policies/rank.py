@@ -37,7 +37,7 @@ def rank(ctx: RequestContext, language: Language, k: int | None = None) -> Polic
         return scorer.logprob(text) / sizes[text] - priors[text]
 
     k = min(k or len(texts), len(texts))
-    nodes = {node for text in texts for node in scorer.unscored(text)}
+    nodes = scorer.nodes_for(texts)
     if k == len(texts) or len(nodes) <= _SMALL_TREE:
         scorer.add_results((yield scorer.forward(context, nodes)))
     else:

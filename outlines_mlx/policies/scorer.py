@@ -1,6 +1,7 @@
 """Scoring candidates after one context, in a trie, so that a shared prefix is fed once."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -64,13 +65,23 @@ class CandidateScorer(Generic[Key]):
         nodes = (node for path in paths for node in self._nodes_on[path][:end])
         return [node for node in nodes if node not in self._results]
 
+    def nodes_for(self, keys: Iterable[Key]) -> set[int]:
+        return {node for key in keys for node in self.unscored(key)}
+
+    def forks(self) -> set[int]:
+        """The nodes that several candidates pass. Their tokens tell all candidates apart."""
+        passed = Counter(
+            node
+            for paths in self.paths.values()
+            for node in {node for path in paths for node in self._nodes_on[path]}
+        )
+        return {node for node, count in passed.items() if count > 1 and self._nodes[node].legal}
+
     def forward(
         self, context: list[int], nodes: Iterable[int] | None = None, stem: Path = (), keep: int = 0
     ) -> ForwardRequest:
         """Ask for `nodes`, or all that are needed, after `context + stem`."""
-        if nodes is None:
-            nodes = (node for key in self.paths for node in self.unscored(key))
-        self._pending = sorted(set(nodes))
+        self._pending = sorted(self.nodes_for(self.paths) if nodes is None else set(nodes))
         wanted = [self._nodes[node] for node in self._pending]
         start = len(context) + len(stem)
         queries = [

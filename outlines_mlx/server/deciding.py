@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ..calibration import reasons
 from ..engine.protocol import Policy, Progress, Request
 from ..engine.worker import PAUSE
-from ..questions import Question
+from ..questions import Question, Wording
 from ..results import Decision
 from ..tasks import Decide
 from . import limits
@@ -61,12 +61,14 @@ class DecisionReply:
             questions,
             {p: it for p, it in names.items() if it is not None},
         )
-        tasks: list[Decide] = []
-        if others := {param: it for param, it in questions.items() if param not in self._fitted}:
-            with blaming("questions"):
-                tasks.append(Decide(backend.model, others))
+        others: dict[Wording, dict[str, Question]] = {}
+        for param, question in questions.items():
+            if param not in self._fitted:
+                others.setdefault(self._learnt.wording_for(question), {})[param] = question
+        with blaming("questions"):
+            tasks = [Decide(backend.model, own, wording) for wording, own in others.items()]
         if self._fitted and (decider := self._learnt.decider):
-            tasks.insert(0, decider._task)  # First, so that the other can reuse its KV cache.
+            tasks.insert(0, decider._task)  # First, so that the others can reuse its KV cache.
         with blaming(body.input_param):
             self.requests: list[Request] = [
                 functools.partial(task.policy, task.encode(body.subject())) for task in tasks
@@ -77,7 +79,8 @@ class DecisionReply:
             self.requests = [functools.partial(_after_pause, each) for each in self.requests]
 
     def whole(self, decisions: list[Decision]) -> Json:
-        decided, asked = decisions[0], decisions[-1]
+        decided, usage = decisions[0], decisions[-1].usage
+        asked = {param: answer for each in decisions for param, answer in each.items()}
         answers, calibration, items = {}, self._learnt.calibration, []
         for param, question in self._questions.items():
             if param in self._fitted:
@@ -88,7 +91,7 @@ class DecisionReply:
             if name is not None:
                 item, answers[param] = self._learnt.calibrated(answer, name, param)
                 items.append(item)
-        reply = {"model": self._name, **self._body.reply(Decision(answers, asked.usage))}
+        reply = {"model": self._name, **self._body.reply(Decision(answers, usage))}
         if not (self._fitted or items):
             return reply
         # Whole rows were certified for the questions that were learnt together, and no others.
@@ -103,7 +106,7 @@ class DecisionReply:
             and len(names) == len(answers)
             and sorted(names) == sorted(calibration._parts)
         ):
-            reason = calibration._decision(items, asked.usage).reason
+            reason = calibration._decision(items, usage).reason
         return reply | {"accepted": reason is None, "reason": reason}
 
 

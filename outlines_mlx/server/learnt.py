@@ -10,9 +10,9 @@ from ..calibration.items import Item, item_of, key_of
 from ..constraints.constraint import Language
 from ..fitting import Decider
 from ..options import Options
-from ..origins import COMPLETE, INPUT, difference, origin_from
+from ..origins import COMPLETE, INPUT, difference, layout_in, origin_from
 from ..policies.decide.question_set import question_digest
-from ..questions import Question, label_of
+from ..questions import Question, Wording, label_of
 from ..results import Answer, Completion, Ranking
 from ..results.decision import named_origins
 from .errors import ApiError
@@ -47,6 +47,12 @@ class Learnt:
         if found is None and name in self._fitted.values():
             raise ApiError(f"{param}: the decider was fitted on another question {name!r}", param)
         return found
+
+    def wording_for(self, question: Question) -> Wording:
+        """A calibrated question is put as it was for the calibration."""
+        made_with = self.calibration._made_with if self.calibration else {}
+        is_calibrated = question_digest(question) in made_with.values()
+        return Wording(**layout_in(made_with)) if is_calibrated else Wording()
 
     def calibrated_name(self, answer: Answer, name: str | None, param: str) -> str | None:
         """The calibration's name for the question that `answer` is to, if it has one."""

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..engine.protocol import Policy, Progress, Request
-from ..origins import Settings, of_row
+from ..origins import LAYOUT_FIELDS, Settings, of_row
 from ..policies.decide import QuestionSet
-from ..questions import Input, Question, Wording, check_questions, question_to_dict
+from ..questions import Input, Question, Wording, check_questions, question_to_dict, settled
 from ..results import Decision
 from ..results.decision import NUMBERING, digest
 from ..runtime import Runtime
@@ -26,14 +26,15 @@ class Decide(Task[Decision]):
         super().__init__(model, **given)
         if not isinstance(wording, Wording | None):
             raise TypeError(f"wording must be a questions.Wording, not {type(wording).__name__}")
-        self.questions, self.wording = check_questions(questions), wording or Wording()
+        self.questions, self.wording = check_questions(questions), settled(wording or Wording())
         self.prompts = QuestionSet(model._branch_cache, self.questions, self.wording, self.options)
         self._numbering = {name: _numbering(it) for name, it in self.questions.items()}
 
     @property
     def settings(self) -> Settings:
         questions = {name: question_to_dict(it) for name, it in self.questions.items()}
-        wording = dataclasses.asdict(self.wording)
+        fields = dataclasses.asdict(self.wording)
+        wording = {name: it for name, it in fields.items() if it or name not in LAYOUT_FIELDS}
         return super().settings | {"questions": questions, "wording": wording}
 
     @property

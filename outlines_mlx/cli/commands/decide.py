@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...calibration import Calibration, Drift, stored
 from ...options import PromptOptions
+from ...origins import LAYOUT_FIELDS, Settings, layout_in
 from ...questions import Wording
 from ...results import Decision
 from ...results.decision import plain
@@ -65,14 +66,22 @@ class DecideCommand(Command):
 
     def _read_questions(self, args: argparse.Namespace) -> None:
         self.questions = read_questions(args.questions)
-        self.wording = read_wording(args.wording) if args.wording else Wording()
+        self._read_wording(layout_in(self.calibrated_with) if self.calibration else {})
+        for name in self.questions:
+            if self.calibration and name not in self.calibration.thresholds:
+                raise CommandError(f"{args.calibration} was not made for the question {name!r}")
+
+    def _read_wording(self, layout: dict[str, Any]) -> None:
+        args = self.args
+        self.wording = read_wording(args.wording, layout) if args.wording else Wording(**layout)
         if args.system is not None:
             if self.wording.system:
                 raise UsageError(f"{args.wording} has a system message, so it excludes --system")
             self.wording = dataclasses.replace(self.wording, system=args.system)
-        for name in self.questions:
-            if self.calibration and name not in self.calibration.thresholds:
-                raise CommandError(f"{args.calibration} was not made for the question {name!r}")
+
+    def resume(self, earlier: Settings, prior: dict[str, float] | None) -> None:
+        if "wording" in earlier and not self._decider_path:
+            self._read_wording({name: name in earlier["wording"] for name in LAYOUT_FIELDS})
 
     def build(self, options: dict[str, Any]) -> Task[Decision]:
         from ...tasks import Decide

@@ -2,12 +2,13 @@
 
 import dataclasses
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ...origins import LAYOUT_FIELDS
 from ...questions import Choice, Predicate, Question, Score, Tags, Wording, check_questions
 from ..errors import CommandError
 from .small_files import read_json, repeated
@@ -42,13 +43,13 @@ def read_questions(path: Path) -> dict[str, Question]:
         raise CommandError(f"{path}: {error}") from None
 
 
-def read_wording(path: Path) -> Wording:
+def read_wording(path: Path, defaults: Mapping[str, Any] = {}) -> Wording:
     try:
         if not isinstance(texts := _read(path), dict):
             raise ValueError('expected texts by name, like {"answer": "Answer:"}')
         _check_keys(texts, [field.name for field in dataclasses.fields(Wording)])
-        texts["content_free_prior"] = _truth(texts.get("content_free_prior", True))
-        return Wording(**texts)
+        switches = texts.keys() & {"content_free_prior", *LAYOUT_FIELDS}
+        return Wording(**{**defaults, **texts, **{it: _truth(texts[it]) for it in switches}})
     except ValueError as error:
         raise CommandError(f"{path}: {error}") from None
 

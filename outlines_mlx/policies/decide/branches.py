@@ -17,10 +17,12 @@ from ...errors import PromptError
 from ...options import Options
 from ...questions import Wording
 from ..scorer import Path
-from .variants import FEW_OPTIONS, PromptVariant
+from .variants import FEW_OPTIONS, PromptVariant, Scores
 
 _CACHED_TOKENS = 1 << 20
 _CACHED_PRIORS = 1 << 18  # options
+# About as many nodes cost as much as one more pass, so smaller trees are scored in one.
+_SMALL_TREE = 32
 
 
 class Frame(NamedTuple):
@@ -53,6 +55,9 @@ class Branch(NamedTuple):
 
     stem: Path
     spellings: list[list[Path]]
+    # How many nodes follow the stem, and whether they are scored in rounds.
+    size: int
+    is_large: bool
 
     @property
     def paths(self) -> set[Path]:
@@ -72,7 +77,7 @@ class BranchCache:
         self._branches = LRUCache[Hashable, Branch](
             _CACHED_TOKENS, lambda branch: len(branch.stem) + sum(map(len, branch.paths))
         )
-        self._priors = LRUCache[Hashable, Sequence[float]](_CACHED_PRIORS, lambda it: len(it) + 64)
+        self._priors = LRUCache[Hashable, Scores](_CACHED_PRIORS, lambda it: len(it.whole) + 64)
         self._lock = threading.Lock()
 
     def branch(self, frame: Frame, variant: PromptVariant) -> Branch:
@@ -85,11 +90,11 @@ class BranchCache:
                 self._branches[key] = branch
         return branch
 
-    def prior(self, key: Hashable) -> Sequence[float] | None:
+    def prior(self, key: Hashable) -> Scores | None:
         with self._lock:
             return self._priors.get((self._prefix_cache._times_cleared, key))
 
-    def keep_prior(self, key: Hashable, scores: Sequence[float]) -> None:
+    def keep_prior(self, key: Hashable, scores: Scores) -> None:
         with self._lock:
             self._priors[self._prefix_cache._times_cleared, key] = scores
 
@@ -114,7 +119,25 @@ class BranchCache:
         for (index, _, is_main), path in zip(texts, paths, strict=True):
             if is_main or len(path) <= shortest:
                 kept[index].append(path)
-        return Branch(tuple(context), kept)
+        if variant.is_abridged and variant.is_listed:
+            kept = _starts(kept)
+        size = len({path[:n] for own in kept for path in own for n in range(1, len(path))})
+        is_large = variant.is_abridged and not variant.is_listed and size > _SMALL_TREE
+        return Branch(tuple(context), kept, size, is_large)
+
+
+def _starts(spellings: list[list[Path]]) -> list[list[Path]]:
+    """Each path as far as the first token at which no other label can be meant."""
+    labels_at = Counter(
+        start
+        for paths in spellings
+        for start in {path[:n] for path in paths for n in range(1, len(path))}.union(paths)
+    )
+
+    def start_of(path: Path) -> Path:
+        return next((path[:n] for n in range(1, len(path)) if labels_at[path[:n]] == 1), path)
+
+    return [list(dict.fromkeys(map(start_of, paths))) for paths in spellings]
 
 
 def _spellings(labels: Sequence[str], space: str) -> list[dict[str, bool]]:

@@ -26,69 +26,110 @@ _MAX_UNLISTED_LENGTH = 120  # characters of a name with its description
 # A prior is mixed with this much of an even spread. A large model is sure of what an empty input
 # is about ("other"), and that must not outweigh what it says of a real one.
 _SMOOTHING = 0.1
+# It has less where only the starts of labels are scored, which measures better.
+_SMOOTHING_OF_STARTS = 0.01
+# Beside a list, an input makes the rest of a name at most this much likelier, in nats, than an
+# empty one does. Without a limit any name could still win, since its prior may be tiny.
+_MAX_GAIN_OF_REST = 2.0
+_MAX_REPEATED_LENGTH = 120  # characters of a question that is asked again after the input
 _LOG_ZERO = -1e4
 
 
 class PromptVariant(NamedTuple):
-    """One prompt after the input, and what the model would answer for each option."""
+    """The words after the input and any before it, and what the model would answer for each option.
+
+    If abridged, a listed label is scored until it differs from all others, since the list dictates
+    the rest. An unlisted one is scored as far as it can matter.
+    """
 
     text: str
     labels: tuple[str, ...]
     is_listed: bool = True
+    head: str = ""
+    is_abridged: bool = False
 
 
-# Log-probabilities of a variant's labels.
-Scores = Mapping[PromptVariant, Sequence[float]]
+class Scores(NamedTuple):
+    """The log-probabilities of a variant's labels, and what they were after the first round."""
+
+    whole: Sequence[float]
+    starts: Sequence[float]
+
+
+class Stakes(NamedTuple):
+    """The options' probabilities are the softmax of `offsets + weight * logprobs`."""
+
+    offsets: np.ndarray
+    weight: float
+    # The most that the rest of each label may add to the log-probability of its start.
+    rests: np.ndarray
+
+
+ScoresOf = Mapping[PromptVariant, Scores]
+
+
+class _Asking(NamedTuple):
+    """A variant before it is laid out. `again` is what of `asked` may be said twice."""
+
+    asked: str
+    again: str
+    examples: list[tuple[str, str]]
+    labels: tuple[str, ...]
+    is_listed: bool = True
 
 
 def variants_of(question: Question, wording: Wording, may_list: bool = True) -> list[PromptVariant]:
-    """Tags have one variant for each tag. The variants of any other question are averaged."""
-    yes_no, text = (wording.yes, wording.no), question.text
-    if question.kind == "predicate":
-        described = dict(zip(yes_no, question.options.values(), strict=True))
-        lines = "".join(f"\n- {word}: {about}" for word, about in described.items() if about)
-        examples = [
-            (given, wording.yes if value else wording.no) for given, value in question.examples
-        ]
-        asked = fill(wording.predicate, question=f"{text}{lines}\n" if lines else text)
-        return [PromptVariant(_examples(examples, wording) + asked, yes_no)]
-    if question.kind == "tags":
-        return [_tag_variant(question, tag, wording) for tag in question.options]
-    if question.kind == "score":
-        return [_listed(question, list(question.options), wording.score, wording)]
+    """With the input first. Tags have a variant for each tag; any others are averaged."""
+    variants = []
+    for each in _askings(question, wording, may_list):
+        shown = _examples(each.examples, wording)
+        text = (wording.examples.format(examples=shown) if shown else "") + each.asked
+        variants.append(PromptVariant(text, each.labels, each.is_listed))
+    return variants
 
-    count = len(question.options)
-    order = sorted(question.options, key=lambda it: (label_of(it).casefold(), repr(it)))
-    orders = []
-    if may_list and count <= _MAX_LISTED:
-        orders = [order, order[::-1]] if count <= FEW_OPTIONS else [order]
-    variants = [_listed(question, each, wording.choice, wording) for each in orders]
-    labels = {it: _entry(label_of(it), about) for it, about in question.options.items()}
-    if not variants or (_has_names(question) and all(map(_is_scorable_unlisted, labels.values()))):
-        examples = [(given, labels[value]) for given, value in question.examples]
-        asked = _examples(examples, wording) + fill(wording.open, question=text)
-        variants.append(PromptVariant(asked, tuple(labels.values()), is_listed=False))
+
+def leading_variants_of(
+    question: Question, wording: Wording, may_list: bool
+) -> list[PromptVariant]:
+    """With the question first. Each reads the input anew, so two of a choice's three must do."""
+    askings, variants = _askings(question, wording, may_list), []
+    if question.kind == "choice":
+        del askings[1:-1]
+    for each in askings:
+        shown = _examples(each.examples, wording)
+        head = f"{each.asked}\n\n{shown}" if shown or each.asked != each.again else ""
+        variants.append(PromptVariant(each.again, each.labels, each.is_listed, head))
     return variants
 
 
 def answer_to(
-    question: Question, variants: Sequence[PromptVariant], scores: Scores, priors: Scores
+    question: Question, variants: Sequence[PromptVariant], scores: ScoresOf, priors: ScoresOf
 ) -> Answer:
-    def corrected(variant: PromptVariant) -> np.ndarray:
-        # An empty input is rightly at the lowest level, and rightly a no. Only more is a bias.
-        floor = {"choice": None, "score": 0}.get(question.kind, 1)
-        return _normalised(scores[variant]) - _bias(priors.get(variant), variant.is_listed, floor)
-
     listed = [variant for variant in variants if variant.is_listed] or variants
-    coverage = min(1.0, float(np.mean([np.exp(scores[variant]).sum() for variant in listed])))
+    coverage = min(1.0, float(np.mean([np.exp(scores[it].whole).sum() for it in listed])))
+    # An empty input is rightly at the lowest level, and rightly a no. Only more is a bias.
+    floor = {"choice": None, "score": 0}.get(question.kind, 1)
+    corrected = [_corrected(variant, scores, priors, floor) for variant in variants]
     if question.kind == "tags":
-        shares = [softmax(corrected(variant).tolist())[0] for variant in variants]
+        shares = [softmax(each.tolist())[0] for each in corrected]
     else:
-        mean = np.mean([corrected(variant) for variant in listed], axis=0)
+        mean = np.mean(corrected[: len(listed)], axis=0)
         if len(listed) < len(variants):
-            mean = (mean + corrected(variants[-1])) / 2
+            mean = (mean + corrected[-1]) / 2
         shares = softmax(mean.tolist())
     return Answer(question.kind, dict(zip(question.options, shares, strict=True)), coverage)
+
+
+def stakes_of(variants: Sequence[PromptVariant], scores: ScoresOf, priors: ScoresOf) -> Stakes:
+    """What `answer_to` will make of a choice's unlisted variant, given the `scores` of the rest."""
+    *listed, unlisted = variants
+    zeros, prior = np.zeros(len(unlisted.labels)), priors.get(unlisted)
+    offsets = zeros - _bias(unlisted, prior, None)
+    if not listed:
+        return Stakes(offsets, 1, zeros)
+    offsets += np.mean([_corrected(variant, scores, priors, None) for variant in listed], axis=0)
+    rests = zeros if prior is None else _finite(prior.whole) - _finite(prior.starts)
+    return Stakes(offsets / 2, 1 / 2, rests + _MAX_GAIN_OF_REST)
 
 
 def fill(template: str, **values: str) -> str:
@@ -100,23 +141,74 @@ def fill(template: str, **values: str) -> str:
     return template.format(**values)
 
 
+def _corrected(
+    variant: PromptVariant, scores: ScoresOf, priors: ScoresOf, floor: int | None
+) -> np.ndarray:
+    return _normalised(scores[variant].whole) - _bias(variant, priors.get(variant), floor)
+
+
+def _finite(logprobs: Sequence[float]) -> np.ndarray:
+    return np.maximum(logprobs, _LOG_ZERO)
+
+
 def _normalised(logprobs: Sequence[float]) -> np.ndarray:
     softmax(logprobs)  # Raises if no option has any probability.
-    finite = np.maximum(logprobs, _LOG_ZERO)
+    finite = _finite(logprobs)
     return finite - np.logaddexp.reduce(finite)
 
 
-def _bias(prior: Sequence[float] | None, is_listed: bool, floor: int | None) -> np.ndarray | float:
-    if prior is None or max(prior) == -math.inf:
+def _bias(variant: PromptVariant, prior: Scores | None, floor: int | None) -> np.ndarray | float:
+    if prior is None or max(prior.whole) == -math.inf:
         return 0.0
-    bias = _normalised(prior)
-    if not is_listed:  # Names differ in how likely they are by far more than the smoothing allows.
-        return np.where(np.isfinite(prior), bias, 0.0)
-    bias = np.log((1 - _SMOOTHING) * np.exp(bias) + _SMOOTHING / len(bias))
+    bias = _normalised(prior.whole)
+    if not variant.is_listed:  # Names differ in how likely they are by more than smoothing allows.
+        return np.where(np.isfinite(prior.whole), bias, 0.0)
+    smoothing = _SMOOTHING_OF_STARTS if variant.is_abridged else _SMOOTHING
+    bias = np.log((1 - smoothing) * np.exp(bias) + smoothing / len(bias))
     return bias if floor is None else np.maximum(bias, bias[floor])
 
 
-def _listed(question: Question, order: list[Any], template: str, wording: Wording) -> PromptVariant:
+def _askings(question: Question, wording: Wording, may_list: bool) -> list[_Asking]:
+    yes_no, text, gist = (wording.yes, wording.no), question.text, _gist(question)
+    if question.kind == "predicate":
+        described = dict(zip(yes_no, question.options.values(), strict=True))
+        lines = "".join(f"\n- {word}: {about}" for word, about in described.items() if about)
+        examples = [
+            (given, wording.yes if value else wording.no) for given, value in question.examples
+        ]
+        asked = fill(wording.predicate, question=f"{text}{lines}\n" if lines else text)
+        return [_Asking(asked, fill(wording.predicate, question=gist).lstrip(), examples, yes_no)]
+    if question.kind == "tags":
+        return [_for_tag(question, tag, wording) for tag in question.options]
+    if question.kind == "score":
+        return [_listed(question, list(question.options), wording.score, wording)]
+
+    count = len(question.options)
+    order = sorted(question.options, key=lambda it: (label_of(it).casefold(), repr(it)))
+    orders = []
+    if may_list and count <= _MAX_LISTED:
+        orders = [order, order[::-1]] if count <= FEW_OPTIONS else [order]
+    askings = [_listed(question, each, wording.choice, wording) for each in orders]
+    # A description that no list shows can count only by being scored.
+    labels = {
+        it: _entry(label_of(it), "" if askings and wording.abridged else about)
+        for it, about in question.options.items()
+    }
+    if not askings or (_has_names(question) and all(map(_is_scorable_unlisted, labels.values()))):
+        examples = [(given, labels[value]) for given, value in question.examples]
+        asked, again = (fill(wording.open, question=it) for it in (text, gist))
+        askings.append(_Asking(asked, again, examples, tuple(labels.values()), is_listed=False))
+    return askings
+
+
+def _gist(question: Question) -> str:
+    """What is repeated of a question: all of a short one, or else its last sentence that asks."""
+    sentences = re.split(r"(?<=[.?!])\s+|(?<=[。\uff1f])|\n", question.text)
+    asking = [it.strip() for it in reversed(sentences) if it.rstrip().endswith(("?", "\uff1f"))]
+    return next((it for it in (question.text, *asking) if len(it) <= _MAX_REPEATED_LENGTH), "")
+
+
+def _listed(question: Question, order: list[Any], template: str, wording: Wording) -> _Asking:
     names = [label_of(value) for value in order]
     entries = [_entry(name, question.options[it]) for name, it in zip(names, order, strict=True)]
     if not _has_names(question):
@@ -130,9 +222,10 @@ def _listed(question: Question, order: list[Any], template: str, wording: Wordin
     else:
         options = ", ".join(entries) + "."
     labels = dict(zip(order, names, strict=True))
-    examples = _examples([(given, labels[value]) for given, value in question.examples], wording)
+    examples = [(given, labels[value]) for given, value in question.examples]
     asked = fill(template, question=question.text, options=options)
-    return PromptVariant(examples + asked, tuple(labels[value] for value in question.options))
+    again = fill(wording.open, question=_gist(question))
+    return _Asking(asked, again, examples, tuple(labels[value] for value in question.options))
 
 
 def _has_names(question: Question) -> bool:
@@ -148,15 +241,14 @@ def _is_scorable_unlisted(label: str) -> bool:
     return bool(has_a_word) and len(label) <= _MAX_UNLISTED_LENGTH
 
 
-def _tag_variant(question: Question, tag: Any, wording: Wording) -> PromptVariant:
+def _for_tag(question: Question, tag: Any, wording: Wording) -> _Asking:
     yes_no, name, about = (wording.yes, wording.no), label_of(tag), question.options[tag]
     examples = [
         (given, wording.yes if tag in tags else wording.no) for given, tags in question.examples
     ]
     text = f"{question.text}\n{_entry(name, about)}" if about else question.text
-    return PromptVariant(
-        _examples(examples, wording) + fill(wording.tag, question=text, tag=name), yes_no
-    )
+    asked, again = (fill(wording.tag, question=it, tag=name) for it in (text, _gist(question)))
+    return _Asking(asked, again.lstrip(), examples, yes_no)
 
 
 def _entry(name: str, description: str) -> str:
@@ -164,5 +256,4 @@ def _entry(name: str, description: str) -> str:
 
 
 def _examples(pairs: list[tuple[str, str]], wording: Wording) -> str:
-    shown = "".join(fill(wording.example, input=given, answer=label) for given, label in pairs)
-    return wording.examples.format(examples=shown) if shown else ""
+    return "".join(fill(wording.example, input=given, answer=label) for given, label in pairs)
