@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
-from ..origins import BATCH_PRIOR, COMPLETE, difference, lacks_shared_words, options_in
+from ..origins import BATCH_PRIOR, COMPLETE, difference, lacks_shared_words, options_in, remedy
 from ..results import Answer, Completion, Decision, Ranking, Usage
 from ..results.decision import named_origins
 from ..results.logspace import softmax
@@ -119,7 +119,7 @@ class Calibration:
             if item.part in self._parts:
                 self._parts[item.part].check(item)
         if other := difference(self._made_with, origin):
-            raise ValueError(f"it was made with another {other}")
+            raise ValueError(f"it was made with another {other}{remedy(other, self._made_with)}")
 
     def _decision(self, items: Iterable[Item], usage: Usage) -> Decision:
         judged = self._judged(map(self._scaled, items))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..files import write_text
-from .migration import from_version_1
+from .migration import from_version_1, with_layout
 
 # A decider of version 3 may have an encoder, skipped rows and a teacher, and is else as one of 2.
 _VERSIONS = defaultdict(lambda: 2, decider=3)
@@ -38,7 +38,7 @@ def opened(path: PathLike, kind: str) -> Iterator[dict[str, Any]]:
     if (version := stored.get("version")) not in range(1, (latest := _VERSIONS[kind]) + 1):
         raise ValueError(f"{path} has version {version!r}; this release reads up to {latest}")
     try:
-        yield from_version_1(stored) if version == 1 else stored
+        yield with_layout(from_version_1(stored) if version == 1 else stored)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"the {kind} in {path} is damaged: {error!r}") from error
 
