@@ -148,6 +148,8 @@ class ForwardRequest:
     # The last query samples a token, and the next request is likely to ask only what follows it.
     # That pass is then launched before the policy has seen the token, as mlx-lm's decode loop does.
     runs_ahead: bool = False
+    # This many of the last `tokens` are guesses, which a later request may take back.
+    tentative: int = 0
 
 
 @dataclass
