@@ -22,11 +22,22 @@ class RowInput(NamedTuple):
     parents: Sequence[int] = ()
     # All of the row's tokens, from its first slot on. Positions depend on the pictures in them.
     all_tokens: Sequence[int] = ()
+    # If it has guesses, which may be taken back, the slot of the first.
+    first_guess: int | None = None
 
     @property
     def nodes(self) -> range:
         """The slots of the nodes that the cache holds after the pass."""
         return range(self.trunk_len, self.cached_len + len(self.tokens))
+
+    @property
+    def settled(self) -> int:
+        """How many slots no later pass will take back."""
+        return min(self.cached_len, self.first_guess or self.trunk_len)
+
+    @property
+    def has_guesses(self) -> bool:
+        return self.first_guess is not None and self.first_guess < self.nodes.stop
 
     def parent(self, slot: int) -> int:
         return self.parents[slot - self.trunk_len]
@@ -57,7 +68,7 @@ class Layout:
         self.slot_step = 1 if self._is_plain else slot_step
         self.end = round_up(max(self.starts) + self.width, self.slot_step)
         # No later pass needs a query before this position, so windows are counted back from it.
-        self.settled = min(min(row.cached_len, row.trunk_len) for row in rows)
+        self.settled = min(row.settled for row in rows)
         self.offset = self.starts[0] if self.is_aligned else mx.array(self.starts)
         self.offset_after = self.offset + self.width
         # Some networks mask a wider window than they size their caches for. The mask is right.

@@ -15,6 +15,7 @@ from mlx.utils import tree_flatten
 
 from .attention import attending_apart
 from .kv.caches import Cache
+from .kv.tape import Tape
 from .layout import Layout, bucket_size
 
 _Path = tuple[str | int, ...]
@@ -93,12 +94,14 @@ class Network:
         precise: Sequence[int] = (),
         hooks: Mapping[int, Callable[[mx.array], None]] = {},
         exit_layer: int | None = None,
+        tape: Tape | None = None,
     ) -> mx.array:
         """Lazy logits [len(wanted), V]; `wanted` indexes the flattened [B, W] inputs.
 
         With `skip`, the output layer only sees those positions. It computes the logits of the
         tokens in `precise` in float32. A hook gets the output [B, W, D] of its layer, counted
-        from 1. No layer after `exit_layer` runs, and then there are no logits.
+        from 1. No layer after `exit_layer` runs, and then there are no logits. A `tape` records
+        the calls to the layers.
         """
         patches: _Patches = {}
         if layout.is_tree:
@@ -127,9 +130,14 @@ class Network:
             if layer == exit_layer:
                 raise _EarlyExit
 
-        for layer in filter(None, {*hooks, exit_layer}):
-            hook = functools.partial(after_layer, layer)
-            patches[self._layers[layer - 1]] = functools.partial(_HookedLayer, argument=hook)
+        def wrapped(number: int, layer: Any) -> Any:
+            layer = _TapedLayer(layer, tape) if tape else layer
+            if number in hooks or number == exit_layer:
+                return _HookedLayer(layer, functools.partial(after_layer, number))
+            return layer
+
+        for number in range(1, self.depth + 1) if tape else filter(None, {*hooks, exit_layer}):
+            patches[self._layers[number - 1]] = functools.partial(wrapped, number)
 
         module = _patched(self.module, patches) if patches else self.module
         extras = {"layout": layout} if self._takes_layout else {}
@@ -172,6 +180,12 @@ class _HookedLayer(_Wrapper):
         output = self._inner(*args, **kwargs)
         self._argument(output if isinstance(output, mx.array) else output[0])
         return output
+
+
+class _TapedLayer(_Wrapper):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._argument.record(self._inner, args, kwargs)
+        return self._inner(*args, **kwargs)
 
 
 class _PerTokenRope(_Wrapper):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..tokens.vocabulary import shared_length
 from .kv.caches import Cache, CacheSlice, SharedPrefix
+from .kv.tape import Tape, Undo
 from .layout import RowInput
 from .protocol import Draft, ForwardRequest, HiddenQuery, HiddenResult, LogitsQuery, Query
 from .tree import Tree
@@ -52,6 +53,9 @@ class Row:
         self.may_run_ahead = False
         self.sampled: int | None = None
         self.is_ahead = False
+        # On a recurrent network, the passes since its first guess. They let it step back.
+        self.undos: list[Undo] = []
+        self._first_guess: int | None = None
         self._given = 0  # How many of `tokens` the last request named, and were not speculative.
         self._reserve = self._keep = self._nodes_at_once = 0
         self._tree = Tree(0)
@@ -82,7 +86,8 @@ class Row:
 
     def is_left_by(self, forward: ForwardRequest) -> bool:
         """Whether `forward` has another context than the last request, and not a longer one."""
-        kept = self._given - 1  # A request with branches may leave the last token to those.
+        # A request with branches may leave the last token to those.
+        kept = min(self._given, self._first_guess or self._given) - 1
         return forward.unchanged < kept and forward.tokens[:kept] != self.tokens[:kept]
 
     def attend_to(self, prefix: SharedPrefix | None) -> None:
@@ -97,6 +102,8 @@ class Row:
         self.may_run_ahead = forward.runs_ahead and not draft
         self._is_mid_request, self._keep, self._reserve = False, forward.keep, forward.reserve
         self._nodes_at_once = forward.nodes_at_once
+        certain = len(forward.tokens) - forward.tentative
+        self._first_guess = certain if certain < trunk_len else None
         self.is_writing |= any(getattr(query, "sampling", None) for query in queries[-1:])
 
         known = min(forward.unchanged, self._given, trunk_len)
@@ -114,7 +121,8 @@ class Row:
             self.cached_len = min(self.cached_len, shared)
         else:
             self.cached_len = min(self.cached_len, shared, self.reusable)
-        if self.cached_len < self.min_rewind_len:
+        self.undos = [undo for undo in self.undos if undo.cached_len <= self.cached_len]
+        if self.cached_len < self.min_rewind_len and not self.undos:
             self.cached_len, self.checkpoints = 0, []
         if self.cached_len < self.borrowed:
             self.attend_to(None)
@@ -141,7 +149,7 @@ class Row:
         self.cache, self.batch_index, self.cached_len = source
         self.min_rewind_len, self.started_at = min_rewind_len, self.cached_len
         self.attend_to(self.prefix if self.cached_len else None)
-        self.is_prefilled = False
+        self.is_prefilled, self.undos = False, []
         self.checkpoints = [length for length in self.checkpoints if length > self.cached_len]
         self.stops = [length for length in self.stops if length > self.cached_len]
 
@@ -167,7 +175,15 @@ class Row:
                 scored += query.tokens
         self.is_prefilled |= self.cached_len == len(self.tokens)
         fed = self.tokens[first : self.cached_len]
-        return RowInput(first, fed, self.trunk_len, self._tree.parents, self.tokens), slots, scored
+        known = self.trunk_len, self._tree.parents, self.tokens, self._first_guess
+        return RowInput(first, fed, *known), slots, scored
+
+    def keep_undo(self, tape: Tape | None, fed: RowInput) -> None:
+        """After a pass, keep the means to take back the guesses that the row now holds."""
+        if fed.cached_len == fed.settled:
+            self.undos = []
+        if tape and fed.has_guesses:
+            self.undos.append(Undo(tape, self.batch_index, fed.cached_len))
 
     def take_queries(self) -> list[PendingQuery]:
         """The queries whose tokens have all been fed."""

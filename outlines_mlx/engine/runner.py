@@ -9,6 +9,7 @@ from .costs import PassTimer, Shape
 from .device import Limits
 from .engine import Engine
 from .kv.manager import CacheManager
+from .kv.tape import Tape
 from .layout import Layout, bucket_size
 from .pooler import Pooler
 from .protocol import HiddenResult, LogitsQuery, LogitsResult
@@ -65,11 +66,15 @@ def launch(
     )
     precise = sorted(scored) if profile.has_float32_head else []
     pooler = Pooler(inputs)
+    is_taped = not profile.rewind_limit and any(fed.has_guesses for fed in inputs.values())
+    tape = Tape(layout) if is_taped else None
+    skip, exit_layer = profile.paths.skip_logits, rows[0].exit_layer
     logits = engine.network.forward(
-        layout, cache, wanted, profile.paths.skip_logits, precise, pooler.hooks, rows[0].exit_layer
+        layout, cache, wanted, skip, precise, pooler.hooks, exit_layer, tape
     )
     mx.async_eval([logits] if wanted else [], pooler.arrays, cache.arrays())
     for row in rows:
+        row.keep_undo(tape, inputs[row])
         row.min_rewind_len = max(row.min_rewind_len, cache.min_rewind_len(row.cached_len))
     # MLX keeps freed buffers for reuse, and those of shapes that do not return would pile up.
     if mx.get_cache_memory() > max(_SPARE_BYTES, limits.free_bytes // 32):

@@ -122,12 +122,15 @@ class Scheduler:
     def _plan(self, jobs: Iterable[Job]) -> None:
         # With many rows a pass is shared widely enough, and wrong drafts cost more than they save.
         may_speculate = len(self._running) <= max(2, self._limits.pass_cost // 64)
-        starting = []
+        profile, starting = self._engine.profile, []
         for job in jobs:
             row = job.row
             if is_new_context := row.is_left_by(job.forward):
                 self._sharing.save(row)
-            job.plan(may_speculate and self._engine.profile.paths.rewinding)
+            # A recurrent state must be kept as the prompt leaves it, so no draft joins that pass.
+            may_draft = profile.rewind_limit > 0 or (row.is_prefilled and not is_new_context)
+            job.plan(may_speculate and may_draft and profile.paths.rewinding)
+            self._caches.step_back(row)
             if not row.cached_len or (is_new_context and row.reusable > row.cached_len):
                 starting.append(row)
         if starting:

@@ -19,6 +19,7 @@ from .kv.caches import (
     arrays_in,
     size_in_bytes,
 )
+from .kv.tape import Tape
 from .layout import Layout, RowInput
 from .network import Network
 
@@ -46,7 +47,7 @@ class FastPaths:
     skip_logits: bool = False
     # Many rows share a pass.
     batching: bool = False
-    # A row can rewind, as speculation and reusing part of a cached prefix need.
+    # A row can take back the tokens of a draft.
     rewinding: bool = False
     # Candidates are scored as a tree on one copy of the prompt's cache.
     tree: bool = False
@@ -61,7 +62,7 @@ class Profile:
     # A row's cache takes `state_bytes + slot_bytes * length`.
     state_bytes: int
     slot_bytes: int
-    # Rows longer than this may not be able to rewind all the way.
+    # Rows longer than this may not be able to rewind further than a draft.
     rewind_limit: float
     # The `logit_error` that rounding alone may cause, on this network and device.
     tolerance: float
@@ -83,21 +84,21 @@ def examine(network: Network, vocabulary_size: int) -> Profile:
         )
         return _reported(profile, network, checks.failed)
 
-    rewinding = not slots.is_recurrent
+    recurrent = slots.is_recurrent
     # These take a token's slot for its position, but only thousands of tokens in, where no quick
     # check reaches: MiniMax's sparse attention, and Mistral's scaling of attention by position.
     is_sparse = network.has_setting("index_block_size")
     is_scaled = network.has_setting("llama_4_scaling_beta")
-    may_branch = rewinding and network.can_place_tokens and not (is_sparse or is_scaled)
+    may_branch = not recurrent and network.can_place_tokens and not (is_sparse or is_scaled)
     batching = not is_sparse and checks.passes("batching", checks.uneven_rows)
     paths = FastPaths(
         skip,
-        batching and (rewinding or checks.passes("batching", checks.padded_state)),
-        rewinding,
+        batching and (not recurrent or checks.passes("batching", checks.padded_state)),
+        not recurrent or checks.passes("", checks.stepping_back),
         may_branch and checks.passes("tree", checks.tree),
     )
     one, two = (size_in_bytes(checks.copies_of_prefix(length)) for length in (1, 2))
-    limit = (slots.window or mx.inf) if rewinding else 0
+    limit = 0 if recurrent else slots.window or mx.inf
     shares = paths.batching and two > one and checks.passes("", checks.shared_prefix)
     profile = Profile(
         paths, slots, width, float32_head, 2 * one - two, two - one, limit, tolerance, shares
@@ -155,10 +156,16 @@ class _Checks:
         return max(errors)
 
     def _run(
-        self, cache: Cache, rows: list[RowInput], wanted: list[int], *precise: int
+        self,
+        cache: Cache,
+        rows: list[RowInput],
+        wanted: list[int],
+        *precise: int,
+        tape: Tape | None = None,
     ) -> mx.array:
         layout = Layout(rows, slot_step=self._slot_step)
-        logits = self._network.forward(layout, cache, wanted, self.skip, precise).astype(mx.float32)
+        logits = self._network.forward(layout, cache, wanted, self.skip, precise, {}, None, tape)
+        logits = logits.astype(mx.float32)
         mx.eval(logits, cache.arrays())
         return logits
 
@@ -171,7 +178,7 @@ class _Checks:
         self._run(cache, [RowInput(0, self._tokens[:1], 1)], [0])
         return cache
 
-    def copies_of_prefix(self, *lengths: int) -> Cache:
+    def copies_of_prefix(self, *lengths: int) -> SlotCache:
         """The prefix is the first two tokens. What a copy has beyond them is never attended to."""
         return self._prefix.gather([CacheSlice(self._prefix, 0, length) for length in lengths])
 
@@ -189,7 +196,8 @@ class _Checks:
         a, b, c, *_ = self._tokens
         self._empty, self._prefix = empty, empty.gather([CacheSlice()])
         head = self._run(self._prefix, [RowInput(0, [a, b], 2)], [0, 1])
-        tail = self._run(self.copies_of_prefix(2), [RowInput(2, [c], 3)], [0])
+        self._three = self.copies_of_prefix(2)
+        tail = self._run(self._three, [RowInput(2, [c], 3)], [0])
         return logit_error(mx.concatenate([head, tail]), self.first[:3])
 
     def uneven_rows(self) -> float:
@@ -218,13 +226,21 @@ class _Checks:
         return logit_error(mx.concatenate([head, tail]), want)
 
     def padded_state(self) -> float:
-        """A state that padding has run through may differ by less than the logits can show."""
         _, _, c, *rest = self._tokens
-        rows = [RowInput(2, [c], 3), RowInput(2, rest * 4, 18)]
-        alone, padded = self.copies_of_prefix(2), self.copies_of_prefix(2, 2)
-        self._run(alone, rows[:1], [0])
-        self._run(padded, rows, [0])
-        states = (each.gather([CacheSlice(each, 0, 3)]).arrays() for each in (alone, padded))
+        cache = self.copies_of_prefix(2, 2)
+        self._run(cache, [RowInput(2, [c], 3), RowInput(2, rest * 4, 18)], [0])
+        return self._state_error(cache)
+
+    def stepping_back(self) -> float:
+        cache, rows = self.copies_of_prefix(2), [RowInput(2, self._tokens[2:], 7)]
+        tape = Tape(Layout(rows))
+        self._run(cache, rows, [0], tape=tape)
+        cache.put_states([0], tape.states(0, 1))
+        return self._state_error(cache)
+
+    def _state_error(self, cache: SlotCache) -> float:
+        """Of its first row after three tokens. A state may be off by less than logits can show."""
+        states = (each.gather([CacheSlice(each, 0, 3)]).arrays() for each in (self._three, cache))
         pairs = [[array.astype(mx.float32) for array in pair] for pair in zip(*states, strict=True)]
         errors = [mx.abs(got - want).mean() / (mx.abs(want).mean() + 1e-30) for want, got in pairs]
         return float(mx.stack(errors).max())

@@ -78,7 +78,7 @@ def test_the_self_check_tells_rounding_from_a_wrong_path(kernels_by_shape, dtype
 
     kernels_by_shape(size)
     assert paths("llama") == paths("gemma3_text") == FastPaths(True, True, True, True)
-    assert paths("lfm2") == FastPaths(True, True, False, False)
+    assert paths("lfm2") == FastPaths(True, True, True, False)
     assert not paths("mamba").batching and not paths("gemma2").batching
 
 

@@ -1,4 +1,4 @@
-"""The KV cache of a whole network. This is the only file that knows mlx-lm's cache classes.
+"""The KV cache of a whole network. Only this package knows mlx-lm's cache classes.
 
 `NativeCache` is mlx-lm's own, for one row that never rewinds. `SlotCache` holds a batch of rows,
 with a slot for each token. It stands in for mlx-lm's batch caches, which move the whole buffer
@@ -19,7 +19,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
 from ..layout import Layout
-from .recurrent import RecurrentState
+from .recurrent import RecurrentState, is_state
 from .slots import AttentionSlots
 
 
@@ -111,7 +111,8 @@ class SlotCache:
         self._layers = layers
         self._attention = [layer for layer in layers if isinstance(layer, AttentionSlots)]
         self._windowed = [layer for layer in self._attention if layer.window]
-        self.is_recurrent = len(self._attention) < len(layers)
+        self._recurrent = [layer for layer in layers if isinstance(layer, RecurrentState)]
+        self.is_recurrent = bool(self._recurrent)
         self.window = min((layer.window for layer in self._windowed), default=None)
 
     @classmethod
@@ -121,7 +122,7 @@ class SlotCache:
         layers: list[AttentionSlots | RecurrentState] = []
         for leaf in _leaves(native):
             kind = type(leaf).__name__  # mlx-vlm has classes of its own by the same names.
-            if kind == "ArraysCache":
+            if is_state(leaf):
                 layers.append(RecurrentState(type(leaf), [None] * len(leaf.cache)))
             elif kind == "KVCache":
                 layers.append(AttentionSlots(0))
@@ -180,8 +181,13 @@ class SlotCache:
 
     def put(self, indices: list[int], source: SlotCache) -> None:
         """Overwrite the rows at `indices` with `source`, in place. No other row is copied."""
-        for layer, other in zip(self._layers, source._layers, strict=True):
-            layer.put(indices, other)  # type: ignore[arg-type]
+        for layer, other in zip(self._attention, source._attention, strict=True):
+            layer.put(indices, other)
+        self.put_states(indices, [layer.arrays for layer in source._recurrent])
+
+    def put_states(self, indices: list[int], states: list[list[Any]]) -> None:
+        for layer, arrays in zip(self._recurrent, states, strict=True):
+            layer.put(indices, arrays)
 
 
 def _leaves(layers: Sequence[Any]) -> Iterator[Any]:

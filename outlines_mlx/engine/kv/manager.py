@@ -63,6 +63,20 @@ class CacheManager:
             mx.eval(cache.arrays())
         del self._batches[cache]
 
+    def step_back(self, row: Row) -> None:
+        """If `row` has just taken guesses back, bring its recurrent state to where it now ends."""
+        if not 0 < row.cached_len < row.min_rewind_len:
+            return
+        cache = (
+            row.cache
+            if self.is_writable(row.cache)
+            else self._gather([row], 1, row.room, row.prefix)
+        )
+        assert isinstance(cache, SlotCache)
+        tape, batch_index, first = row.undos[-1]
+        cache.put_states([row.batch_index], tape.states(batch_index, row.cached_len - first))
+        row.min_rewind_len = row.cached_len
+
     def _move_in(self, target: Cache, rows: Sequence[Row], count: int, room: int) -> bool:
         """Bring `rows` into the first `count` indices of `target`, unless a new cache is better."""
         if not isinstance(target, SlotCache):

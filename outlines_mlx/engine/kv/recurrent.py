@@ -11,6 +11,11 @@ from ..layout import Layout
 from .rowwise import put_rows, stack
 
 
+def is_state(value: object) -> bool:
+    """Whether it is mlx-lm's cache for such a layer, or mlx-vlm's of the same name."""
+    return type(value).__name__ == "ArraysCache"
+
+
 class RecurrentState:
     """A few arrays [B, ...], which start as zeros. Free rows at the end may be missing."""
 
@@ -41,8 +46,8 @@ class RecurrentState:
             arrays.append(None if like is None else stack(parts, like))
         return RecurrentState(self._kind, arrays)
 
-    def put(self, indices: list[int], source: RecurrentState) -> None:
-        for index, (array, new) in enumerate(zip(self.arrays, source.arrays, strict=True)):
+    def put(self, indices: list[int], arrays: Sequence[mx.array | None]) -> None:
+        for index, (array, new) in enumerate(zip(self.arrays, arrays, strict=True)):
             if array is not None:
                 self.arrays[index] = _with_rows(array, max(len(array), max(indices) + 1))
                 put_rows(self.arrays[index], indices, new)
