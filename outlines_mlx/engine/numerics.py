@@ -30,6 +30,8 @@ def top_tokens(logits: mx.array, count: int) -> mx.array:
 
     The best `count` tokens lie in the `count` blocks with the largest maxima.
     """
+    if count == 1:
+        return mx.argmax(logits, axis=-1, keepdims=True)
     rows, width = logits.shape
     block = 1 << int(math.log2(max(width / count, 1)) / 2)
     if block < 4 or logits.size <= _FEW_LOGITS:
@@ -73,18 +75,22 @@ def sample(logits: mx.array, options: Sequence[Options], keys: Sequence[int]) ->
 
     top_ks = [each.top_k if each.top_k < width else 0 for each in options]
     if most := max(top_ks):
-        counts = _column(top_ks)
+        counts, best = _column(top_ks), top_tokens(logits, most)
         is_kept = mx.put_along_axis(
-            mx.zeros(logits.shape, mx.bool_), top_tokens(logits, most), mx.arange(most) < counts, -1
+            mx.zeros(logits.shape, mx.bool_), best, mx.arange(most) < counts, -1
         )
         logits = mx.where(is_kept | (counts == 0), logits, -mx.inf)
     if any(each.top_p < 1 for each in options):
-        # Rounding can take the sum past 1, so a top-p of 1 is no bound at all.
-        top_ps = _column([max(each.top_p, 1e-30) if each.top_p < 1 else 2.0 for each in options])
-        ordered = -mx.sort(-logits, axis=-1)
+        top_ps = _column([max(each.top_p, 1e-30) for each in options])
+        if all(count or each.top_p >= 1 for count, each in zip(top_ks, options, strict=True)):
+            ordered = mx.take_along_axis(logits, best, axis=-1)  # All that top-k left, best first.
+        else:
+            ordered = mx.sort(logits, axis=-1)[:, ::-1]
         before = mx.cumsum(mx.softmax(ordered, axis=-1), axis=-1, inclusive=False)
         weakest = mx.where(before < top_ps, ordered, mx.inf).min(axis=-1, keepdims=True)
-        logits = mx.where(logits >= weakest, logits, -mx.inf)
+        # Rounding can take the sum past 1, so a top-p of 1 is no bound at all.
+        is_bounded = _column([each.top_p < 1 for each in options])
+        logits = mx.where(logits >= mx.where(is_bounded, weakest, -mx.inf), logits, -mx.inf)
     if any(each.min_p for each in options):
         least = _column([math.log(each.min_p) if each.min_p else -math.inf for each in options])
         logits = mx.where(logits >= least, logits, -mx.inf)

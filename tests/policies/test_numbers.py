@@ -118,6 +118,7 @@ def test_padding_ids_are_never_generated_or_listed():
         ({"temperature": 0.5}, {"a": 16 / 30, "b": 9 / 30, "c": 4 / 30, "d": 1 / 30}),
         ({"top_k": 2}, {"a": 4 / 7, "b": 3 / 7}),
         ({"top_p": 0.75}, {"a": 4 / 9, "b": 3 / 9, "c": 2 / 9}),
+        ({"top_k": 3, "top_p": 0.75}, {"a": 4 / 7, "b": 3 / 7}),
         ({"min_p": 0.6}, {"a": 4 / 7, "b": 3 / 7}),
         ({"top_p": 1e-300}, {"a": 1}),
         ({"temperature": 0, "top_p": 0.9}, {"a": 1}),
