@@ -21,6 +21,7 @@ from .checkpoints.checks import check_network, ignored_window, is_built_from
 from .checkpoints.config import normalise
 from .checkpoints.rope import short_context, with_makers_ropes
 from .compat import host
+from .engine.draft_model import check_same_tokens, draft_model_for
 from .engine.engine import Engine
 from .errors import LoadError
 from .model import Model
@@ -31,6 +32,7 @@ from .tokens.vocabulary import Vocabulary
 mlx_lm = host.import_mlx_lm()
 
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
+_MAX_DRAFT_TOKENS = 64
 _NO_WINDOW = "mlx-lm does not apply this model's sliding window, and gives wrong numbers past it"
 _SHORT_FACTORS = (
     "this model's short LongRoPE factors end there; a larger context_length (--context-length) "
@@ -50,19 +52,24 @@ def load(
     context_length: int | None = None,
     reasoning_markers: tuple[str, str] | None = None,
     vision: bool | Mapping[str, object] = False,
+    draft_model: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
 ) -> Model:
     """Load anything that mlx-lm loads, from the Hugging Face Hub or a folder.
 
     On a CPU, unquantised weights run in float32 unless `dtype` says otherwise: half precision is
     many times slower there. With `vision` the model is loaded through mlx-vlm, and reads pictures;
-    a mapping holds settings for its processor. For the other arguments see `from_mlxlm`.
+    a mapping holds settings for its processor. `draft_model` is a name or a folder too. For the
+    other arguments see `from_mlxlm`.
     """
+    _check_draft_tokens(draft_tokens)
+    if not isinstance(draft_model, str | os.PathLike | None):
+        raise TypeError(f"draft_model must be a name or a folder, not {type(draft_model).__name__}")
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype is not None and not (isinstance(dtype, mx.Dtype) and dtype in _DTYPES.values()):
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     name = os.path.expanduser(name_or_path)
-    looks_local = name.startswith((".", "/")) or name.count("/") > 1
-    if looks_local and not Path(name).is_dir():
+    if _looks_local(name) and not Path(name).is_dir():
         raise LoadError(f"cannot load the model {name!r}: there is no such folder")
     if revision is not None and Path(name).exists():
         raise ValueError("revision applies to models on the Hub, not to a folder")
@@ -77,6 +84,9 @@ def load(
     }
     # With mistral-common installed, transformers would pass over tokenizer.json.
     for_tokenizer = {"trust_remote_code": trust_remote_code, "mistral_format": False}
+    draft = None
+    if draft_model is not None:  # The small one first, so that a mistake in its name costs little.
+        draft, draft_tokenizer = _load_draft(draft_model, for_tokenizer, dtype, trust_remote_code)
     try:
         if vision is False:
             network, tokenizer, config = _load_text(name, for_tokenizer, **where)
@@ -92,11 +102,9 @@ def load(
             f"cannot load the model {name!r}: {_cause(error, name, revision)}"
         ) from error
 
-    is_quantised = config.get("quantization") or config.get("quantization_config")
-    if dtype is None and mx.default_device() == mx.cpu and not is_quantised:
-        dtype = mx.float32
-    if dtype is not None:
-        _cast(network, dtype)
+    if draft is not None:
+        check_same_tokens(tokenizer, draft_tokenizer)
+    _cast(network, config, dtype)
     return from_mlxlm(
         network,
         tokenizer,
@@ -104,6 +112,8 @@ def load(
         end_tokens=end_tokens,
         context_length=context_length,
         reasoning_markers=reasoning_markers,
+        draft_model=draft,
+        draft_tokens=draft_tokens,
     )
 
 
@@ -118,6 +128,37 @@ def _load_text(
     return mlx_lm.load(
         folder, tokenizer_config=for_tokenizer, model_config=config, return_config=True, **where
     )
+
+
+def _load_draft(
+    name_or_path: str | os.PathLike[str],
+    for_tokenizer: Mapping[str, object],
+    dtype: mx.Dtype | None,
+    trust_remote_code: bool,
+) -> tuple[nn.Module, Any]:
+    name = os.path.expanduser(name_or_path)
+    if not name or (_looks_local(name) and not Path(name).is_dir()):
+        raise LoadError(f"cannot load the draft model {name!r}: there is no such folder")
+    try:
+        network, tokenizer, config = _load_text(
+            name, for_tokenizer, None, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:
+        cause = _cause(error, name, None)
+        raise LoadError(f"cannot load the draft model {name!r}: {cause}") from error
+    _cast(network, config, dtype)
+    return network, tokenizer
+
+
+def _looks_local(name: str) -> bool:
+    return name.startswith((".", "/")) or name.count("/") > 1
+
+
+def _check_draft_tokens(count: object) -> None:
+    if count is not None and not (is_integer(count) and count in range(_MAX_DRAFT_TOKENS + 1)):
+        raise ValueError(
+            f"draft_tokens must be an integer from 0 to {_MAX_DRAFT_TOKENS}, or None, not {count!r}"
+        )
 
 
 def _cause(error: Exception, name: str, revision: str | None) -> str:
@@ -153,13 +194,16 @@ def _files(name: str, revision: str | None) -> list[str]:
         return []
 
 
-def _cast(network: nn.Module, dtype: mx.Dtype) -> None:
+def _cast(network: nn.Module, config: Mapping[str, Any], dtype: mx.Dtype | None) -> None:
     """As mlx-lm converts: a network may name weights that must keep their precision."""
+    is_quantised = config.get("quantization") or config.get("quantization_config")
+    if dtype is None and (is_quantised or mx.default_device() != mx.cpu):
+        return
     may_cast = getattr(network, "cast_predicate", None) or (lambda path: True)
 
     def cast(path: str, weight: mx.array) -> mx.array:
         is_float = mx.issubdtype(weight.dtype, mx.floating)
-        return weight.astype(dtype) if is_float and may_cast(path) else weight
+        return weight.astype(dtype or mx.float32) if is_float and may_cast(path) else weight
 
     network.update(tree_map_with_path(cast, network.parameters()))
 
@@ -172,13 +216,21 @@ def from_mlxlm(
     end_tokens: Iterable[int | str] | None = None,
     context_length: int | None = None,
     reasoning_markers: tuple[str, str] | None = None,
+    draft_model: nn.Module | None = None,
+    draft_tokens: int | None = None,
 ) -> Model:
     """Wrap what `mlx_lm.load` returned, or a network and a transformers tokenizer.
 
     Neither is changed. `chat_template` (Jinja source) replaces or supplies the tokenizer's,
     `end_tokens` (ids or names) join those that the checkpoint gives, `context_length` replaces the
     checkpoint's, and `reasoning_markers` open and close reasoning that the template does not show.
+
+    `draft_model` is a smaller network with the same token ids, whose guesses change only the speed.
+    Drafts are `draft_tokens` long, or by default as long as pays on this device.
     """
+    _check_draft_tokens(draft_tokens)
+    if not isinstance(draft_model, nn.Module | None):
+        raise TypeError(f"draft_model must be an mlx.nn.Module, not {type(draft_model).__name__}")
     if not isinstance(network, nn.Module):
         raise TypeError(f"the network must be an mlx.nn.Module, not {type(network).__name__}")
     if context_length is not None and not (is_integer(context_length) and context_length > 1):
@@ -221,6 +273,11 @@ def from_mlxlm(
     network = with_makers_ropes(network, context_length)
     engine = Engine(network, backend.get_vocab_size(), context_length)
     width = engine.profile.logit_width
+    engine.draft_tokens = draft_tokens
+    if draft_model is not None:
+        reach = files.listed_context_length(files.own_configs(draft_model), tokenizer)
+        draft_model = with_makers_ropes(draft_model, context_length)
+        engine.draft_model = draft_model_for(engine, draft_model, tokenizer.vocab_size, reach)
 
     control = ControlTokens(tokenizer, template.source, format)
     listed = {*files.listed_end_tokens(configs, tokenizer), control.turn_end}

@@ -26,8 +26,11 @@ _LONGEST_REAL_CONTEXT = 10**9
 def read_configs(network: Any, tokenizer: Any) -> list[Mapping[str, Any]]:
     """The files beside the tokenizer, then the network's own arguments: most trusted first."""
     files = [read_beside(tokenizer, name) for name in ("config.json", "generation_config.json")]
-    configs = [*files, getattr(network, "args", None)]
-    return [section for config in configs for section in _sections(config)]
+    return [section for config in files for section in _sections(config)] + own_configs(network)
+
+
+def own_configs(network: Any) -> list[Mapping[str, Any]]:
+    return list(_sections(getattr(network, "args", None)))
 
 
 def read_beside(tokenizer: Any, name: str) -> dict[str, Any]:

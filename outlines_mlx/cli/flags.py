@@ -102,6 +102,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--context-length", **ruled(options.at_least(2)), help="the most tokens the model sees")
     add("--reasoning-markers", **_MARKERS, help="for reasoning that the template does not show")
     add("--vision", **_VISION, help="load it to read pictures, with any settings for its processor")
+    add("--draft-model", **NAME, help="a smaller model of the same family, to guess ahead")
+    add(
+        "--draft-tokens",
+        **ruled(options.at_least(0)),
+        help="guesses a pass (default: as many as pay)",
+    )
     add("--trust-remote-code", **SWITCH, help="run the Python code that comes with the model")
 
 

@@ -38,6 +38,8 @@ def load(args: argparse.Namespace) -> Model:
         context_length=args.context_length,
         reasoning_markers=args.reasoning_markers,
         vision=vision(args),
+        draft_model=args.draft_model,
+        draft_tokens=args.draft_tokens,
     )
 
 

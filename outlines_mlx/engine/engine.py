@@ -1,5 +1,7 @@
 """One network, with all that the calls on it share."""
 
+from typing import TYPE_CHECKING
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -12,6 +14,9 @@ from .kv.caches import arrays_in
 from .kv.prefix_cache import PrefixCache
 from .network import Network
 from .selfcheck import examine
+
+if TYPE_CHECKING:
+    from .draft_model import DraftModel
 
 # The default batch is as many rows of this length as memory allows. Longer rows run fewer at once.
 _SHORT_ROW = 128
@@ -35,6 +40,8 @@ class Engine:
         self.prefix_cache = PrefixCache(min(1 << 30, host.physical_memory() // 16))
         self.batch_bytes = self.limits.free_bytes // 2
         self.chosen_batch_size: int | None = None
+        self.draft_model: DraftModel | None = None
+        self.draft_tokens: int | None = None
 
     @property
     def max_batch_size(self) -> int:

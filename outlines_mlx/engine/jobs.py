@@ -1,11 +1,9 @@
 """A job: a policy, the request that it waits on, and the rows that serve the request."""
 
-import contextlib
 import itertools
 from typing import Any
 
-from ..errors import OutlinesMLXError
-from .protocol import ForwardRequest, Progress, Request
+from .protocol import Draft, ForwardRequest, Policy, Progress, Request
 from .rows import Row
 
 
@@ -37,11 +35,7 @@ class Job:
             self._has_begun = True
             self._advance(None)
 
-    def plan(self, may_speculate: bool) -> None:
-        draft = None
-        if may_speculate and self.forward.speculate:
-            with contextlib.suppress(OutlinesMLXError):  # If it matters, the real path meets it.
-                draft = self.forward.speculate()
+    def plan(self, draft: Draft | None) -> None:
         self._unanswered = len(self.forward.queries) + len(draft.queries if draft else ())
         self._results = [None] * self._unanswered
         self.row.plan(self.forward, draft)
@@ -83,3 +77,23 @@ class Job:
         if self.done:
             self.forward = ForwardRequest([], [])
         return rows
+
+
+class OpenJob(Job):
+    """A job without a policy. Its owner sets `forward`, and it keeps its row until cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__(_no_policy, Progress(), None)
+        self._has_begun = True
+
+    @property
+    def results(self) -> list[Any]:
+        """Empty, until it has them all."""
+        return [] if self._unanswered else self._results
+
+    def resume(self) -> bool:
+        return False
+
+
+def _no_policy(_: Progress) -> Policy[None]:
+    yield from ()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -23,6 +23,11 @@ from ..tokens.vocabulary import Mask
 NODES_AT_ONCE = 128
 # How much of a tree stays cached between the requests that extend it, besides its longest path.
 NODES_KEPT = 512
+# A draft has costs that no pass shows, so one that promises less is not worth the trouble.
+MIN_SPEEDUP = 1.05
+# A hit rate's prior counts as this many guesses. Each guess, and each that a resting drafter is
+# not asked for, leaves these shares of the evidence.
+_PRIOR_WEIGHT, _KEPT_BY_GUESS, _KEPT_BY_REST = 3, 0.97, 0.995
 
 
 @dataclass(slots=True)
@@ -127,6 +132,49 @@ class Draft(NamedTuple):
     queries: list[LogitsQuery]
 
 
+class DraftToken(NamedTuple):
+    token: int
+    query: LogitsQuery  # About the token after it.
+    saving: float  # The seconds that verifying it is expected to save.
+
+
+class HitRate:
+    """How often some kind of guess has been right of late."""
+
+    def __init__(self, prior: float = 0.7) -> None:
+        self._prior = prior
+        self._hits = self._guesses = 0.0
+
+    @property
+    def chance(self) -> float:
+        return (self._hits + _PRIOR_WEIGHT * self._prior) / (self._guesses + _PRIOR_WEIGHT)
+
+    def learn(self, is_hit: bool) -> None:
+        self._hits = _KEPT_BY_GUESS * self._hits + is_hit
+        self._guesses = _KEPT_BY_GUESS * self._guesses + 1
+
+    def rest(self) -> None:
+        """Drift back to the prior, so that a drafter that has not paid is tried again in time."""
+        self._hits *= _KEPT_BY_REST
+        self._guesses *= _KEPT_BY_REST
+
+
+class DraftModelCosts(NamedTuple):
+    seconds: float  # Of one guess.
+    # They last as long as the model, so that a short output profits from the ones before.
+    hit_rates: dict[Hashable, HitRate]
+
+
+class DraftBudget(NamedTuple):
+    """What a policy weighs a draft by. Costs are in seconds."""
+
+    verifying: Callable[[int], float]  # The pass that is due, with so many drafted tokens.
+    stepping: Callable[[int], float]  # A later pass of so many tokens.
+    max_tokens: int
+    guesses: int | None  # If it is set, this many are verified whatever they cost.
+    model: DraftModelCosts | None
+
+
 @dataclass(slots=True)
 class ForwardRequest:
     """Queries on `tokens` come first, in order of `at`; those on branches follow in any order.
@@ -138,8 +186,8 @@ class ForwardRequest:
     queries: Sequence[Query]
     # How many more KV slots its branches and later requests may fill. Memory is reserved for them.
     reserve: int = 0
-    # Called when spare positions are cheap. The draft's results follow the request's own.
-    speculate: Callable[[], Draft | None] | None = None
+    # Called when few rows run. Results for as much of the draft as is fed follow the request's own.
+    speculate: Callable[[DraftBudget], Drafting[list[DraftToken]]] | None = None
     # Later requests extend these branches, so a tree of up to this many nodes stays cached.
     keep: int = 0
     nodes_at_once: int = NODES_AT_ONCE
@@ -164,5 +212,7 @@ class Progress:
 Result = TypeVar("Result")
 # It is sent a `LogitsResult` for each `LogitsQuery`, and a `HiddenResult` for each `HiddenQuery`.
 Policy = Generator[ForwardRequest, list[Any], Result]
+# Its requests go to the draft model, and have one query each. It is sent the result, if any.
+Drafting = Generator[ForwardRequest, LogitsResult | None, Result]
 # The scheduler calls this to start a job.
 Request = Callable[[Progress], Policy[Any]]

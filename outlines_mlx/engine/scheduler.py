@@ -4,18 +4,19 @@ import dataclasses
 import logging
 import math
 from collections import deque
-from collections.abc import Iterable
 
 import mlx.core as mx
 
 from ..errors import OutOfMemoryError
 from . import budget, device, fairness, holding, packing, runner
+from .draft_model import DraftRunner
 from .engine import Engine
-from .jobs import Job
+from .jobs import Job, OpenJob
 from .kv.manager import CacheManager
 from .protocol import ForwardRequest, Progress, Request
 from .rows import Row
 from .sharing import PrefixSharing
+from .speculation import Speculator
 
 # Where others may be waiting, a pass has at most this many queries, as each takes time in Python.
 _MAX_SHARED_QUERIES = 512
@@ -38,6 +39,9 @@ class Scheduler:
         self._limits = engine.limits
         self._max_jobs = math.inf
         self._wired: device.WiredMemory | None = None
+        draft = engine.draft_model
+        draft_runner = DraftRunner(draft, Scheduler(draft.engine)) if draft else None
+        self._speculator = Speculator(engine, draft_runner)
         self._forget_caches()
 
     def __len__(self) -> int:
@@ -53,6 +57,16 @@ class Scheduler:
         """The jobs of one `owner` are preempted for the first job of another."""
         self._waiting.append(Job(start, progress or Progress(), owner))
         return self._waiting[-1]
+
+    def answer(self, jobs: list[OpenJob]) -> None:
+        """Run the requests that `jobs` have now. A job that finds no room is cancelled."""
+        self._waiting += [job for job in jobs if job not in (*self._running, *self._waiting)]
+        self._plan([job for job in jobs if job in self._running])
+        self.step()
+        while any(job in self._running and not job.results for job in jobs):
+            self.step()
+        for job in list(self._waiting):
+            self.cancel(job)
 
     def cancel(self, job: Job) -> None:
         if not job.done:
@@ -119,17 +133,14 @@ class Scheduler:
     def _fit(self, jobs: list[Job]) -> bool:
         return budget.fits(self._engine, jobs)
 
-    def _plan(self, jobs: Iterable[Job]) -> None:
-        # With many rows a pass is shared widely enough, and wrong drafts cost more than they save.
-        may_speculate = len(self._running) <= max(2, self._limits.pass_cost // 64)
-        profile, starting = self._engine.profile, []
+    def _plan(self, jobs: list[Job]) -> None:
+        drafts = self._speculator.drafts(jobs, self._running)
+        starting = []
         for job in jobs:
             row = job.row
             if is_new_context := row.is_left_by(job.forward):
                 self._sharing.save(row)
-            # A recurrent state must be kept as the prompt leaves it, so no draft joins that pass.
-            may_draft = profile.rewind_limit > 0 or (row.is_prefilled and not is_new_context)
-            job.plan(may_speculate and may_draft and profile.paths.rewinding)
+            job.plan(drafts.get(job))
             self._caches.step_back(row)
             if not row.cached_len or (is_new_context and row.reusable > row.cached_len):
                 starting.append(row)
@@ -201,6 +212,7 @@ class Scheduler:
         if finished:
             self._running = [job for job in self._running if not job.done]
             self._sharing.retire(finished)
+        self._speculator.release(self._running)
         if not self._running:
             self._in_flight = None
         if not len(self):

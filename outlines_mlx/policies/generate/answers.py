@@ -13,7 +13,6 @@ from ..healing import healed_start
 from ..rank import choose
 from .arguments import ArgumentFinder, ArgumentSpeller
 from .cutoffs import discounts, token_groups
-from .drafters import PromptLookupDrafter
 from .field_options import FieldFinder
 from .free import free_text
 from .rank_fields import FieldWriter
@@ -102,17 +101,12 @@ def _writer(
     options, limit = ctx.options, ctx.options.max_tokens
     grammar = DistinctKeys(language.grammar) if language.has_free_keys else language.grammar
     start = healed_start(ctx, grammar)
-    # A draft samples its tokens ahead of time. That would call the user's functions for steps that
-    # are never taken, and miss the bias that earlier attempts put on each step.
-    drafter = None
-    if options.fast_forward and not (options.sampler or options.logits_processors or attempt):
-        drafter = PromptLookupDrafter(ctx.vocabulary, ctx.prompt.tokens)
     if not (options.ranks_fields and language.is_json):
-        return Writer(ctx, start, limit, rejections, attempt, drafter)
+        return Writer(ctx, start, limit, rejections, attempt)
     finder = FieldFinder(language.grammar)
     if language.transcriber and (transcriber := language.transcriber()).syntax.members:
         finder = ArgumentFinder(language.grammar, transcriber)
-    return FieldWriter(ctx, start, limit, rejections, attempt, drafter, finder)
+    return FieldWriter(ctx, start, limit, rejections, attempt, finder)
 
 
 def _end_of_fault(completion: Completion, violation: Violation) -> int:

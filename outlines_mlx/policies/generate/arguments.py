@@ -1,5 +1,7 @@
 """What the arguments of a call need beyond JSON: their text as JSON, and their fields found."""
 
+from collections.abc import Callable
+
 from ...constraints.constraint import Grammar, State
 from ...constraints.transcriber import Transcriber
 from ...results import Token
@@ -46,6 +48,9 @@ class ArgumentFinder(FieldFinder):
     def __init__(self, grammar: Grammar, transcriber: Transcriber) -> None:
         super().__init__(grammar)
         self._transcriber = transcriber
+
+    def lookahead(self) -> Callable[[bytes], bool]:
+        return lambda written: False  # A transcriber is a running generator, which has no copy.
 
     def _value_at_end(self, text: str) -> Span | None:
         transcriber = self._transcriber

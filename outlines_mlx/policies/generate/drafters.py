@@ -1,70 +1,132 @@
-"""Guessing the next tokens, so that one pass can verify many of them."""
+"""Guessing the next token, so that one pass can verify many."""
 
-from collections.abc import Callable
-from typing import Protocol
+import bisect
+import dataclasses
+import functools
+import math
+from typing import NamedTuple, Protocol
 
-from ...tokens.vocabulary import Mask, Vocabulary, allows
+from ...engine.protocol import Drafting, DraftModelCosts, ForwardRequest, HitRate, LogitsQuery
+from ...tokens.vocabulary import Vocabulary, allows
 
-_MATCH_SIZES = (24, 12, 8, 6, 4, 3, 2, 1)  # bytes
-# A match this long is believed even if the prompt continues it in several ways.
+# For a match of so many bytes, the chance of a hit until the output has shown its own.
+# Values mostly come from the prompt, whereas prose repeats a word or two and goes its own way.
+_CHANCES_IN_VALUES = {32: 0.95, 16: 0.9, 8: 0.85, 4: 0.75, 2: 0.65, 1: 0.5}
+_CHANCES_IN_FREE_TEXT = {32: 0.85, 16: 0.6, 8: 0.3}
+# A match this long is believed even if the text continues it in several ways.
 _TRUSTED_MATCH = 8
 _MAX_OCCURRENCES = 256
-_MIN_DRAFT, _MAX_DRAFT = 5, 20  # tokens
+_WINDOW = 48  # Bytes that are tokenised to find the first token of a continuation.
+# A draft model's guesses are told apart by the probability that it gives them.
+_CONFIDENCE_STEPS = (0.3, 0.6, 0.9)
+_CHANCES_BY_CONFIDENCE = (0.3, 0.5, 0.75, 0.9)
+
+
+class Prefix(NamedTuple):
+    """What a guess is to follow, and the query with which the writer would sample there."""
+
+    context: list[int]
+    drafted: list[int]
+    written: bytes  # The output, with what is drafted.
+    query: LogitsQuery
+
+
+class Guess(NamedTuple):
+    token: int
+    # The first is the chance of this guess. All of them learn whether it was right.
+    hit_rates: tuple[HitRate, ...]
+
+    @property
+    def chance(self) -> float:
+        return self.hit_rates[0].chance
+
+    def learn(self, sampled: int) -> None:
+        for hit_rate in self.hit_rates:
+            hit_rate.learn(sampled == self.token)
 
 
 class Drafter(Protocol):
-    """A writer verifies what it proposes, so a drafter changes the speed and nothing else."""
+    """A writer verifies every guess, so a drafter changes the speed and nothing else."""
 
-    def propose(self, written: bytearray, mask: Callable[[], Mask]) -> list[int]:
-        """Tokens that may follow `written`, where `mask` gives the legal ones. Or none."""
+    hit_rate: HitRate  # Of a guess that is still to be made.
+    seconds: float  # What one costs.
 
-    def learn(self, accepted: int) -> None:
-        """That many tokens of the last proposal were accepted."""
+    def guess(self, prefix: Prefix) -> Drafting[Guess | None]: ...
 
 
 class PromptLookupDrafter:
-    """Expects the output to go on copying from the prompt.
+    """Expects the output to go on copying from the prompt, or from itself.
 
     It matches bytes, not tokens: `"Dana` and ` Dana` have no token in common.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
-        self._vocabulary = vocabulary
-        self._prompt = vocabulary.decode(prompt)
-        self._length = _MIN_DRAFT
-        self._misses = self._pause = 0
+    seconds = 0.0
 
-    def propose(self, written: bytearray, mask: Callable[[], Mask]) -> list[int]:
-        """What follows, in the prompt, the longest suffix of `written` that can go on legally."""
-        if self._pause:
-            self._pause -= 1
-            return []
-        legal = mask()
-        for size in _MATCH_SIZES:
-            if size <= len(written) and (
-                starts := self._continuations(bytes(written[-size:]), legal)
-            ):
+    def __init__(self, vocabulary: Vocabulary, prompt: list[int], is_free: bool) -> None:
+        self._vocabulary, self._prompt_tokens = vocabulary, prompt
+        chances = _CHANCES_IN_FREE_TEXT if is_free else _CHANCES_IN_VALUES
+        self._hit_rates = {size: HitRate(chance) for size, chance in chances.items()}
+        self.hit_rate = self._hit_rates[max(chances)]
+        self._distance = 0  # How far back the last guess was copied from.
+
+    @functools.cached_property
+    def _prompt(self) -> bytes:
+        return self._vocabulary.decode(self._prompt_tokens)
+
+    def guess(self, prefix: Prefix) -> Drafting[Guess | None]:
+        """What follows the longest suffix of the output that has been seen to go on legally."""
+        yield from ()
+        text = self._prompt + prefix.written
+        for size, hit_rate in self._hit_rates.items():
+            if size <= len(prefix.written) and (starts := self._starts(text, size, prefix.query)):
                 if len(starts) > 1 and size < _TRUSTED_MATCH:
-                    return []
-                continuation = self._prompt[starts[0] : starts[0] + 12 * self._length]
-                return self._vocabulary.encode(continuation)[: self._length]
-        return []
+                    return None
+                self._distance = len(text) - starts[0]
+                token = self._vocabulary.encode(text[starts[0] : starts[0] + _WINDOW])[0]
+                return Guess(token, (hit_rate,))
+        return None
 
-    def learn(self, accepted: int) -> None:
-        """Draft further after a draft that held to its end, and pause after one that missed."""
-        self._length = min(2 * self._length, _MAX_DRAFT) if accepted >= self._length else _MIN_DRAFT
-        self._misses = 0 if accepted else self._misses + 1
-        self._pause = 2 ** min(self._misses, 6) - 1
-
-    def _continuations(self, suffix: bytes, mask: Mask) -> list[int]:
-        """Where `suffix` is followed by a legal byte: the latest place for each such byte."""
+    def _starts(self, text: bytes, size: int, query: LogitsQuery) -> list[int]:
+        """Where the last `size` bytes are followed by a legal one: the latest place for each."""
+        suffix, onward = text[-size:], len(text) - self._distance
         starts: dict[bytes, int] = {}
-        at = len(self._prompt) - 1
-        for _ in range(_MAX_OCCURRENCES):
-            if (found := self._prompt.rfind(suffix, 0, at)) < 0:
-                break
-            start = found + len(suffix)
-            starts.setdefault(self._prompt[start : start + 1], start)
-            at = start - 1
+        if size >= _TRUSTED_MATCH and self._distance and text.endswith(suffix, 0, max(0, onward)):
+            starts[text[onward : onward + 1]] = onward
+        else:
+            at = len(text) - 1
+            for _ in range(_MAX_OCCURRENCES):
+                if (found := text.rfind(suffix, 0, at)) < 0:
+                    break
+                start = found + size
+                starts.setdefault(text[start : start + 1], start)
+                at = start - 1
+        mask = query.mask() if starts and query.mask else None
         tokens = {start: self._vocabulary.encode(byte) for byte, start in starts.items()}
-        return [start for start, token in tokens.items() if token and allows(mask, token[0])]
+        return [at for at, own in tokens.items() if own and (not mask or allows(mask, own[0]))]
+
+
+class ModelDrafter:
+    """Asks the draft model the writer's own query.
+
+    With the same mask and the same noise, the two agree far more often than two free draws would.
+    """
+
+    def __init__(self, model: DraftModelCosts, is_free: bool, room: int) -> None:
+        rates = model.hit_rates
+        self.seconds = model.seconds
+        self.hit_rate = rates[is_free]
+        self._by_confidence = [
+            rates.setdefault((is_free, step), HitRate(chance))
+            for step, chance in enumerate(_CHANCES_BY_CONFIDENCE)
+        ]
+        self._room = room
+
+    def guess(self, prefix: Prefix) -> Drafting[Guess | None]:
+        query = dataclasses.replace(prefix.query, top=0, groups=None)
+        tokens, tentative = prefix.context + prefix.drafted, len(prefix.drafted)
+        result = yield ForwardRequest(tokens, [query], self._room, tentative=tentative)
+        if result is None:
+            return None
+        confidence = math.exp(result.constrained_logprob(result.sampled))
+        own = self._by_confidence[bisect.bisect(_CONFIDENCE_STEPS, confidence)]
+        return Guess(result.sampled, (own, self.hit_rate))

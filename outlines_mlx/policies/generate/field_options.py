@@ -1,5 +1,6 @@
 """Finding, while JSON is written, a value with few enough options to rank them."""
 
+import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,6 +39,12 @@ class FieldFinder:
         self._consumed = 0
         self._scanner = Scanner()
         self._seen: set[str] = set()
+
+    def lookahead(self) -> Callable[[bytes], bool]:
+        """Whether `find` would find a field, for texts that may never be written."""
+        replacements = {id(self._state): self._state.fork(), id(self._scanner.ended): []}
+        twin = copy.deepcopy(self, replacements)
+        return lambda written: twin.find(written) is not None
 
     def find(self, written: bytes) -> RankableField | None:
         """The decision that comes next after `written`, if it is one to rank. Once a value."""

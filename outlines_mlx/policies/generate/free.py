@@ -79,6 +79,10 @@ class FreeWriter(Writer):
         if not self._trigger.startswith(begun):
             self._trigger = b""
 
+    def _may_draft(self) -> bool:
+        # Until the text shows that it is no marker, the bias may change with each token.
+        return super()._may_draft() and not self._trigger
+
     def _bias(self) -> dict[Any, float]:
         opener = self._ctx.encoder.control.ids.get(self._trigger.decode())
         return super()._bias() | {token: -math.inf for token in self._banned if token != opener}

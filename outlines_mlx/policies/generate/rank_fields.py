@@ -16,7 +16,6 @@ from ...tokens.vocabulary import Mask, Vocabulary, count_tokens
 from ..context import RequestContext
 from ..healing import Start
 from ..scorer import CandidateScorer, Path
-from .drafters import Drafter
 from .field_options import FieldFinder, Option, RankableField
 from .rejections import Rejections
 from .writer import Writer
@@ -30,10 +29,9 @@ class FieldWriter(Writer):
         limit: int,
         rejections: Rejections,
         attempt: int,
-        drafter: Drafter | None,
         finder: FieldFinder,
     ) -> None:
-        super().__init__(ctx, start, limit, rejections, attempt, drafter)
+        super().__init__(ctx, start, limit, rejections, attempt)
         self._finder = finder
         # What the output must not go on to spell: a null that has lost its ranking.
         self._ruled_out = b""
@@ -50,6 +48,9 @@ class FieldWriter(Writer):
     def _may_draft(self) -> bool:
         # The bias against null holds for the next token alone.
         return super()._may_draft() and not self._is_before_null()
+
+    def _watch_for_rankings(self) -> Callable[[bytes], bool]:
+        return self._finder.lookahead()
 
     def _bias(self) -> dict[Any, float]:
         bias = super()._bias()

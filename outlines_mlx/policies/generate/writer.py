@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from ...constraints import walks
 from ...constraints.closing import shortest_ending
 from ...constraints.constraint import Grammar, State
 from ...engine.protocol import (
-    Draft,
+    DraftBudget,
+    Drafting,
+    DraftToken,
     ForwardRequest,
     LogitsQuery,
     LogitsResult,
@@ -24,7 +27,8 @@ from ...tokens.speller import Speller
 from ...tokens.vocabulary import count_tokens
 from ..context import RequestContext
 from ..healing import Start
-from .drafters import Drafter
+from .drafters import Drafter, Guess, ModelDrafter, Prefix, PromptLookupDrafter
+from .drafting import DraftBuilder
 from .rejections import Rejections, Step
 
 # Running ahead costs a pass whenever forced tokens follow. This far into a value, that is rare.
@@ -35,7 +39,7 @@ class Writer:
     """Tokens are committed as soon as they are known, and scored in the next pass.
 
     So forced tokens cost no pass of their own, and still get their true log-probabilities.
-    With a `drafter` it writes the same: a draft only fetches results before they are asked for.
+    Drafts change nothing that it writes: a draft only fetches results before they are asked for.
     """
 
     def __init__(
@@ -45,7 +49,6 @@ class Writer:
         limit: int,
         rejections: Rejections | None = None,
         attempt: int = 0,
-        drafter: Drafter | None = None,
     ) -> None:
         self.output: list[int] = []
         self.speller = Speller(ctx.options.stop_at, len(ctx.vocabulary.decode(start.echo)))
@@ -75,12 +78,11 @@ class Writer:
         self._counts: Counter[int] = Counter()
         self._unscored: list[LogitsQuery] = []
         self._streamed = 0
-        self._drafter = drafter
+        self._lookup: Drafter = PromptLookupDrafter(ctx.vocabulary, start.context, self._is_free)
         # Results by position. Those past the output hold as long as it follows `_drafted`.
         self._prefetched: dict[int, LogitsResult] = {}
         self._drafted: list[int] = []
-        # How many tokens of the last draft were accepted, until the drafter has been told.
-        self._accepted: int | None = None
+        self._guesses: dict[int, list[Guess]] = {}
 
     @property
     def length(self) -> int:
@@ -100,6 +102,8 @@ class Writer:
             (result,) = yield from self._score(self._sampling_query(self.output, self._state))
             if self.speller.stop_string is not None:
                 return
+            for guess in self._guesses.pop(self._at(self.output), ()):
+                guess.learn(result.sampled)
             share = math.exp(result.constrained_logprob(result.sampled))
             self._record_step(result.sampled, share, result.legal_count)
             if result.sampled in self._ctx.vocabulary.end_tokens:
@@ -171,8 +175,9 @@ class Writer:
         for token in output[len(self.output) :] if options.penalty else ():  # Those of a draft.
             counts[token] = counts.get(token, 0) + 1
         params = SamplingParams(options, key, self._bias(), history, counts)
+        mask = functools.cache(state.mask)  # Drafters ask for it too.
         return LogitsQuery(
-            self._at(output), (), (), state.mask, options.top_logprobs, params, self.groups
+            self._at(output), (), (), mask, options.top_logprobs, params, self.groups
         )
 
     def _bias(self) -> dict[Any, float]:
@@ -186,7 +191,6 @@ class Writer:
             raise AssertionError(f"token {token} was in the mask, but is not legal")
         if self._drafted[:1] == [token]:
             del self._drafted[0]
-            self._accepted = (self._accepted or 0) + 1
         elif self._drafted:
             self._drop_draft(self._at(self.output) + 1)
         self.output.append(token)
@@ -201,7 +205,7 @@ class Writer:
 
     def _drop_draft(self, first: int) -> None:
         """Forget what was prefetched for the positions from `first` on."""
-        self._drafted = []
+        self._drafted, self._guesses = [], {}
         self._prefetched = {at: result for at, result in self._prefetched.items() if at < first}
 
     def _spell(self, token: int, result: LogitsResult, at: int) -> None:
@@ -232,38 +236,54 @@ class Writer:
         if missing := [query for query in queries if query.at not in self._prefetched]:
             forward = self._forward(missing)
             if self._may_draft() and queries[-1].sampling and self._has_room(self.output):
-                forward.speculate = self._draft
+                forward.speculate = functools.partial(self._draft, queries[-1])
             self._prefetched |= dict(enumerate((yield forward), missing[0].at))
         return [self._prefetched.pop(query.at) for query in queries]
 
     def _may_draft(self) -> bool:
-        return self._drafter is not None
+        """A draft samples its tokens ahead of time.
 
-    def _draft(self) -> Draft | None:
-        """A draft, and the queries that `write` would make if it came true."""
-        assert self._drafter is not None
-        if self._accepted is not None:
-            self._drafter.learn(self._accepted)
-        self._accepted = None
-        if not (proposed := self._drafter.propose(self._written, self._state.mask)):
-            return None
-        state, output, queries = self._state.fork(), list(self.output), []
-        for token in proposed:
-            if not self._has_room(output) or not state.advance(token):
+        That would call the user's functions for steps that are never taken, miss the bias that
+        earlier attempts put on each step, and count an echo towards the penalties.
+        """
+        options = self._ctx.options
+        has_functions = options.sampler or options.logits_processors
+        return options.fast_forward and not (has_functions or self._attempt or self._overlap)
+
+    def _draft(self, query: LogitsQuery, budget: DraftBudget) -> Drafting[list[DraftToken]]:
+        """Guesses from `query` on, with the queries that `write` would make if they came true."""
+        vocabulary, drafters = self._ctx.vocabulary, [self._lookup]
+        if budget.model:
+            drafters.append(ModelDrafter(budget.model, self._is_free, self._limit - self.length))
+        builder = DraftBuilder(drafters, budget)
+        prefix = Prefix(self.context, [], bytes(self._written), query)
+        state, is_ranked_after = self._state, None
+        while self._has_room(output := self.output + prefix.drafted):
+            guess = yield from builder.guess(prefix)
+            if not guess or guess.token in vocabulary.end_tokens:
                 break
-            output.append(token)
-            copied = len(output)
-            while self._has_room(output) and (forced := state.forced_token()) is not None:
-                queries.append(self._forced_query(output, forced))
-                state.advance(forced)
-                output.append(forced)
-            queries.append(self._sampling_query(output, state.fork()))
-            if len(output) > copied:
+            if not (state := state.fork()).advance(guess.token):
                 break
-        if len(output) == len(self.output):
-            return None
-        self._drafted, self._accepted = output[len(self.output) :], 0
-        return Draft(list(self._drafted), queries)
+            output.append(guess.token)
+            forced, queries = [], []
+            while self._has_room(output) and (token := state.forced_token()) is not None:
+                queries.append(self._forced_query(output, token))
+                state.advance(token)
+                output.append(token)
+                forced.append(token)
+            written = prefix.written + vocabulary.decode([guess.token, *forced])
+            is_ranked_after = is_ranked_after or self._watch_for_rankings()
+            if is_ranked_after(written):  # The ranking's pass would feed these tokens anyway.
+                break
+            queries.append(self._sampling_query(output, state))
+            builder.add(guess, forced, queries)
+            prefix = Prefix(self.context, output[len(self.output) :], written, queries[-1])
+        self._drafted, self._guesses = prefix.drafted, builder.guesses
+        return builder.tokens
+
+    def _watch_for_rankings(self) -> Callable[[bytes], bool]:
+        """For one draft as it grows: whether a value is ranked after that text."""
+        return lambda written: False
 
     def _forward(self, queries: list[LogitsQuery]) -> ForwardRequest:
         room = max(0, self._limit - len(self.output))
