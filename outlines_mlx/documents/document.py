@@ -66,6 +66,15 @@ class Document:
         ]
         return Document.of_pages(pages, self.name)
 
+    def without_scans(self) -> Document:
+        """For those who know that its scans hold nothing that they look for."""
+        pages = tuple(replace(page, is_scan=False) for page in self.pages)
+        return replace(self, pages=pages)
+
+    def start_of(self, page: int) -> int:
+        """The offset in `text` of the page with this number."""
+        return sum(len(each.text) + len(_PAGE_BREAK) for each in self.pages[: page - 1])
+
     def places(self, start: int, end: int) -> tuple[Place, ...]:
         """One for each page that holds some of `text[start:end]`."""
         places, offset = [], 0

@@ -22,8 +22,14 @@ _PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", "
 _PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
-def read_document(path: Path, encoding: str | None = None) -> Document:
-    """Text, Markdown, a PDF or a picture. Any fault is a `PromptError` that names the cause."""
+def read_document(
+    path: str | Path, *, encoding: str | None = None, skip_scans: bool = False
+) -> Document:
+    """Text, Markdown, a PDF or a picture. Any fault is a `PromptError` that names the cause.
+
+    Text is UTF-8, unless `encoding` or a byte-order mark says otherwise.
+    """
+    path = Path(path).expanduser()
     try:
         if path.exists() and not path.is_file():
             raise PromptError(f"{path} is {'a folder' if path.is_dir() else 'no regular file'}")
@@ -31,11 +37,13 @@ def read_document(path: Path, encoding: str | None = None) -> Document:
         data = path.read_bytes()
     except OSError as error:
         raise PromptError(f"{path} cannot be read: {error.strerror}") from None
-    return parse_document(data, str(path), encoding)
+    return parse_document(data, str(path), encoding=encoding, skip_scans=skip_scans)
 
 
-def parse_document(data: bytes, name: str, encoding: str | None = None) -> Document:
-    """The same for a file's bytes. Text is UTF-8, unless `encoding` or a byte-order mark says."""
+def parse_document(
+    data: bytes, name: str, *, encoding: str | None = None, skip_scans: bool = False
+) -> Document:
+    """The same for a file's bytes."""
     _check_size(len(data), name)
     if not data:
         raise PromptError(f"{name} is empty")
@@ -50,7 +58,7 @@ def parse_document(data: bytes, name: str, encoding: str | None = None) -> Docum
         raise PromptError(f"{name} has over {SOURCE_SIZE.most:,} characters; split it")
     if not document.text.strip() and not document.scans:
         raise PromptError(f"{name} is blank")
-    return document
+    return document.without_scans() if skip_scans and document.text.strip() else document
 
 
 def _check_size(size: int, name: str) -> None:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from .. import pages
+from . import review  # noqa: F401  It registers its page.
 from .completion import Completion
 from .decision import Answer, Decision, plain, verdict
 from .fields import Field
