@@ -3,10 +3,15 @@
 import argparse
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..options import PENALTIES
+from . import extraction_flags
 from .errors import UsageError, flag
+
+_Need = tuple[tuple[str, ...], tuple[str, ...]]
+_Pair = tuple[str, str]
 
 _OUR_PAGE = re.compile(rb"<!doctype html>.*<title>outlines_mlx</title>", re.DOTALL)
 _THINKING = ("thinking", "thinking_budget")
@@ -19,6 +24,7 @@ _FOR_FILES = (
 _WRITTEN = ("output", "html", "save")
 # A decider holds these itself.
 _OF_A_DECIDER = ("wording", "system", "chat", "template_kwargs", "calibration", "show_prompt")
+_OF_AN_EXTRACTOR = (*_OF_A_DECIDER[:-1], "instructions", "examples", "day_first", "window")
 _EXCLUSIVE = [
     *[("html", "input"), ("prompt", "prompt_column"), ("retry_failed", "overwrite")],
     *[("source", "source_column"), ("image", "image_column")],
@@ -28,7 +34,7 @@ _EXCLUSIVE = [
 ]
 
 # By command: flags that need at least one of some others.
-_NEEDS: dict[str, list[tuple[tuple[str, ...], tuple[str, ...]]]] = {
+_NEEDS: dict[str, list[_Need]] = {
     "choice": [((*_SAMPLING, *PENALTIES, "logit_bias"), _THINKING), (("seed",), _SAMPLING)],
     "generate": [
         (("rank_fields", "extra_keys", "whitespace_pattern", "calibration", "spans"), ("schema",)),
@@ -52,6 +58,8 @@ def check(args: argparse.Namespace) -> None:
         return
     if args.command in ("fit", "evaluate"):
         _check_learning(args, given)
+    elif args.command == "extract":
+        _check_extracting(args, given)
     elif args.command != "serve":
         _check_running(args, given)
     elif args.api_key == "":
@@ -64,12 +72,7 @@ def _check_running(args: argparse.Namespace, given: set[str]) -> None:
     needs = [(_FOR_FILES, ("input",)), (("overwrite",), ("input", "html"))]
     needs += _NEEDS.get(args.command, [])
     needs += [] if args.show_prompt else [(("input",), ("output",))]
-    for names, needed in needs:
-        if (idle := given.intersection(names)) and given.isdisjoint(needed):
-            raise UsageError(f"{flag(min(idle))} needs {' or '.join(map(flag, needed))}")
-    for first, second in _EXCLUSIVE:
-        if {first, second} <= given:
-            raise UsageError(f"{flag(first)} cannot be used with {flag(second)}")
+    _check_pairs(given, needs, _EXCLUSIVE)
     if {"text", "input"} <= given:
         raise UsageError("give a text or --input, not both; --template puts words around each row")
     if args.encoding and args.text not in (None, "-"):
@@ -85,7 +88,47 @@ def _check_running(args: argparse.Namespace, given: set[str]) -> None:
     _check_results(args)
 
 
+def _check_extracting(args: argparse.Namespace, given: set[str]) -> None:
+    if args.files and args.input:
+        raise UsageError("name files or --input, not both")
+    if args.output and not (args.input or args.files):
+        raise UsageError("--output needs files or --input")
+    needs: list[_Need] = [
+        (("column", "template", "input_format", "sheet", "file_column"), ("input",))
+    ]
+    needs += [(("retry_failed",), ("output",)), (("overwrite",), ("output", "html"))]
+    needs += [] if args.show_prompt else [(("input",), ("output",))]
+    exclusive = [pair for pair in _EXCLUSIVE if pair != ("html", "input")]
+    _check_pairs(given, needs, exclusive + [("extractor", it) for it in _OF_AN_EXTRACTOR])
+    _check_documents(given)
+    if args.html and args.output:
+        if args.output.suffix.lower() == ".csv":
+            raise UsageError("a .csv output keeps too little for --html; use .jsonl")
+        if args.html.resolve() == args.output.resolve():
+            raise UsageError(f"cannot write both the page and the rest to {args.html}")
+        _check_writable(args.html, args)
+    _check_results(args)
+
+
+def _check_documents(given: set[str]) -> None:
+    if "image_column" in given:
+        raise UsageError("a picture is a document too, so name its column with --file-column")
+    _check_pairs(given, [], [("file_column", "column"), ("file_column", "template")])
+
+
+def _check_pairs(given: set[str], needs: Sequence[_Need], exclusive: Sequence[_Pair]) -> None:
+    for names, needed in needs:
+        if (idle := given.intersection(names)) and given.isdisjoint(needed):
+            raise UsageError(f"{flag(min(idle))} needs {' or '.join(map(flag, needed))}")
+    for first, second in exclusive:
+        if {first, second} <= given:
+            raise UsageError(f"{flag(first)} cannot be used with {flag(second)}")
+
+
 def _check_learning(args: argparse.Namespace, given: set[str]) -> None:
+    _check_pairs(given, [(extraction_flags.OWN, ("schema",))], [])
+    if "schema" in given:
+        _check_documents(given)
     if args.command == "evaluate":
         calibrating = given & {"save", "max_error", "min_recall"}
         if "confidence" in given and not calibrating:
@@ -127,6 +170,9 @@ def _check_writable(target: Path, args: argparse.Namespace) -> None:
         if is_read and target.exists() and target.samefile(source):
             what = "the results" if name == "results" else f"the file given to {flag(name)}"
             raise UsageError(f"cannot write {target}: it is {what}")
+    for file in getattr(args, "files", ()):
+        if target.exists() and file.exists() and target.samefile(file):
+            raise UsageError(f"cannot write {target}: it is one of the documents")
     if target == args.html and not args.overwrite and _is_foreign_to_html(target):
         raise UsageError(f"{target} exists and is no page of ours; to replace it, pass --overwrite")
 

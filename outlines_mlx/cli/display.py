@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..results import Answer, Completion, Decision, Ranking, Token, views
+from ..results import Answer, Completion, Decision, Extraction, Ranking, Token, review, views
 from .console import printable, say
 
 # Blue to red, which people with red-green blindness can tell apart, legible on dark and light.
@@ -72,6 +72,19 @@ class Screen:
         if any(token.forced for token in completion.tokens):
             key.append(" forced", "dim")
         self._console.print(key)
+
+    def extraction(self, result: Extraction, title: str | None) -> None:
+        """The doubtful values first."""
+        if title:
+            self._console.out(f"\n{printable(title)}", style="bold")
+        rows = []
+        for _, name, field in review.entries(result):
+            value = Text(printable(_quoted(field.value)))
+            if field.reason:
+                value.append(f" (not accepted: {field.reason})", "dim")
+            page = f"page {field.places[0].page}" if field.places else ""
+            rows.append((name, value, *self._share(field.confidence), page))
+        self.table(["field", "value", "", "confidence", ""], rows)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
         table = Table(box=None, pad_edge=False)

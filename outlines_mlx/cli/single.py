@@ -12,7 +12,7 @@ from . import display, models
 from .commands.base import Command, Query
 from .console import printable, say
 from .errors import CommandError, Status, UsageError
-from .jobs.input import InputFile
+from .jobs.documents import open_input
 from .jobs.processes import is_launched
 from .readers.text import decode
 
@@ -43,14 +43,13 @@ def run(command: Command, args: argparse.Namespace) -> Status:
     return Status.OK
 
 
-def show_prompt(command: Command, args: argparse.Namespace) -> Status:
+def show_prompt(command: Command, args: argparse.Namespace, query: Query | None = None) -> Status:
     """Of a file, that of the first row that has one."""
     if args.input:
-        queries = (row.query for row in InputFile(args.input, args, command.query))
+        queries = (row.query for row in open_input(args, command.query))
         if not (query := next((each for each in queries if isinstance(each, Query)), None)):
             raise CommandError(f"no row of {args.input} makes a prompt")
-    else:
-        query = _query(command, args)
+    query = query or _query(command, args)
     command.prepare(models.load(args))
     text = command.render(query)
     if sys.stdout.isatty():

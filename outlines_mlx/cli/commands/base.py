@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from ...calibration import Calibration, Drift, load_calibration
 from ...options import Options, RenderOptions
 from ...origins import Settings, options_in
-from ...results import Completion, Decision, Ranking
+from ...results import Completion, Decision, Extraction, Ranking
 from .. import made_with, migration, models
 from ..display import Screen
 from ..errors import CommandError, blaming_flags
 from ..readers.records import Cells
 
 if TYPE_CHECKING:
+    from ...documents import Document
     from ...model import Model
     from ...tasks import Task
 
-Result = Completion | Ranking | Decision
+Result = Completion | Ranking | Decision | Extraction
 Messages = list[dict[str, Any]]
 
 _MADE_FOR = {"answer": "choices", "decision": "questions", "record": "JSON records"}
@@ -35,6 +36,8 @@ class Query(NamedTuple):
     source: str | None = None
     # The library opens each when its row starts, so that only a few are in memory.
     images: Sequence[Path | str] = ()
+    # A document in place of the text.
+    file: Path | Document | str | None = None
 
 
 def illustrated(text: str | Messages, images: Sequence[Path | str]) -> str | Messages:
@@ -164,7 +167,7 @@ class Command(abc.ABC):
         if not self.calibration:
             return record
         final = self.calibrated(result)
-        if isinstance(final, Decision):
+        if isinstance(final, Decision | Extraction):
             record = {"result": final.to_dict(), "uncalibrated": record["result"]}
         elif isinstance(final, dict):
             record["calibrated"] = {pointer: it.to_dict() for pointer, it in final.items()}

@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...results import Answer, Completion
+from ...results import Answer, Completion, Extraction
 from ...results.json_spans import pointer_to
 from ..readers.records import distinct
+
+# The column before `error` in a table of extractions, and in no other.
+WHOLE_CONFIDENCE = "record_confidence"
 
 
 class FieldColumns:
@@ -46,7 +49,7 @@ class FieldColumns:
                 cells[column] = math.prod([it.confidence for it in inner] or [field.confidence])
             elif figure == "spans":
                 # Without a source, an empty list would call the value invented.
-                cells[column] = None if result._source is None else _spans(result, pointer)
+                cells[column] = None if result._source is None else spans_in(result, pointer)
             elif figure == "accepted":
                 cells[column] = bool(inner) and all(each.accepted for each in inner)
             elif figure == "reason":
@@ -64,13 +67,13 @@ def has_quotes(schema: Any) -> bool:
     return '"x-quote"' in json.dumps(schema)
 
 
-def _spans(result: Completion, pointer: str) -> object:
+def spans_in(result: Completion | Extraction, pointer: str) -> object:
     """In the shape of the value: a list of items has a list of spans for each."""
     field = result.fields[pointer]
     if isinstance(field.value, list):
-        return [_spans(result, f"{pointer}/{place}") for place in range(len(field.value))]
+        return [spans_in(result, f"{pointer}/{place}") for place in range(len(field.value))]
     if isinstance(field.value, dict):
-        return {key: _spans(result, pointer + pointer_to([key])) for key in field.value}
+        return {key: spans_in(result, pointer + pointer_to([key])) for key in field.value}
     return list(map(list, field.source_spans))
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..commands.fields import pointers_by_name
+from ..commands.fields import WHOLE_CONFIDENCE, pointers_by_name
 from ..readers.records import Cells
 
 # What a spreadsheet would run, unless it is a number.
@@ -37,8 +37,10 @@ class TableRow(dict[str, TableAnswer]):
 class AnswerColumns:
     def __init__(self, header: Sequence[str], schema: Any) -> None:
         end = header.index("error")
-        self.are_fields = header[end - 1] != "warning" and "finish_reason" in header[:end]
-        suffix = "probability" if self.are_fields else "confidence"
+        is_extracted = header[end - 1] == WHOLE_CONFIDENCE
+        is_generated = header[end - 1] != "warning" and "finish_reason" in header[:end]
+        self.are_fields = is_extracted or is_generated
+        suffix = "probability" if is_generated and not is_extracted else "confidence"
         # The input may be an earlier output, with answers of its own.
         start = header.index("input_error") if "input_error" in header[:end] else 0
         pairs = list(itertools.pairwise(header[start:end]))
@@ -46,7 +48,7 @@ class AnswerColumns:
 
         # By the name of each answer, the columns of its value and its confidence.
         self.columns: dict[str, tuple[str, str]] = {}
-        if ("label", "probability") in pairs:
+        if ("label", "probability") in pairs and not is_extracted:
             self.columns[""] = "label", "probability"
         for value, confidence in [] if self.columns else pairs:
             if found := re.fullmatch(rf"(.*)_{suffix}(_\d+)?", confidence):

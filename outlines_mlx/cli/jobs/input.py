@@ -119,7 +119,7 @@ class InputFile:
                 raise CommandError(f"{self.path} has more than {_MOST_COLUMNS:,} column names")
             for name in self.pictures_in(record.values):
                 if name not in self._pictures:
-                    self._pictures[name] = _picture_digest(self._picture_path(name))
+                    self._pictures[name] = file_digest(self.path_of(name))
             for name in filter(None, [self._text_column, self._prompt_column]):
                 if _is_chat(value := value_in(record.values, name)):
                     self.settings["chats"] = True
@@ -169,9 +169,9 @@ class InputFile:
         named = value if isinstance(value := value_in(values, column), list) else [value]
         if not named or not all(isinstance(each, str) and each.strip() for each in named):
             raise CommandError(f"the row has no path of a picture in {column!r}")
-        return [each if _URL.match(each) else self._picture_path(each) for each in named]
+        return [each if _URL.match(each) else self.path_of(each) for each in named]
 
-    def _picture_path(self, name: str) -> Path:
+    def path_of(self, name: str) -> Path:
         return self.path.parent / os.path.expanduser(name.strip())
 
     def pictures_in(self, values: Cells) -> list[str]:
@@ -180,8 +180,12 @@ class InputFile:
         named = value if isinstance(value, list) else [value]
         return [each for each in named if isinstance(each, str) and not _URL.match(each)]
 
-    def replaced_pictures(self, then: Cells) -> set[str]:
+    def resume(self, earlier: Cells) -> None:
+        """A table's rows are its own, whatever an earlier run had."""
+
+    def replaced_pictures(self, earlier: Cells) -> set[str]:
         """Those whose content is not what an earlier run recorded."""
+        then = earlier["pictures"]
         return {name for name, now in self._pictures.items() if then.get(name, now) != now}
 
     def check_unchanged(self) -> None:
@@ -193,7 +197,7 @@ class InputFile:
         return status.st_size, status.st_mtime_ns
 
 
-def _picture_digest(path: Path) -> str | None:
+def file_digest(path: Path) -> str | None:
     """None if it cannot be read, which fails its row later."""
     with contextlib.suppress(OSError, ValueError):
         if path.is_file():

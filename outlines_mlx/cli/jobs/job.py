@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import random
 import signal
 import statistics
@@ -25,6 +26,7 @@ from ..commands.base import Command, Query, Result
 from ..console import progress, say
 from ..errors import CommandError, Status, Stopped, UsageError, flag, spoken
 from ..readers.records import Cells
+from .documents import open_input
 from .formats import CsvFormat, JsonLinesFormat, OutputFormat
 from .input import InputFile, InputRow, chunks
 from .output import HOW_ROWS_ARE_READ, THRESHOLDS, OutputChanged, OutputFile
@@ -37,7 +39,10 @@ _PRIOR_SAMPLE_SEED = 0
 _LOADER_FLAGS = ("dtype", "end_token", "context_length", "reasoning_markers")
 
 
-def run(command: Command, args: argparse.Namespace) -> Status:
+def run(
+    command: Command, args: argparse.Namespace, then: "Callable[[FileJob], None] | None" = None
+) -> Status:
+    """The leader does `then` with the finished job."""
     group, job = ProcessGroup(), None
     try:
         with _stopping_tidily(), contextlib.ExitStack() as resources:
@@ -51,6 +56,8 @@ def run(command: Command, args: argparse.Namespace) -> Status:
         elif group.size > 1:  # The launcher reports success whatever its processes do.
             error.add_note(f"the job is unfinished (rank {group.rank})")
         raise
+    if then and summary:
+        then(job)
     return job.print_summary(summary) if summary else Status.OK
 
 
@@ -60,7 +67,7 @@ class FileJob:
     def __init__(self, command: Command, args: argparse.Namespace, group: ProcessGroup) -> None:
         self.command, self.args, self.group = command, args, group
         labels = list(filter(None, [getattr(args, "label_column", None)]))
-        self.input = InputFile(args.input, args, command.query, labels)
+        self.input = open_input(args, command.query, labels)
         self.format: OutputFormat = JsonLinesFormat(command)
         if args.output.suffix.lower() == ".csv":
             self.format = CsvFormat(command, self.input.columns)
@@ -80,7 +87,11 @@ class FileJob:
         if self.group.leads:
             self.output = resources.enter_context(OutputFile(args, self.format, self.input.total))
             self._earlier = self.output.find_earlier_work()
-        command.resume(*self.group.from_leader([self._earlier, self.output and self.output.prior]))
+        earlier, prior = self.group.from_leader([self._earlier, self.output and self.output.prior])
+        command.resume(earlier, prior)
+        self.input.resume(earlier)
+        if self.output:
+            self.output.total = self.input.total
         settings = {"command": args.command, **self.input.settings, **command.settings}
         settings |= {name: getattr(args, name) for name in _LOADER_FLAGS}
         settings |= {"vision": models.vision(args), "chat_template": models.chat_template(args)}
@@ -112,7 +123,8 @@ class FileJob:
 
     def _needs_no_model(self, output: OutputFile) -> Settings:
         """The earlier job file, if all rows are there and only the thresholds have changed."""
-        needs_model = self.args.retry_failed or "--model" in self.command.calibrated_with
+        needs_model = bool(self.args.retry_failed) or "--model" in self.command.calibrated_with
+        needs_model |= "files" in self.input.settings  # One may have changed.
         if needs_model or self.group.size > 1 or not output.changed_thresholds:
             return {}
         finished = output.finished_under(self._flags)
@@ -136,25 +148,33 @@ class FileJob:
             say(f"{output.path} already has {self._done:,} of {self.input.total:,} rows")
 
     def _count_rows(self, output: OutputFile, settings: Settings) -> None:
-        """And refuse if the input of one that has a result is no longer the same."""
+        """And refuse if the input of one that has a result is no longer the same.
+
+        A row whose document has changed is run again instead.
+        """
         retries, inputs = self.args.retry_failed, iter(self.input)
-        replaced = self.input.replaced_pictures(self._earlier["pictures"])
+        replaced = self.input.replaced_pictures(self._earlier)
         if replaced and not retries:
             raise output.refusal(
                 f"the picture {min(replaced)} has changed since {output.path} was begun "
                 "(if its row has no result yet, --retry-failed goes on)"
             )
-        may_differ = retries or any(self._earlier[it] != settings[it] for it in HOW_ROWS_ARE_READ)
+        are_files = "files" in settings
+        may_differ = any(self._earlier.get(it) != settings.get(it) for it in HOW_ROWS_ARE_READ)
         for stored in output.rows():
             self._done += 1
-            if retries and stored.error is not None:
+            row = next(inputs) if may_differ or retries or are_files else None
+            is_same = row is None or stored.encoded.startswith(self.format.start(row))
+            if row and replaced and isinstance(self.input, InputFile):
+                is_same &= replaced.isdisjoint(self.input.pictures_in(row.values))
+            if stored.error is not None and retries:
                 self._to_retry.append(stored.number)
-            row = next(inputs) if may_differ else None
-            if row is None or stored.error is not None:
-                continue
-            is_same = stored.encoded.startswith(self.format.start(row))
-            if not is_same or replaced.intersection(self.input.pictures_in(row.values)):
-                raise output.refusal(f"row {row.number} has a result, but its input has changed")
+            elif row and not is_same and are_files:
+                # The result of a file that has been moved away is kept.
+                if isinstance(row.query, Query) and os.path.exists(str(row.query.file)):
+                    self._to_retry.append(stored.number)
+            elif not is_same and stored.error is None:
+                raise output.refusal(f"row {stored.number} has a result, but its input has changed")
 
     def _decide_anew(self, output: OutputFile) -> None:
         inputs = iter(self.input)

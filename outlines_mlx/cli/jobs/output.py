@@ -27,9 +27,10 @@ from .formats import OutputFormat, OutputRow
 
 _SECONDS_BETWEEN_SYNCS = 5
 # A job goes on under others of these, if each row that has a result is still the same.
-HOW_ROWS_ARE_READ = ("encoding", "input_format", "pictures")
+HOW_ROWS_ARE_READ = ("encoding", "input_format", "pictures", "files")
 # What may differ under --retry-failed: the settings that mend a failed row.
-_REMEDIES = {"input", "context_length", *(name for name, it in OPTIONS.items() if it.remedy)}
+_REMEDIES = {"input", "context_length", "skip_scans"}
+_REMEDIES |= {name for name, it in OPTIONS.items() if it.remedy}
 # What only decides which results to act on. If it changes, the stored results are decided anew.
 THRESHOLDS = ("min_probability", "calibration")
 
@@ -45,7 +46,7 @@ class OutputFile:
         self.path: Path = args.output
         self._job_path = job_file.path_of(self.path)
         self._prior_path = job_file.path_of(self.path, "prior")
-        self._args, self._format, self._total = args, format, total
+        self._args, self._format, self.total = args, format, total
         self._makes_prior = getattr(args, "prior", None) == "batch"
         self._job: dict[str, Any] = {}  # What the job file holds; empty if the job starts anew.
         self.changed_thresholds: list[str] = []
@@ -113,7 +114,8 @@ class OutputFile:
                 if name == "input":
                     problem += " (if its finished rows are still the same, --retry-failed goes on)"
                 raise self.refusal(problem)
-        if self._job["rows"] != self._total and not self._args.retry_failed:
+        may_grow = self._args.retry_failed or settings.get("files")
+        if self._job["rows"] != self.total and not may_grow:
             raise self.refusal(f"{self.path} was made by a run that found other rows in --input")
 
     def migrate(self, settings: Settings, earlier: Callable[[Settings], Settings]) -> None:
@@ -143,12 +145,12 @@ class OutputFile:
                     row = self._format.decode(encoded)
                 if row is None or row.number != count:
                     raise self.refusal(f"{self.path} has been edited at row {count}")
-                if count == self._total:
+                if count == self.total:
                     raise self.refusal(f"{self.path} has more rows than the input")
                 self._kept_bytes += len(encoded)
                 count += 1
                 yield row
-            if count == self._total and file.tell() > self._kept_bytes:
+            if count == self.total and file.tell() > self._kept_bytes:
                 raise self.refusal(f"{self.path} has been edited after its last row")
 
     def begin(self, settings: Settings, **facts: object) -> None:
@@ -165,7 +167,7 @@ class OutputFile:
             "version": job_file.VERSION,
             "type": "job",
             "finished": False,
-            "rows": self._total,
+            "rows": self.total,
         }
         self.note(model=self._args.model, settings=settings, **facts, prior=prior, summary=None)
         if not self._kept_bytes:
