@@ -34,6 +34,7 @@ from .results import (
     from_dict,
     perplexity,
 )
+from .results.places import Place
 
 if TYPE_CHECKING:
     from . import generate, questions, samplers
@@ -48,7 +49,8 @@ if TYPE_CHECKING:
         load_calibration,
     )
     from .constraints.constraint import Constraint
-    from .fitting import Decider
+    from .documents import read_document
+    from .fitting import Decider, Extractor
     from .loading import from_mlxlm, load
     from .model import Model
     from .policies.custom import Probe
@@ -73,12 +75,14 @@ __all__ = [
     "ExtractedField",
     "Extraction",
     "ExtractionWording",
+    "Extractor",
     "Field",
     "LoadError",
     "Model",
     "NumericalError",
     "OutOfMemoryError",
     "OutlinesMLXError",
+    "Place",
     "Probe",
     "PromptError",
     "Quote",
@@ -101,6 +105,7 @@ __all__ = [
     "load_calibration",
     "perplexity",
     "questions",
+    "read_document",
     "samplers",
 ]
 
@@ -112,11 +117,13 @@ _LAZY_NAMES = {
     "Constraint": ".constraints.constraint",
     "Decider": ".fitting",
     "ExtractionWording": ".policies.extract",
+    "Extractor": ".fitting",
     "Model": ".model",
     "Probe": ".policies.custom",
     "TokenStream": ".running",
     "from_mlxlm": ".loading",
     "load": ".loading",
+    "read_document": ".documents",
 }
 
 

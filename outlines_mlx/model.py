@@ -340,6 +340,7 @@ class Model(Runtime, MLXLM):
         """For each question, the prompts that `decide` asks it with."""
         return Decide(self, questions, wording, **options).prompts.render(input)
 
+    @overload
     def fit(
         self,
         texts: Iterable[Input],
@@ -352,18 +353,48 @@ class Model(Runtime, MLXLM):
         certify: tuple[Iterable[Input], Iterable[object]] | None = None,
         wording: Wording | None = None,
         **options: Unpack[PromptOptions],
-    ) -> fitting.Decider:
+    ) -> fitting.Decider: ...
+    @overload
+    def fit(
+        self,
+        texts: Iterable[DocumentLike],
+        questions: OutputType,
+        truths: Iterable[object],
+        *,
+        max_error: float = 0.05,
+        confidence: float = 0.95,
+        min_recall: MinRecall | None = None,
+        certify: tuple[Iterable[DocumentLike], Iterable[object]] | None = None,
+        **options: Unpack[ExtractOptions],
+    ) -> fitting.Extractor: ...
+    def fit(
+        self,
+        texts: Iterable[Any],
+        questions: Any,
+        truths: Iterable[object],
+        *,
+        max_error: float = 0.05,
+        confidence: float = 0.95,
+        min_recall: MinRecall | None = None,
+        certify: tuple[Iterable[Any], Iterable[object]] | None = None,
+        wording: Any = None,
+        **options: Any,
+    ) -> fitting.Decider | fitting.Extractor:
         """Learn to answer `questions` from labelled texts. The network's weights stay as they are.
 
         A truth is a dict by question name. The promise is that of `calibrate`, and is certified on
-        the rows `certify=(texts, truths)`, or else on a part of these.
+        the rows `certify=(texts, truths)`, or else on a part of these. Given a schema in place of
+        questions, it learns to `extract` the right records from documents.
         """
         promise = Promise.of(max_error, confidence)
-        task = Decide(self, questions, wording, **options)
         if certify is not None and not (isinstance(certify, tuple | list) and len(certify) == 2):
             raise TypeError(f"certify must be a pair (texts, truths), not {certify!r:.60}")
         to_certify = certify and paired(*certify, "texts to certify")
         rows = paired(texts, truths, "texts")
+        if fitting.is_schema(questions):
+            given = rows, to_certify, promise, min_recall
+            return fitting.fit_extractor(self, questions, options | {"wording": wording}, *given)
+        task = Decide(self, questions, wording, **options)
         return fitting.fit(task, rows, to_certify, promise, min_recall=min_recall)
 
     def load_decider(
@@ -371,6 +402,12 @@ class Model(Runtime, MLXLM):
     ) -> fitting.Decider:
         """Open what `Decider.save` wrote. It must be of this model, and of `questions` if given."""
         return fitting.load_decider(self, path, questions)
+
+    def load_extractor(
+        self, path: PathLike, output_type: OutputType | None = None
+    ) -> fitting.Extractor:
+        """Open what `Extractor.save` wrote. Without `output_type`, values are plain JSON data."""
+        return fitting.load_extractor(self, path, output_type)
 
     # Extracting
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
 from ..origins import BATCH_PRIOR, COMPLETE, difference, lacks_shared_words, options_in, remedy
-from ..results import Answer, Completion, Decision, Ranking, Usage
+from ..results import Answer, Completion, Decision, Extraction, Ranking, Usage
 from ..results.decision import named_origins
 from ..results.logspace import softmax
 from . import reasons, stored
@@ -23,6 +23,7 @@ from .items import (
     is_cut_short,
     items_of,
     type_of,
+    with_verdicts,
 )
 from .migration import with_rank_fields
 from .records import steps
@@ -77,6 +78,8 @@ class Calibration:
     def apply(self, result: Decision) -> Decision: ...
     @overload
     def apply(self, result: Completion) -> CalibratedRecord: ...
+    @overload
+    def apply(self, result: Extraction) -> Extraction: ...
     def apply(self, result: Result) -> Calibrated:
         """The result with fitted probabilities, and with `accepted`, `reason` and `plausible`.
 
@@ -97,6 +100,8 @@ class Calibration:
         if kind == "answer":
             return items[0].answer
         reason = reasons.CUT_SHORT if is_cut_short(result) else self._row_reason(items)
+        if isinstance(result, Extraction):
+            return with_verdicts(result, items, reason)
         return CalibratedRecord({item.name: item.answer for item in items}, reason)
 
     def drift(self) -> Drift:

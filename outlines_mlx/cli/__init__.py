@@ -50,10 +50,19 @@ def _run(args: argparse.Namespace) -> Status:
             rank_fields=rank_fields,
             decider=args.decider and model.load_decider(args.decider),
             calibration=calibration,
+            extractor=args.extractor and model.load_extractor(args.extractor),
         )
         return Status.OK
     if args.command == "check":
         return check.run(args)
+    if args.command == "extract":
+        from . import extracting
+
+        return extracting.run(args)
+    if args.command == "fit" and args.schema:
+        from .learning import fit_extractor
+
+        return fit_extractor.run(args)
     if args.command in ("fit", "evaluate"):
         from .learning import evaluate, fit
 

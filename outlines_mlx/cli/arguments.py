@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from .. import __version__, options
 from ..options import OPTIONS
-from . import check, conflicts, flags
+from . import check, conflicts, extraction_flags, flags
 from .errors import UsageError
 
 _EXAMPLES = """examples:
@@ -52,7 +52,8 @@ def build_parser() -> argparse.ArgumentParser:
         ("choice", "rank choices by how likely each is as the answer", _choice),
         ("decide", "answer typed questions about a text, with probabilities", _decide),
         ("evaluate", "measure a job's results against labels, and calibrate them", _evaluate),
-        ("fit", "learn to answer typed questions from a labelled file", _fit),
+        ("extract", "read a record from each document", extraction_flags.add_extract),
+        ("fit", "learn to answer questions, or to extract records, from a labelled file", _fit),
         ("generate", "write text, free or under a regex, JSON Schema or grammar", _generate),
         ("run", "run a task of your own on every row of a file", _run),
         ("score", "give the likelihood and perplexity of a text", _score),
@@ -99,8 +100,11 @@ def _decide(parser: argparse.ArgumentParser) -> None:
 def _fit(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--input", required=True, **flags.INPUT)
-    add("--questions", required=True, **flags.QUESTIONS)
-    add("--output", required=True, **flags.FILE, help="where to save the decider")
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("--questions", **flags.QUESTIONS)
+    either("--schema", **flags.FILE, help="learn to extract records of this JSON Schema")
+    extraction_flags.add_own(parser)
+    add("--output", required=True, **flags.FILE, help="where to save the decider or extractor")
     add("--label-column", **flags.LABELS, help="the true answers (default: each question's name)")
     add("--certify", **flags.FILE, help="rows that set the threshold (default: a part of --input)")
     flags.add_promise_and_report(parser)
@@ -168,4 +172,5 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="require this bearer token")
     add("--rank-fields", action=argparse.BooleanOptionalAction, help=OPTIONS["rank_fields"].help)
     add("--decider", **flags.FILE, help="answer its questions with what fit has saved")
+    add("--extractor", **flags.FILE, help="answer /v1/extract with what fit has saved")
     add("--calibration", **flags.FILE, help="say which answers it accepts")

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .forms import Presentable, as_value
 from .places import Place
 from .ranking import brief
 from .tokens import Usage
+
+if TYPE_CHECKING:
+    from ..documents.document import Page
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,6 +53,8 @@ class Extraction(Presentable):
     _origin: Mapping[str, object] = field(default_factory=dict, compare=False)
     accepted: bool | None = None
     reason: str | None = None
+    # To draw the values on. They are not stored.
+    _pages: tuple[Page, ...] = field(default=(), compare=False)
 
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> Extraction:

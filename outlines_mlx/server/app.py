@@ -23,6 +23,7 @@ from .completions import CompletionBody
 from .deciding import DecisionReply, QuestionsBody
 from .decisions import DecisionsBody
 from .errors import ApiError, as_api_error, shutting_down
+from .extracting import ExtractBody, ExtractionReply
 from .figures import Json
 from .load import Load, Ticket
 from .replies import Reply, WireFormat
@@ -30,7 +31,7 @@ from .responses import ResponsesBody
 from .systemone import SystemOneBody
 from .transport import CancellableResponse, Parsed, encoded, send_events, send_json
 
-_UNDER_V1 = ("/chat/completions", "/completions", "/responses", "/decisions", "/models")
+_UNDER_V1 = ("/chat/completions", "/completions", "/responses", "/decisions", "/extract", "/models")
 
 
 class Service:
@@ -70,6 +71,13 @@ class Service:
         await self._results(reply.setup)
         decisions = await self._results(reply.requests)
         await send_json(send, await ticket.present(lambda: encoded(reply.whole(decisions))))
+
+    async def extract(self, body: ExtractBody, ticket: Ticket, send: Send) -> None:
+        ticket.hold_choices(1)
+        ticket.hold_pictures(body.picture_count)
+        reply = await ticket.prepare(lambda: ExtractionReply(self._backend, body))
+        (result,) = await self._results(reply.requests)
+        await send_json(send, await ticket.present(lambda: encoded(reply.whole(result))))
 
     async def convert(
         self, body: TokenizeBody | DetokenizeBody, ticket: Ticket, send: Send
@@ -142,6 +150,7 @@ def create_app(service: Service, guards: Sequence[Guard]) -> FastAPI:
     post("/v1/responses", ResponsesBody, service.generate)
     post("/v1/decisions", DecisionsBody, service.decide)
     post("/v1/systemone", SystemOneBody, service.decide)
+    post("/v1/extract", ExtractBody, service.extract)
     post("/tokenize", TokenizeBody, service.convert)
     post("/detokenize", DetokenizeBody, service.convert)
     guarded.get("/v1/models")(service.models)

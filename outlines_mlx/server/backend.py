@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..calibration import Calibration
 from ..chat.prompts import Prompt
 from ..errors import ContextLengthError
-from ..fitting import Decider
+from ..fitting import Decider, Extractor
 from ..model import Model
 from ..options import Options
 from .learnt import Learnt
@@ -21,7 +21,11 @@ class Backend:
         ranks_fields: bool,
         decider: Decider | None,
         calibration: Calibration | None,
+        extractor: Extractor | None = None,
     ) -> None:
+        if extractor and extractor._task.model is not model:
+            raise ValueError("the extractor is of another model; load it with the served one")
+        self.extractor = extractor
         self.learnt = Learnt(decider, calibration, model._encoder.origin)
         self.name, self.ranks_fields = name, ranks_fields
         self.model = model

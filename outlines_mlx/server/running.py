@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from ..calibration import Calibration
-from ..fitting import Decider
+from ..fitting import Decider, Extractor
 from ..model import Model
 from . import limits
 from .access import guards
@@ -35,13 +35,14 @@ class Server(uvicorn.Server):
         rank_fields: bool = True,
         decider: Decider | None = None,
         calibration: Calibration | None = None,
+        extractor: Extractor | None = None,
         queue_size: int = limits.QUEUED_CHOICES,
         log_level: str = "info",
     ) -> None:
         if api_key is not None and (not api_key or api_key != api_key.strip()):
             raise ValueError("the API key must not be empty, nor begin or end with a space")
         self.name = name or model.mlx_tokenizer.name_or_path or "model"
-        backend = Backend(model, self.name, rank_fields, decider, calibration)
+        backend = Backend(model, self.name, rank_fields, decider, calibration, extractor)
         self._worker, self._service = backend.worker, Service(backend, queue_size)
         self._listener = _listen(host, port)
         address, port = self._listener.getsockname()[:2]
@@ -104,6 +105,7 @@ def serve(
     rank_fields: bool = True,
     decider: Decider | None = None,
     calibration: Calibration | None = None,
+    extractor: Extractor | None = None,
 ) -> None:
     """Serve `model` as `name` until interrupted. Raises `OSError` if the address is not free.
 
@@ -119,6 +121,7 @@ def serve(
         rank_fields=rank_fields,
         decider=decider,
         calibration=calibration,
+        extractor=extractor,
     )
     if not server.is_loopback and api_key is None:
         print(f"Warning: there is no API key, so all who reach {host} may use it.", file=sys.stderr)

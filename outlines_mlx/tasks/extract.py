@@ -17,6 +17,7 @@ from ..results import Extraction
 from ..results.decision import digest
 from ..results.json_spans import pointer_to
 from ..runtime import Runtime
+from . import scans
 from .base import Task
 
 # A text, a file, or a file that has been read.
@@ -82,18 +83,27 @@ class Extract(Task[Extraction]):
         if not isinstance(document, Document):
             raise PromptError(f"a document is a text or a Path, not {type(row).__name__}")
         if document.scans:
-            raise PromptError(f"page {document.scans[0]} of {document.name} is a scan without text")
+            scans.check_readable(document, self.model)
+            return Source(document, [])
         if not document.text.strip():
             raise PromptError(f"{document.name or 'the document'} has no text")
         limits.SOURCE_SIZE.check(len(document.text))
         return Source(document, self.prompts.windows(document.text))
 
     def policy(self, source: Source, progress: Progress, /) -> Policy[Extraction]:
-        origin = self.origin | {INPUT: digest(source.document.text)}
-        return (yield from self._extractor.extract(source, progress, origin))
+        document, transcripts = source.document, {}
+        if document.scans:
+            transcripts = yield from scans.transcribe(document, self.model, progress)
+            document = document.with_transcripts({n: it.text for n, it in transcripts.items()})
+            source = self.encode(document)
+        origin = self.origin | {INPUT: digest(document.text)}
+        result = yield from self._extractor.extract(source, progress, origin)
+        return scans.on_pages(result, document, transcripts)
 
     def render(self, row: DocumentLike) -> dict[str, list[str]]:
         """By JSON Pointer, the prompts that ask for a field: one for each window."""
-        prompts = self.prompts.render(self.encode(row))
+        if (source := self.encode(row)).document.scans:
+            raise PromptError("a scan has no prompt until the model has read its text")
+        prompts = self.prompts.render(source)
         is_wrapped = self.record_type.is_wrapped
         return {"" if is_wrapped else pointer_to(keys): own for keys, own in prompts.items()}

@@ -22,6 +22,10 @@ _BY_SUFFIX = {
 }
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _BY_SUFFIX
+
+
 def open_table(
     path: Path,
     wanted: Sequence[str],
