@@ -64,7 +64,7 @@ def test_every_quote_stands_in_its_source_at_its_spans(model, pairs, seed, rank_
         if isinstance(field.value, str):
             assert field.source_spans and field.value == field.value.strip(" \t\r\n\u2028")
             for start, end in field.source_spans:
-                assert source[start:end] == field.value
+                assert source[start:end].split() == field.value.split()
                 assert not is_inside_a_word(source, start) and not is_inside_a_word(source, end)
 
 
@@ -262,3 +262,36 @@ def test_generated_equals_rescored(model):
     assert again.fields["/vendor"].logprob == pytest.approx(
         made.fields["/vendor"].logprob, abs=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("typeset", "written"),
+    [
+        ("Harbour\nFreight Lines", "Harbour Freight Lines"),
+        ("the last\xa0day of\r\n  each month", "the last day of each month"),
+        ("O’Neil’s “Oak” 3\u20135", "O'Neil's \"Oak\" 3-5"),
+        ("O’Neil\nand Sons", "O’Neil and Sons"),
+        ("Ofﬁce Cafe\u0301 ＡＢ", "Office Café AB"),
+        ("co\xadop agree-\nment", "coop agreement"),
+        ("non-\ndisclosure", "non-disclosure"),
+    ],
+)
+def test_a_quote_may_be_plainer_than_its_source(model, typeset, written):
+    source, text = f"See: {typeset}.", json.dumps(written, ensure_ascii=False)
+    assert model.compile(quote()).accepts(text, source=source)
+    assert model.compile(Quote).accepts(written, source=source)
+    audit = model.score(text, prompt=source, output_type=quote())
+    assert audit.fields[""].source_spans == ((5, 5 + len(typeset)),)
+
+
+def test_a_korean_quote_may_leave_out_its_particle(model):
+    assert model.compile(Quote).accepts("부산", source="부산에서 왔다")
+
+
+@pytest.mark.parametrize(("wanted", "value"), [("word7@shop.com", None), ("word7", "word7")])
+def test_null_competes_with_the_whole_quote_in_a_long_source(wanted, value):
+    replies = {json.dumps({"email": wanted}): 0.9, '{"email": null}': 0.1}
+    model = tiny.actor(tiny.replying("assistant\n", replies))
+    schema = {"properties": {"email": quote(type=["string", "null"])}, "required": ["email"]}
+    source = " ".join(f"word{number}" for number in range(300))
+    assert model.complete("Hi", schema | {"type": "object"}, source=source).value["email"] == value

@@ -107,7 +107,9 @@ class _Assembly:
     def _null(self, shape: Shape, choice: Choice, pointer: str, share: float) -> str | None:
         """A key that cannot be null is left out. Its field is still there, for its confidence."""
         alternatives = _alternatives(choice.candidates)
-        self.fields[pointer] = ExtractedField(None, choice.null * share, alternatives=alternatives)
+        self.fields[pointer] = ExtractedField(
+            None, choice.null_confidence * share, alternatives=alternatives
+        )
         return "null" if shape.is_nullable else None
 
 

@@ -5,9 +5,10 @@ import json
 from ...engine.protocol import Policy
 from ...results.sources import CharRange
 from ..context import RequestContext
+from ..pointing import INVENTED_AS_NULL
 from .placing import overlaps, together
 from .readings import Candidate, Choice, Item, Items, Reading, choices_in, identity
-from .shapes import Leaf, List, Record, Shape, leaves
+from .shapes import MOMENTS, Leaf, List, Record, Shape, leaves
 from .values import ValueReader
 
 # Items in the model's own words have no places to run out of.
@@ -62,16 +63,17 @@ class ListReader:
     def _item(self, shape: List, found: Items, on: float) -> Policy[Item | None]:
         draft = _Draft(shape, found, self._text, self._taken)
         reading = yield from self._fill(shape.item, draft)
-        if reading is None or not (picks := [it for it in choices_in(reading) if it.candidates]):
+        if reading is None or not any(it.candidates for it in choices_in(reading)):
             return None
         if is_set(shape) and any(identity(reading) == identity(it.reading) for it in found.items):
             return None
         if (places := draft.settle()) is None:
             return None
         # As null does, the list's end competes with a whole value.
-        first = picks[0].candidates[0]
-        odds = on * (first.probability if first.spans else first.share)
-        return Item(reading, odds / (odds + 1 - on) if odds else 0.0, places)
+        weighed = (it for leaf, it in draft.picks if leaf.kind not in ("free", *MOMENTS))
+        first = next((it.candidates[0].probability for it in weighed), 1.0)
+        end = 1 - on + on * INVENTED_AS_NULL * (1 - first)
+        return Item(reading, on * first / (on * first + end) if on * first else 0.0, places)
 
     def _fill(self, shape: Shape, draft: "_Draft") -> Policy[Reading | None]:
         """None if the window has nothing left for a value that is required."""
@@ -81,11 +83,15 @@ class ListReader:
             return items
         if isinstance(shape, Leaf):
             choice = yield from self._values.choose(
-                shape, self._prompt, self._reply, lambda it: draft.accepts(shape, it)
+                shape,
+                self._prompt,
+                self._reply,
+                lambda it: draft.accepts(shape, it),
+                draft.is_needed,
             )
             if shape.may_be_absent and choice.is_absent:
                 self._reply += "null"
-                return Choice([], choice.null)
+                return Choice([], choice.null, choice.discount)
             if not choice.candidates:
                 return None
             draft.picks.append((shape, choice))
@@ -113,6 +119,7 @@ class _Draft:
     def __init__(self, shape: List, found: Items, text: str, taken: list[CharRange]) -> None:
         self.picks: list[tuple[Leaf, Choice]] = []
         self.has_inner_places = False
+        self.is_needed = len(found.items) < shape.least
         self._text, self._taken = text, taken
         self._quotes = sum(leaf.kind == "quote" for leaf in leaves(shape))
         is_plain_set = is_set(shape) and isinstance(shape.item, Leaf)
@@ -125,21 +132,24 @@ class _Draft:
         used = self._taken + self._places()
         if not candidate.spans or not all(overlaps(span, used) for span in candidate.spans):
             return True
+        if not all(overlaps(span, self._taken) for span in candidate.spans):
+            return self.is_needed or candidate.probability > _SURE  # As the 2 in "2 coffees".
         is_heading = leaf.kind == "date" or (leaf.kind == "quote" and self._quotes > 1)
         return is_heading and candidate.probability > _SURE
 
     def settle(self) -> list[CharRange] | None:
         """Put each value's own place first. None if the item says nothing at a new place."""
         placed = [(leaf, it) for leaf, it in self.picks if it.candidates[0].spans]
-        own = {}
+        own, kinds = [], set()
         for (leaf, choice), place in zip(placed, self._places(), strict=True):
             best = choice.candidates[0]
             best.spans = [place, *(span for span in best.spans if span != place)]
             if not overlaps(place, self._taken):
-                own[place] = leaf.kind
+                own.append(place)
+                kinds.add(leaf.kind)
         needs_quote = any(leaf.kind == "quote" for leaf, _ in placed)
-        is_new = "quote" in own.values() if needs_quote else bool(own or not placed)
-        return list(own) if is_new or self.has_inner_places else None
+        is_new = "quote" in kinds if needs_quote else bool(own or not placed)
+        return own if is_new or self.has_inner_places else None
 
     def _places(self) -> list[CharRange]:
         mentions = [spans for _, it in self.picks if (spans := it.candidates[0].spans)]

@@ -34,10 +34,9 @@ def merge_choices(leaf: Leaf, choices: Sequence[Choice]) -> Choice:
     for key, each in best.items():
         against = sum(share for other, share in rivals.items() if other != key)
         each.certainty *= each.share / (each.share + against) if against else 1.0
-    null = min(choice.null for choice in choices)
-    if found := [it for it in choices if not it.is_absent]:
-        null = min(it.null for it in found)
-    return Choice(sorted(best.values(), key=lambda it: -it.share), null)
+    found = sorted(best.values(), key=lambda it: (it.key not in rivals, -it.share))
+    surest = min(choices, key=lambda it: (it.is_absent, it.null))
+    return Choice(found, surest.null, surest.discount)
 
 
 def merge_items(shape: List, lists: Sequence[Items], windows: Sequence[Window]) -> Items:

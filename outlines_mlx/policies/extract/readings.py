@@ -40,6 +40,12 @@ class Choice:
 
     candidates: list[Candidate]
     null: float
+    # What is left of a candidate's confidence, where the model mostly wanted something else.
+    discount: float = 1.0
+
+    @property
+    def null_confidence(self) -> float:
+        return 1 - (1 - self.null) * self.discount
 
     @property
     def is_absent(self) -> bool:

@@ -23,7 +23,7 @@ Keys = tuple[str, ...]
 Schema = dict[str, Any]
 Kind = Literal["quote", "free", "label", "number", "integer", "date", "date-time", "time"]
 
-_MOMENTS = ("date", "date-time", "time")
+MOMENTS = ("date", "date-time", "time")
 _NOT_FOR_BRANCHES = ("anyOf", "oneOf", "allOf", "$ref", "$defs", "definitions", "$id", "nullable")
 
 
@@ -202,7 +202,7 @@ def _kind(branch: Schema) -> Any:
         return branch["type"]
     if branch.get("pattern") == LOCAL_DATE_TIME:
         return "date-time"
-    return branch["format"] if branch.get("format") in _MOMENTS else "quote"
+    return branch["format"] if branch.get("format") in MOMENTS else "quote"
 
 
 def _type_of(branch: Schema) -> str | None:

@@ -3,8 +3,7 @@
 import functools
 import json
 import math
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -19,22 +18,22 @@ from ...errors import ConstraintError
 from ...quotes import KEYWORD
 from ...results import sources
 from ...results.logspace import log_product
-from ...tokens.vocabulary import shared_length
 from ..context import RequestContext
 from ..generate.field_options import first_json_value
 from ..generate.writer import Writer
 from ..healing import Start
+from ..pointing import INVENTED_AS_NULL, Goal, quote_sequels, search, worth_drafting
 from .mentions import Mention
 from .prompts import Window
 from .readings import Candidate, Choice
-from .search import Goal, search
 from .shapes import Leaf
 
 # What closes a value. The search stops there, so the rest of that token may be anything.
 _CLOSED = r"[,}\]\s](?s:.*)"
-_DRAFTED_CHARACTERS = 32
-_MOST_DRAFTS = 3
 _MOST_LABELS_DRAFTED = 64
+_RETRIES = 4
+# The power of the model's probability for all candidates that is left of a confidence.
+_DISCOUNT = 0.25
 _LONGEST_FREE_VALUE = 512  # tokens
 
 Accepts = Callable[[Candidate], bool]
@@ -53,18 +52,25 @@ class ValueReader:
         self._grammar = functools.cache(self._grammar)  # type: ignore[method-assign]
 
     def choose(
-        self, leaf: Leaf, prompt: list[int], reply: str, accepts: Accepts = lambda it: True
+        self,
+        leaf: Leaf,
+        prompt: list[int],
+        reply: str,
+        accepts: Accepts = lambda it: True,
+        insists: bool = False,
     ) -> Policy[Choice]:
         """Null competes with each whole value, also where the schema has no null."""
         if leaf.kind == "free":
             return (yield from self.write(leaf, prompt, reply))
         context, lead = self._split(prompt, reply, reply.rindex(" "))
         if leaf.kind == "quote":
-            grammar = self._grammar(json.dumps(leaf.schema), lead, self._text)
+            grammar = self._grammar(json.dumps(leaf.schema), lead)
             meanings: Callable[[str], Iterable[Candidate]] = functools.partial(self._quote, leaf)
-            sequels: Callable[[str], list[str]] = self._quote_sequels
+            sequels: Callable[[str], list[str]] = functools.partial(quote_sequels, self._text)
         else:
-            offers = self._offers(leaf)
+            offers = {
+                text: own for text, own in self._offers(leaf).items() if any(map(accepts, own))
+            }
             grammar = _one_of(lead, [*offers, "null"], _CLOSED) if offers else None
             meanings, sequels = offers.__getitem__, functools.partial(_sequels, leaf, offers)
         if not grammar:
@@ -88,10 +94,11 @@ class ValueReader:
             return leaf.may_be_absent if written == "null" else bool(candidates(written, 0.0))
 
         state, room = grammar.start(self._vocabulary), self._ctx.room(len(context))
-        goal = Goal(outcome, drafts, functools.cache(suffices))
+        goal = Goal(outcome, drafts, functools.cache(suffices), _RETRIES if insists else 0)
         found = yield from search(self._vocabulary, context, state, goal, room)
         odds = {written: math.exp(logprob) for written, logprob in found.items()}
-        return weigh([it for pair in odds.items() for it in candidates(*pair)], odds.get("null", 0))
+        fitting = [each for pair in odds.items() for each in candidates(*pair)]
+        return _weighed(leaf, fitting, odds.get("null", 0.0))
 
     def write(self, leaf: Leaf, prompt: list[int], reply: str) -> Policy[Choice]:
         """A value that points nowhere, token by token."""
@@ -142,9 +149,10 @@ class ValueReader:
         """The reply from `at` on is left to the next tokens, which may merge with it."""
         return prompt + self._vocabulary.encode(reply[:at].encode()), reply[at:]
 
-    def _grammar(self, schema: str, lead: str, source: str) -> LLGrammar | None:
+    def _grammar(self, schema: str, lead: str) -> LLGrammar | None:
+        style = JsonStyle(source=self._text)
         try:
-            return _after(lead, CompiledSchema(JsonType(schema), JsonStyle(source=source)), True)
+            return _after(lead, CompiledSchema(JsonType(schema), style), True)
         except TooComplexError:
             raise
         except ConstraintError:  # Nothing in this window fits.
@@ -157,23 +165,16 @@ class ValueReader:
         ]
         return [Candidate(value, written, 0.0, spans)] if spans and leaf.allows(value) else []
 
-    def _quote_sequels(self, begun: str) -> list[str]:
-        """How the source goes on from each place of the quote's last words, within their line."""
-        if not (words := begun[1:].rpartition("\\")[2]).strip():
-            return [] if begun else ['"']
-        pattern = r"\s+".join(map(re.escape, words.split(" ")))
-        size = max(_DRAFTED_CHARACTERS, 2 * len(begun))
-        found = re.findall(rf"{pattern}(\s?.{{0,{size}}}(?!\w))", self._text)
-        sequels = [json.dumps(re.sub(r"\s+", " ", it), ensure_ascii=False)[1:] for it in found]
-        return _few(list(dict.fromkeys(sequels)))
-
     def _offers(self, leaf: Leaf) -> dict[str, list[Candidate]]:
-        """By each way to write them, the values of the window that fit the leaf."""
+        """By each way to write them, the values of the window that fit the leaf.
+
+        Until the model has been asked, each has a probability of 1.
+        """
         offers: dict[str, list[Candidate]] = {}
         for label in filter(leaf.allows, leaf.labels):
             if label is not None:
                 written = json.dumps(label, ensure_ascii=False)
-                offers[written] = [Candidate(label, written, 0.0, [])]
+                offers[written] = [Candidate(label, written, 1.0, [])]
         allows = functools.cache(leaf.allows)
         mentions = [(it, _meanings(leaf, it, allows)) for it in self._mentions.get(leaf.kind, ())]
         for is_loose in False, True:
@@ -185,10 +186,15 @@ class ValueReader:
         return {written: _as_one(own) for written, own in offers.items()}
 
 
-def weigh(found: list[Candidate], null: float) -> Choice:
+def _weighed(leaf: Leaf, found: list[Candidate], null: float) -> Choice:
     """The spellings of a value count together."""
     by_value: dict[object, Candidate] = {}
     total = null + sum({it.written: it.probability for it in found}.values())
+    discount = 1.0
+    # Labels and dates have too many other spellings for the rest to be taken as invented.
+    if leaf.kind in ("quote", "number", "integer") and total < 1:
+        discount, invented = total**_DISCOUNT, INVENTED_AS_NULL * (1 - total)
+        null, total = null + invented, total + invented
     for each in sorted(found, key=lambda it: (-it.probability, -it.certainty)):
         if (known := by_value.setdefault(each.key, each)) is not each:
             both = known.probability + each.probability
@@ -197,7 +203,9 @@ def weigh(found: list[Candidate], null: float) -> Choice:
             known.spans = list(dict.fromkeys(known.spans + each.spans))
     for each in by_value.values():
         each.share = each.probability / total if total else 0.0
-    return Choice(sorted(by_value.values(), key=lambda it: -it.share), null / total if total else 1)
+        each.certainty *= discount
+    best_first = sorted(by_value.values(), key=lambda it: -it.share)
+    return Choice(best_first, null / total if total else 1.0, discount)
 
 
 def _meanings(leaf: Leaf, mention: Mention, allows: Callable[[Any], bool]) -> list[Candidate]:
@@ -221,7 +229,7 @@ def _as_one(meanings: list[Candidate]) -> list[Candidate]:
     """Mentions that are written alike, by value."""
     by_value: dict[object, Candidate] = {}
     for each in meanings:
-        known = by_value.setdefault(each.key, Candidate(each.value, "", 0.0, [], 0.0))
+        known = by_value.setdefault(each.key, Candidate(each.value, "", 1.0, [], 0.0))
         known.spans += each.spans
         known.certainty = max(known.certainty, each.certainty)
     return list(by_value.values())
@@ -231,14 +239,9 @@ def _sequels(leaf: Leaf, offers: Iterable[str], begun: str) -> list[str]:
     rests = [f"{each[len(begun) :]}," for each in offers if each.startswith(begun)]
     if leaf.labels and len(rests) <= _MOST_LABELS_DRAFTED:
         return rests
-    return _few(rests) if begun else ['"', *_few([it for it in rests if it[0] != '"'])]
-
-
-def _few(sequels: Sequence[str]) -> list[str]:
-    """All of them if they are few, and otherwise what they have in common."""
-    if len(sequels) <= _MOST_DRAFTS:
-        return list(sequels)
-    return [sequels[0][: shared_length(min(sequels), max(sequels))]]
+    if begun:
+        return worth_drafting(rests)
+    return ['"', *worth_drafting([it for it in rests if it[0] != '"'])]
 
 
 def _after(lead: str, value: CompiledSchema, may_be_null: bool) -> LLGrammar:

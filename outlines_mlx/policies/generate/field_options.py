@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from ...constraints import walks
 from ...constraints.constraint import Grammar, State
 from ...results.json_spans import Scanner, Span, is_number
+from ...results.sources import spellings
 from ...tokens.vocabulary import BYTES
 
 _MAX_OPTIONS = 512
+_PROBED = 8  # bytes
 _WHOLE = re.compile(rb'"(?:[^"\\]|\\.)*"|true|false|null|[-+.\deE]+(?=[\s,\]}])', re.DOTALL)
 _WHITESPACE = b" \t\r\n"
 
@@ -29,6 +31,8 @@ class RankableField:
     options: list[Option]
     # If the value may also be something that cannot be listed: the bytes due before it.
     lead_of_others: bytes | None
+    # The state over bytes at that value.
+    state: State
 
 
 class FieldFinder:
@@ -81,7 +85,7 @@ class FieldFinder:
             options.append(
                 Option(value, lead + rest, self._continuations(walks.after(state, rest)))
             )
-        return RankableField(pointer, options, None if listed else lead)
+        return RankableField(pointer, options, None if listed else lead, state)
 
     def _value_at_end(self, text: str) -> Span | None:
         return self._scanner.scan(text)
@@ -94,6 +98,19 @@ class FieldFinder:
 
     def _continuations(self, state: State) -> list[bytes]:
         return json_continuations(state)
+
+
+def is_quote(state: State, source: str) -> bool:
+    """Whether the JSON value that is due is a string, and can only go on as `source` does."""
+    state, probe = state.fork(), b""
+    if not set(walks.next_bytes(state)) <= set(b'"n') or not state.advance(ord('"')):
+        return False
+    # A free string would be led out of any source by the highest legal bytes.
+    while len(probe) < _PROBED and (legal := set(walks.next_bytes(state)) - set(b'"\\')):
+        probe += bytes([max(legal)])
+        state.advance(probe[-1])
+    text = probe.decode(errors="ignore")
+    return any(text in each.text for each in spellings(source))
 
 
 def list_values(

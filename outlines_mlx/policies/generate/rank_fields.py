@@ -15,8 +15,9 @@ from ...results.ranking import NOT_NULL
 from ...tokens.vocabulary import Mask, Vocabulary, count_tokens
 from ..context import RequestContext
 from ..healing import Start
+from ..pointing import INVENTED_AS_NULL, Goal, quote_sequels, search
 from ..scorer import CandidateScorer, Path
-from .field_options import FieldFinder, Option, RankableField
+from .field_options import FieldFinder, Option, RankableField, first_json_value, is_quote
 from .rejections import Rejections
 from .writer import Writer
 
@@ -73,7 +74,9 @@ class FieldWriter(Writer):
         if self._unscored and self._unscored[-1].at in self._prefetched:
             yield from self._score()  # A draft has scored them already.
         self._drop_draft(0)
-        forward, others = scorer.forward_after(self.context), self._queries_of_others(field)
+        quotes = yield from self._mass_of_quotes(field)
+        forward = scorer.forward_after(self.context)
+        others = self._queries_of_others(field) if quotes is None else []
         queries = [*self._unscored, *forward.queries, *others]
         results = self._record(
             (yield ForwardRequest(forward.tokens, queries, forward.reserve, unchanged=self._sent))
@@ -81,7 +84,11 @@ class FieldWriter(Writer):
         self._sent = len(forward.tokens)
         scorer.add_results(results)
         logprobs = scorer.logprobs()
-        if others:
+        if quotes is not None:
+            invented = max(0.0, -math.expm1(log_sum([quotes, logprobs["null"]])))
+            logprobs["null"] = math.log(math.exp(logprobs["null"]) + INVENTED_AS_NULL * invented)
+            logprobs[NOT_NULL] = quotes
+        elif others:
             logprobs[NOT_NULL] = _mass(others, results[-len(others) :])
         ranking = scorer.ranking(logprobs, json.loads)
         self.field_rankings[field.pointer] = ranking
@@ -106,6 +113,28 @@ class FieldWriter(Writer):
         share = softmax(list(logprobs.values()))[index]
         self._record_step(options[index], share, len(options))
         return options[index]
+
+    def _mass_of_quotes(self, field: RankableField) -> Policy[float | None]:
+        """If the other values are quotes: that of the likeliest whole ones, for null to beat.
+
+        A model that is about to invent a value is sure to open a string, and of no whole quote.
+        """
+        ctx, lead = self._ctx, field.lead_of_others
+        if lead is None or not (source := ctx.source) or not is_quote(field.state, source):
+            return None
+        yield from self._score()
+
+        def outcome(data: bytes) -> str | None:
+            return found[1] if (found := first_json_value(data[len(lead) :])) else None
+
+        def drafts(data: bytes) -> list[bytes]:
+            sequels = quote_sequels(source, data[len(lead) :].decode(errors="ignore"))
+            return [lead[len(data) :] + each.encode() for each in sequels]
+
+        room, self._sent = ctx.room(len(self.context)), 0
+        goal = Goal(outcome, drafts)
+        found = yield from search(ctx.vocabulary, self.context, self._state.fork(), goal, room)
+        return log_sum(logprob for text, logprob in found.items() if text != "null")
 
     def _queries_of_others(self, field: RankableField) -> list[LogitsQuery]:
         """Queries for the mass of all that is not null, at each token boundary before the value."""

@@ -4,19 +4,25 @@ It is a beam search whose beams are drafted: once a value has begun, the source 
 So one pass reads, for the next several words, how likely the value is to end after each.
 """
 
+import json
 import math
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...constraints.constraint import State
-from ...engine.protocol import ForwardRequest, LogitsQuery, Policy
-from ...results.logspace import log_sum
-from ...tokens.vocabulary import Vocabulary
-from ..scorer import Path
+from ..constraints.constraint import State
+from ..engine.protocol import NODES_KEPT, ForwardRequest, LogitsQuery, Policy
+from ..results.logspace import log_sum
+from ..tokens.vocabulary import Vocabulary, shared_length
+from .scorer import Path
 
 _BEAMS = 4
 _TOP = 8
+_MOST_DRAFTS = 3
+_DRAFTED_CHARACTERS = 32
+# Of the probability that the model gives to what the source lacks, this share speaks for null.
+INVENTED_AS_NULL = 0.03
 # A beam is dropped if it is this much less likely than the best value, or than the best beam.
 _NEGLIGIBLE = math.log(0.02)
 
@@ -30,6 +36,8 @@ class Goal(NamedTuple):
     drafts: Callable[[bytes], Iterable[bytes]]
     # Whether the search may rest on this outcome, and drop what is far less likely.
     suffices: Callable[[str], bool] = lambda outcome: True
+    # How often to take up beams that were dropped, if nothing suffices.
+    retries: int = 0
 
 
 def search(
@@ -39,18 +47,23 @@ def search(
     found: defaultdict[str, float] = defaultdict(lambda: -math.inf)
     states, logprobs = {(): state}, {(): 0.0}
     beams: list[Path] = [()]
+    dropped: list[Path] = []
+    retries = goal.retries
     while beams:
         drafted: dict[Path, set[int]] = {beam: set() for beam in beams}
         for beam in beams:
             for path in _drafts(vocabulary, beam, states, goal, room):
                 drafted.setdefault(path[:-1], set()).add(path[-1])
         paths = sorted(drafted)
+        # The last token is left to the branches, so that the trunk never has to rewind.
+        at, last = len(context), (context[-1],)
         queries = [
-            LogitsQuery(len(context) + len(it), it, sorted(drafted[it]), states[it].mask, _TOP)
+            LogitsQuery(at + len(it), last + it, sorted(drafted[it]), states[it].mask, _TOP)
             for it in paths
         ]
+        results = yield ForwardRequest(context[:-1], queries, len(states), keep=NODES_KEPT)
         unfinished = []
-        for path, result in zip(paths, (yield ForwardRequest(context, queries)), strict=True):
+        for path, result in zip(paths, results, strict=True):
             for token in sorted(drafted[path].union(result.top)):
                 longer = (*path, token)
                 logprobs[longer] = logprobs[path] + result.logprob(token)
@@ -58,12 +71,34 @@ def search(
                     found[outcome] = log_sum([found[outcome], logprobs[longer]])
                 elif longer not in drafted and len(longer) < room:
                     unfinished.append(longer)
-        beams = sorted(unfinished, key=logprobs.__getitem__, reverse=True)[:_BEAMS]
-        best = [logprobs[beam] for beam in beams[:1]]
-        best += [logprob for outcome, logprob in found.items() if goal.suffices(outcome)]
-        beams = [beam for beam in beams if logprobs[beam] > max(best) + _NEGLIGIBLE]
+        unfinished.sort(key=logprobs.__getitem__, reverse=True)
+        enough = [logprob for outcome, logprob in found.items() if goal.suffices(outcome)]
+        best = max([*enough, *(logprobs[beam] for beam in unfinished[:1])], default=0.0)
+        beams = [beam for beam in unfinished[:_BEAMS] if logprobs[beam] > best + _NEGLIGIBLE]
+        dropped += unfinished[len(beams) :]
+        if retries and not (beams or enough):
+            dropped.sort(key=logprobs.__getitem__, reverse=True)
+            beams, dropped, retries = dropped[:_BEAMS], dropped[_BEAMS:], retries - 1
         beams = [beam for beam in beams if _advance(states, beam)]
     return dict(found)
+
+
+def quote_sequels(source: str, begun: str) -> list[str]:
+    """Drafts for a JSON string that has `begun`: how the source goes on within the line."""
+    if not (words := begun[1:].rpartition("\\")[2]).strip():
+        return [] if begun else ['"']
+    pattern = r"\s+".join(map(re.escape, words.split(" ")))
+    size = max(_DRAFTED_CHARACTERS, 2 * len(begun))
+    found = re.findall(rf"{pattern}(\s?.{{0,{size}}}(?!\w))", source)
+    sequels = [json.dumps(re.sub(r"\s+", " ", it), ensure_ascii=False)[1:] for it in found]
+    return worth_drafting(list(dict.fromkeys(sequels)))
+
+
+def worth_drafting(sequels: Sequence[str]) -> list[str]:
+    """All of them if they are few, and otherwise what they have in common."""
+    if len(sequels) <= _MOST_DRAFTS:
+        return list(sequels)
+    return [sequels[0][: shared_length(min(sequels), max(sequels))]]
 
 
 def _drafts(
