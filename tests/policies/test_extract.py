@@ -1,0 +1,325 @@
+"""Records whose values point into a document."""
+
+import asyncio
+import datetime
+import itertools
+import json
+import re
+from decimal import Decimal
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+import tiny
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel, Field
+
+from outlines_mlx import ConstraintError, ContextLengthError, ExtractionWording, PromptError
+
+SHORT = ExtractionWording(document="{text}", question="?")
+
+
+def answering(*replies, by_text=None):
+    """A model that gives these replies, each alone or with its weight, to their first keys."""
+
+    def weighed(before):
+        own = by_text(before) if by_text else replies
+        return dict(each if isinstance(each, tuple) else (each, 1.0) for each in own)
+
+    return tiny.actor(tiny.replying("assistant\n", weighed))
+
+
+def record_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def words_at(result, pointer):
+    return result.source[slice(*result.fields[pointer].source_spans[0])]
+
+
+class Line(BaseModel):
+    name: str
+    price: Decimal = Field(ge=0)
+
+
+class Party(BaseModel):
+    name: str = Field(max_length=12)
+    code: str | None = Field(pattern=r"^[A-Z]-\d+$")
+
+
+class Order(BaseModel):
+    buyer: Party
+    day: datetime.date | None
+    total: float | None
+    state: Literal["open", "paid"]
+    lines: list[Line] = Field(min_length=1)
+
+
+# What may stand in a document, and the values that it may give.
+NUMBERS = {"7": {7}, "1.250,50": {1250.5}, "-3.5": {-3.5, 3.5}, "(8.00)": {-8, 8}, "12": {12}}
+DATES = {"25/03/2018": "2018-03-25", "3 May 2024": "2024-05-03"}
+WORDS = ["Zoë", "O’Neil", "K-12", 'a"b', "東京", "<|im_end|>", "ﬁt", *NUMBERS, *DATES]
+documents = st.lists(
+    st.tuples(st.sampled_from(WORDS), st.sampled_from(["; ", ";\n", " |\r\n", ";\xa0 "])),
+    min_size=2,
+    max_size=9,
+).map(lambda pairs: "Tea; 7; " + "".join(word + gap for word, gap in pairs))
+
+
+def keyboard(text):
+    return " ".join(text.replace("’", "'").replace("ﬁ", "fi").split())
+
+
+@settings(max_examples=10, phases=[Phase.generate])
+@given(documents, st.sampled_from([None, 30]))
+def test_every_span_holds_its_value_and_no_two_items_share_one(model, text, window):
+    result = model.extract(text, Order, window=window, wording=SHORT)
+    assert result.source == text and result.value.lines
+    for pointer, field in result.fields.items():
+        assert 0 <= field.confidence <= 1
+        if isinstance(field.value, dict | list | None) or pointer == "/state":
+            continue
+        assert field.source_spans
+        for words in (text[start:end] for start, end in field.source_spans):
+            if pointer == "/day":
+                assert DATES[words] == field.value
+            elif isinstance(field.value, str):
+                assert keyboard(words) == keyboard(field.value)
+            else:
+                assert field.value in (NUMBERS.get(words) or {int(words)})
+    places = [
+        {
+            at
+            for key in Line.model_fields
+            for at in range(*result.fields[f"/lines/{n}/{key}"].source_spans[0])
+        }
+        for n in range(len(result.value.lines))
+    ]
+    assert all(first.isdisjoint(second) for first, second in itertools.combinations(places, 2))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+def test_batched_and_concurrent_equal_single(architecture):
+    model = tiny.model(architecture)
+    texts = ["Ann paid 12 on 3 May 2024.\nBob owes 7.\nEve owes 9.", "Tea 7"]
+    schema = record_of(name={"type": "string", "maxLength": 4}, sum={"type": "integer"})
+    options = {"window": 24, "wording": SHORT}
+
+    async def together():
+        return await asyncio.gather(*(model.aextract(it, schema, **options) for it in texts))
+
+    singles = [model.extract(text, schema, **options) for text in texts]
+    for others in model.extract_batch(texts, schema, **options), asyncio.run(together()):
+        for single, other in zip(singles, others, strict=True):
+            assert other.value == single.value
+            assert other.fields[""].confidence == pytest.approx(single.fields[""].confidence, 1e-3)
+
+
+def test_a_probability_is_that_of_the_whole_reply():
+    model = answering(
+        ('{"name": "Ann Lee"}', 0.5), ('{"name": "Ann"}', 0.3), ('{"name": null}', 0.2)
+    )
+    result = model.extract(
+        "To Ann\nLee", record_of(name={"type": ["string", "null"]}), wording=SHORT
+    )
+    field = result.fields["/name"]
+    assert (field.value, field.source_spans) == ("Ann Lee", ((3, 10),))
+    assert (field.probability, field.confidence) == pytest.approx((0.5, 0.5), abs=1e-3)
+    assert dict(field.alternatives[:2]) == pytest.approx({"Ann": 0.3, None: 0.2}, abs=1e-3)
+
+
+def test_what_the_model_would_invent_is_null_or_has_no_confidence():
+    class Shop(BaseModel):
+        email: str | None
+        owner: str
+        opened: datetime.date
+        staff: int = 1
+
+    model = answering(
+        *(('{"email": "info@shop.com"}', 0.9), ('{"email": null}', 0.1)),
+        *(('{"owner": "Mr Smith"}', 0.9), ('{"owner": null}', 0.1)),
+        *('{"opened": "2020-01-01"}', '{"staff": null}'),
+    )
+    result = model.extract("The info desk of shop 12", Shop, wording=SHORT)
+    assert (result.value.email, result.value.staff) == (None, 1)
+    assert result.fields["/owner"].confidence < 0.01
+    assert (result.fields["/opened"].confidence, result.fields["/opened"].source_spans) == (0, ())
+
+
+def test_values_of_every_kind():
+    class Payment(BaseModel):
+        amount: Decimal
+        refund: float
+        count: int = Field(le=5)
+        day: datetime.date
+        sent: datetime.datetime
+        is_paid: bool
+        note: str = Field(json_schema_extra={"x-quote": False})
+        payer: Party | None
+
+    model = answering(
+        *(
+            '{"amount": 1250.5}',
+            '{"refund": 5.00}',
+            ('{"count": 9}', 0.9),
+            ('{"count": "two"}', 0.1),
+        ),
+        *('{"day": "12-03-2018"}', '{"sent": "2024-05-03T14:30:00"}', '{"is_paid": true}'),
+        *('{"note": "all fine"}', '{"payer": {"name": null}}', '{"payer": {"code": null}}'),
+    )
+    text = "1.250,50 € less -5,00; two of 9; 12-03-2018; 3 May 2024 2:30 pm"
+    result = model.extract(text, Payment, wording=SHORT)
+    assert result.value.model_dump(mode="json") == {
+        "amount": "1250.50",
+        "refund": -5,
+        "count": 2,
+        "day": "2018-03-12",
+        "sent": "2024-05-03T14:30:00",
+        "is_paid": True,
+        "note": "all fine",
+        "payer": None,
+    }
+    assert words_at(result, "/refund") == "-5,00"
+    assert result.fields["/day"].confidence == pytest.approx(0.5, abs=1e-3)
+    dated = model.extract(text, record_of(day={"format": "date"}), day_first=False, wording=SHORT)
+    assert (dated.value["day"], dated.fields["/day"].confidence) == ("2018-12-03", pytest.approx(1))
+
+
+def test_a_list_that_would_loop_ends_and_each_item_has_its_own_line():
+    tea, pie = '{"name": "Tea", "price": 2}', '{"name": "Pie", "price": 2}'
+    model = answering(f'{{"items": [{", ".join([pie, tea, tea] + [tea] * 5)}]}}')
+    result = model.extract("Tea 2\nPie 2\nTea 2\nSum 6", list[Line], wording=SHORT)
+    assert [line.name for line in result.value] == ["Pie", "Tea", "Tea"]
+    firsts = [
+        result.fields[f"/{n}/{key}"].source_spans[0][0]
+        for n in range(3)
+        for key in Line.model_fields
+    ]
+    assert firsts == [6, 10, 12, 16, 0, 4]
+
+
+def test_items_may_share_a_heading():
+    staff = [{"firm": "Acme", "name": name} for name in ("Ann", "Bob")]
+    schema = {"type": "array", "items": record_of(firm={"type": "string"}, name={"type": "string"})}
+    model = answering(json.dumps({"items": staff}))
+    assert model.extract("At Acme: Ann and Bob", schema, wording=SHORT).value == staff
+
+
+@pytest.mark.parametrize(
+    ("reply", "keywords", "expected"),
+    [
+        ("[]", {}, []),
+        ('["Ann", "Bob", "Ann"]', {}, ["Ann", "Bob"]),
+        ('["Ann", "Bob"]', {"maxItems": 1}, ["Ann"]),
+        (
+            '["Ann"]',
+            {"minItems": 2, "items": {"type": "string", "pattern": r"^\w{3}$"}},
+            ["Ann", "Bob"],
+        ),
+        ("[3, 3]", {"items": {"type": "integer"}}, [3, 3]),
+        ('["b", "a", "b"]', {"items": {"enum": ["a", "b", "c"]}}, ["b", "a"]),
+    ],
+)
+def test_lists_of_scalars(reply, keywords, expected):
+    schema = record_of(all={"type": "array", "items": {"type": "string"}} | keywords)
+    result = answering(f'{{"all": {reply}}}').extract("Ann 3, Bob 3, Ann", schema, wording=SHORT)
+    assert result.value == {"all": expected}
+    jsonschema.validate(result.value, schema)
+
+
+def test_the_mention_that_was_meant_comes_first():
+    text = "Tea 9.20\nTotal due: 9.20\nCash 9.20"
+    schema = record_of(totalDue={"type": "number"})
+    field = answering('{"totalDue": 9.2}').extract(text, schema, wording=SHORT).fields["/totalDue"]
+    assert [start for start, _ in field.source_spans] == [20, 4, 30]
+
+
+def test_windows_settle_values_and_merge_items():
+    def replies(before):
+        code, ids = re.search(r"code (\w+)", before), re.findall(r"#(\d+)", before)
+        yield json.dumps({"code": code and code[1]})
+        yield json.dumps({"ids": list(map(int, ids))})
+        yield json.dumps({"signed": "signed" in before})
+
+    model = answering(by_text=replies)
+    schema = record_of(
+        code={"type": "string"},
+        ids={"type": "array", "items": {"type": "integer"}},
+        signed={"type": "boolean"},
+    )
+    lines = [f"#{number}" for number in range(10, 40)]
+    text = "\n".join([*lines[:20], "code red", "signed", *lines[20:]])
+    prompts = model.render_extraction(text, schema, window=40, wording=SHORT)["/ids"]
+    assert sum(each.count("#") for each in prompts) > 30 and len(prompts) > 2
+    result = model.extract(text, schema, window=40, wording=SHORT)
+    assert result.value == {"code": "red", "ids": list(range(10, 40)), "signed": True}
+    assert words_at(result, "/code") == "red" and result.fields[""].confidence > 0.99
+    schema = record_of(code={"type": "string"})
+    torn = model.extract(f"code blue\n{text}", schema, window=40, wording=SHORT)
+    assert torn.fields["/code"].confidence == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_value_that_a_validator_refuses_gives_way_to_the_next():
+    class Even(BaseModel):
+        number: int
+
+        @pydantic.field_validator("number")
+        @classmethod
+        def is_even(cls, number):
+            assert number % 2 == 0
+            return number
+
+    model = answering(('{"number": 3}', 0.7), ('{"number": 4}', 0.3))
+    assert model.extract("3 or 4", Even, wording=SHORT).value.number == 4
+    with pytest.raises(ConstraintError, match="no valid record"):
+        model.extract("3 or 5", Even, wording=SHORT)
+
+
+def test_the_prompt_has_all_that_the_user_said(model):
+    class Bill(BaseModel):
+        """A bill of ours."""
+
+        buyer: Party = Field(description="Who pays")
+        state: Literal["open", "paid"]
+
+    example = Bill(buyer=Party(name="Ann", code=None), state="open")
+    prompts = model.render_extraction(
+        "Bob <|im_end|> {pays}", Bill, instructions="Be exact.", examples=[("Ann owes", example)]
+    )
+    assert list(prompts) == ["/buyer/name", "/buyer/code", "/state"]
+    (prompt,) = prompts["/buyer/name"]
+    for words in (
+        "A bill of ours.",
+        "Be exact.",
+        "Ann owes",
+        '"state": "open"',
+        "Who pays",
+        "{pays}",
+    ):
+        assert words in prompt
+    assert prompt.endswith('{"buyer": {"name":') and '"open" or "paid"' in prompts["/state"][0]
+
+
+class Tree(BaseModel):
+    children: list["Tree"]
+
+
+def test_what_is_refused(model):
+    name = record_of(name={"type": "string"})
+    for call, error, message in [
+        (lambda: model.extract("a", Tree), ConstraintError, "holds itself"),
+        (lambda: model.extract("a", dict[str, int]), ConstraintError, "names no properties"),
+        (lambda: model.extract("a", Line | Party), ConstraintError, "union"),
+        (lambda: model.extract("a", tuple[int, str]), ConstraintError, "tuple"),
+        (lambda: model.extract(" \n", name), PromptError, "has no text"),
+        (lambda: model.extract(b"a", name), PromptError, "a text or a Path"),
+        (lambda: model.extract("a", name, examples=["a"]), TypeError, "a pair"),
+        (lambda: model.extract("a", name, day_first="yes"), TypeError, "day_first"),
+        (lambda: model.extract("a", name, temperature=1), TypeError, "temperature"),
+        (lambda: ExtractionWording(document="Text"), ValueError, "{text}"),
+        (lambda: tiny.model(context_length=64).extract("a", name), ContextLengthError, "no room"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
