@@ -20,6 +20,7 @@ class Job:
         self.row = Row()
         # Without tree attention, each branch in progress is a row.
         self.branches: list[Row] = []
+        self.forks: list[Job] = []
         self._policy = start(self.progress)
         self._has_begun = False
         self._results: list[Any] = []
@@ -28,6 +29,25 @@ class Job:
     @property
     def rows(self) -> list[Row]:
         return [self.row, *self.branches]
+
+    @property
+    def is_forking(self) -> bool:
+        return not self.done and bool(self.forward.forks)
+
+    def fork(self) -> list["Job"]:
+        self.forks = [Job(start, Progress(), self.owner) for start in self.forward.forks]
+        return self.forks
+
+    def join(self) -> bool:
+        """Hand the policy its forks' results, or end with an error of theirs. False until then."""
+        if error := next((fork.error for fork in self.forks if fork.error), None):
+            self.finish(error=error)
+        elif not self.done and all(fork.done for fork in self.forks):
+            forks, self.forks = self.forks, []
+            self.progress.forward_passes += max(fork.progress.forward_passes for fork in forks)
+            self.progress.cached_tokens += sum(fork.progress.cached_tokens for fork in forks)
+            self._advance([fork.result for fork in forks])
+        return self.done or not self.forks
 
     def begin(self) -> None:
         """Run the policy up to its first request."""
@@ -53,17 +73,19 @@ class Job:
             return False
         results = itertools.takewhile(lambda each: not isinstance(each, Exception), self._results)
         self._advance(list(results))
-        return not self.done
+        return not (self.done or self.is_forking)
 
     def finish(self, result: Any = None, error: Exception | None = None) -> None:
         if not self.done:
             self.done, self.result, self.error = True, result, error
             self._policy.close()
+            for fork in self.forks:
+                fork.finish()
 
     def _advance(self, results: Any) -> None:
         try:
             self.forward = self._policy.send(results)
-            while not self.forward.queries:
+            while not (self.forward.queries or self.forward.forks):
                 self.forward = self._policy.send([])
         except StopIteration as stop:
             self.finish(result=stop.value)

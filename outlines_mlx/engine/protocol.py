@@ -190,6 +190,8 @@ class ForwardRequest:
     speculate: Callable[[DraftBudget], Drafting[list[DraftToken]]] | None = None
     # Later requests extend these branches, so a tree of up to this many nodes stays cached.
     keep: int = 0
+    # In place of queries: jobs of their own, run as a batch. The policy is sent their results.
+    forks: Sequence[Request] = ()
     nodes_at_once: int = NODES_AT_ONCE
     # This many of `tokens` are as in the policy's last request, and need not be compared again.
     unchanged: int = 0

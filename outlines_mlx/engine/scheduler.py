@@ -35,6 +35,7 @@ class Scheduler:
         self._engine = engine
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
+        self._forked: list[Job] = []  # They wait for their forks, and have no row meanwhile.
         # Both are lowered when memory runs out.
         self._limits = engine.limits
         self._max_jobs = math.inf
@@ -105,6 +106,9 @@ class Scheduler:
         while self._waiting and len(self._running) < self.capacity:
             job = self._waiting[0]
             job.begin()
+            if job.is_forking:
+                self._fork(self._waiting.popleft())
+                continue
             if not job.done:
                 if self._running and not budget.admits(self._engine, self._running, job):
                     break
@@ -122,13 +126,27 @@ class Scheduler:
         """Put `job` first. Without room, the owner of the most jobs gives up its youngest."""
         job.begin()
         self._waiting.remove(job)
-        if job.done:
+        if job.is_forking:
+            self._fork(job)
+        if job.done or job.forks:
             return
         is_full = len(self._running) >= self.capacity
         is_full = is_full or not budget.admits(self._engine, self._running, job)
         if is_full and not self._in_flight:
             self._preempt([fairness.job_to_preempt(self._running)])
         self._waiting.appendleft(job)
+
+    def _fork(self, job: Job) -> None:
+        self._forked.append(job)
+        self._waiting.extendleft(reversed(job.fork()))
+        self.is_batch |= job.owner is None
+
+    def _join(self) -> None:
+        if forking := [job for job in self._running if job.is_forking]:
+            self._preempt(forking)
+        if joined := [job for job in self._forked if job.join()]:
+            self._forked = [job for job in self._forked if job not in joined]
+            self._waiting = deque(job for job in (*joined, *self._waiting) if not job.done)
 
     def _fit(self, jobs: list[Job]) -> bool:
         return budget.fits(self._engine, jobs)
@@ -201,6 +219,7 @@ class Scheduler:
 
     def _retire(self) -> None:
         self._restart_after_failure()
+        self._join()
         finished: list[Row] = []
         for job in self._running:
             if job.done:

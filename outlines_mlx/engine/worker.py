@@ -81,7 +81,7 @@ class _Run:
         forward = first or self.step(None)
         while isinstance(forward, ForwardRequest):
             results = yield forward
-            if not results or _score_count(forward) > _MANY_SCORES:
+            if not forward.queries or _score_count(forward) > _MANY_SCORES:
                 return _Paused(results)
             forward = self.step(results)
         return forward

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...chat.prompts import Prompt
-from ...engine.protocol import Policy, Progress
+from ...engine.protocol import ForwardRequest, Policy, Progress
 from ...engine.worker import PAUSE
 from ...options import Options
 from ...results import Extraction, Usage
@@ -27,6 +27,8 @@ from .readings import Choice, Reading
 from .shapes import Keys, Leaf, List, Record, RecordType, leaves, slots
 from .values import ValueReader
 
+# They fill a GPU's passes, and more would only take memory.
+_WINDOWS_AT_ONCE = 8
 _LONG_TEXT = 5_000  # characters, which take some tens of milliseconds to search.
 
 
@@ -42,9 +44,10 @@ class Extractor:
         if len(text) > _LONG_TEXT:
             yield PAUSE
         read = functools.partial(self._read, text, self._mentions(text))
-        by_window = []
-        for window in windows:
-            by_window.append((yield from read(window, progress)))
+        by_window = [(yield from read(windows[0], progress))] if len(windows) == 1 else []
+        while due := windows[len(by_window) :][:_WINDOWS_AT_ONCE]:
+            forks = [functools.partial(read, window) for window in due]
+            by_window += yield ForwardRequest([], [], forks=forks)
 
         record: dict[str, Any] = {}
         for (keys, shape), own in zip(
@@ -95,7 +98,7 @@ class Extractor:
             if isinstance(shape, List):
                 return (yield from ListReader(ctx, values, text, prompt, reply).read(shape))
             assert isinstance(shape, Leaf)
-            choice = yield from values.choose(shape, prompt, reply)
+            choice = yield from values.choose(shape, prompt, reply, insists=not shape.may_be_absent)
             for each in choice.candidates:
                 each.spans = by_cues(text, each.spans, " ".join(keys), shape.description)
             return choice
