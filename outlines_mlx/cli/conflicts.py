@@ -91,6 +91,8 @@ def _check_running(args: argparse.Namespace, given: set[str]) -> None:
 def _check_extracting(args: argparse.Namespace, given: set[str]) -> None:
     if args.files and args.input:
         raise UsageError("name files or --input, not both")
+    if folder := next(filter(Path.is_dir, args.files), None):
+        raise UsageError(f"{folder} is a folder; pass it as --input, with an --output")
     if args.output and not (args.input or args.files):
         raise UsageError("--output needs files or --input")
     needs: list[_Need] = [

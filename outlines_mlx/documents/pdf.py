@@ -61,6 +61,7 @@ def _opened(data: bytes, name: str) -> Iterator[pdfium.PdfDocument]:
 def _with_form_values(pdf: pdfium.PdfDocument, index: int) -> pdfium.PdfPage:
     """What was typed into a form or onto a page is no part of its text until it is flattened."""
     with contextlib.closing(pdf[index]) as page:
+        page.set_cropbox(*page.get_bbox())  # Flattening takes a size that is inherited for Letter.
         pdfium.raw.FPDFPage_Flatten(page, pdfium.raw.FLAT_NORMALDISPLAY)
     return pdf[index]
 

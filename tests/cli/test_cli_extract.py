@@ -118,6 +118,7 @@ def test_fit_saves_an_extractor(cli):
     ("flags", "complaint"),
     [
         (["a.txt", *files("bills")], "not both"),
+        (["bills"], "pass it as --input"),
         (["--input", "bills"], "--input needs --output"),
         ([*files("bills"), "--column", "text"], "--column is for a table"),
         ([*files("bills", "out.csv"), "--html", "a.html"], "use .jsonl"),

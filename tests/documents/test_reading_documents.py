@@ -75,6 +75,7 @@ def test_a_span_over_two_pages_has_a_place_on_each():
     assert document.scans == ()
     places = document.places(document.text.index("two"), document.text.index(" four"))
     assert [(place.page, len(place.boxes)) for place in places] == [(1, 1), (3, 1)]
+    assert (document.pages[0].width, document.pages[0].height) == (400, 300)
     left, top, _, bottom = places[1].boxes[0]
     assert left == pytest.approx(40, abs=0.5) and top < 50 < bottom
 

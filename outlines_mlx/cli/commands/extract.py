@@ -41,7 +41,7 @@ class ExtractCommand(Command):
                 self._promise = Calibration._from_dict(content["calibration"])
                 self.schema = content["schema"]
             self.settings["extractor"] = models.digest(self._extractor_path)
-            flags = made_with.flags({"template": args.template} if args.template else {})
+            flags = made_with.flags(self.settings)
             made_with.check(self._extractor_path, self._promise._made_with, flags)
         else:
             self.schema = read_schema(args.schema)

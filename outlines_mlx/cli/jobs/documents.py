@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ...origins import Settings
-from .. import readers
 from ..commands.base import Query
 from ..errors import CommandError, UsageError, flag
+from ..readers import is_table
 from ..readers.records import distinct
 from . import job_file
 from .input import InputFile, InputRow, file_digest
@@ -22,7 +22,7 @@ def open_input(
     args: argparse.Namespace, make_query: Callable[[Query], Query], labels: Sequence[str] = ()
 ) -> "InputFile | InputFolder":
     if args.command == "extract" and (
-        args.files or args.input.is_dir() or not (args.input_format or readers.is_table(args.input))
+        args.files or args.input.is_dir() or not (args.input_format or is_table(args.input))
     ):
         return InputFolder(args)
     return open_rows(args.input, args, make_query, labels)
