@@ -1,4 +1,4 @@
-"""Attention to a prefix that the rows of a pass share, without a copy of it for each.
+"""Attention to keys and values as the cache holds them: after a shared prefix, or quantised.
 
 MLX's fused kernels neither broadcast keys over a batch nor return what is needed to merge two of
 their results. So this is unfused: the queries of all rows meet the prefix in one product.
@@ -11,7 +11,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from .quantised import Quantised
+
 _NAME = "scaled_dot_product_attention"
+Stored = mx.array | Quantised
 
 
 class Joined(mx.array):
@@ -20,15 +23,25 @@ class Joined(mx.array):
     MLX is lazy, so the whole is only built for a network that computes on it.
     """
 
-    shared: mx.array  # [1, heads, P, D]
-    own: mx.array  # [B, heads, S - P, D]
+    shared: mx.array | None  # [1, heads, P, D]
+    own: Stored  # [B, heads, S - P, D]
 
 
-def join(shared: mx.array, own: mx.array) -> Joined:
-    copies = mx.broadcast_to(shared, (len(own), *shared.shape[1:]))
-    joined = Joined(mx.concatenate([copies, own], axis=2))
+def join(shared: Stored | None, own: Stored) -> mx.array:
+    if shared is None and not isinstance(own, Quantised):
+        return own
+    whole = _plain(own)
+    if shared is not None:
+        shared = _plain(shared)  # So many queries meet it that unpacking it once is cheaper.
+        copies = mx.broadcast_to(shared, (len(whole), *shared.shape[1:]))
+        whole = mx.concatenate([copies, whole], axis=2)
+    joined = Joined(whole)
     joined.shared, joined.own = shared, own
     return joined
+
+
+def _plain(stored: Stored) -> mx.array:
+    return stored.dequantised() if isinstance(stored, Quantised) else stored
 
 
 @functools.cache
@@ -60,20 +73,21 @@ def _dispatching(plain: Callable[..., mx.array]) -> Callable[..., mx.array]:
         mask: mx.array | str | None,
         **sinks: mx.array | None,
     ) -> mx.array:
-        if isinstance(keys, Joined) and isinstance(values, Joined) and _is_narrow(queries, keys):
+        if isinstance(keys, Joined) and isinstance(values, Joined) and _is_better(queries, keys):
             return _attend(queries, keys, values, scale, mask, **sinks)
         return plain(queries, keys, values, cache=cache, scale=scale, mask=mask, **sinks)
 
     return attention
 
 
-def _is_narrow(queries: mx.array, keys: mx.array) -> bool:
-    """In a wider pass the scores would outgrow one layer's copies of the prefix.
+def _is_better(queries: mx.array, keys: Joined) -> bool:
+    """In a wide pass the scores would outgrow one layer's whole keys and values.
 
-    So a GPU gives those copies to its fused kernel. A CPU has none.
+    So a GPU gives those to its fused kernel. A CPU has none, and would only hold both.
     """
     _, heads, width, size = queries.shape
-    return mx.default_device() == mx.cpu or width * heads <= size * keys.shape[1]
+    is_narrow = width * heads <= size * keys.shape[1]
+    return is_narrow or (keys.shared is not None and mx.default_device() == mx.cpu)
 
 
 def _attend(
@@ -86,41 +100,43 @@ def _attend(
 ) -> mx.array:
     """With K heads of keys, each serving G heads of queries. Scores are float32, as when fused."""
     batch, heads, width, size = queries.shape
-    kv_heads, shared = keys.shared.shape[1:3]
-    folded = (queries.astype(mx.float32) * scale).reshape(batch, kv_heads, -1, size).swapaxes(0, 1)
-    scores = mx.concatenate(
-        [
-            _shared_product(folded, keys.shared.swapaxes(2, 3)),
-            folded @ keys.own.transpose(1, 0, 3, 2),
-        ],
-        axis=-1,
-    )
-    scores = _masked(scores.reshape(kv_heads, batch, -1, width, keys.shape[2]), mask)
+    kv_heads = keys.shape[1]
+    folded = (queries.astype(mx.float32) * scale).reshape(batch, kv_heads, -1, size)
+    own = keys.own
+    scores = own.scores(folded) if isinstance(own, Quantised) else folded @ own.swapaxes(2, 3)
+    if keys.shared is not None:
+        shared = _shared_product(folded, keys.shared.swapaxes(2, 3))
+        scores = mx.concatenate([shared, scores], axis=-1)
+    scores = _masked(scores.reshape(batch, heads, width, -1), mask)
     if sinks is None:
         weights = mx.softmax(scores, axis=-1)
     else:
         total = mx.logsumexp(scores, axis=-1, keepdims=True)
-        weights = mx.exp(scores - mx.logaddexp(total, sinks.reshape(kv_heads, 1, -1, 1, 1)))
-    weights = weights.astype(values.dtype).flatten(2, 3)
-    output = _shared_product(weights[..., :shared], values.shared)
-    output += weights[..., shared:] @ values.own.swapaxes(0, 1)
-    return output.swapaxes(0, 1).reshape(batch, heads, width, -1)
+        weights = mx.exp(scores - mx.logaddexp(total, sinks[:, None, None]))
+    weights = weights.reshape(batch, kv_heads, -1, keys.shape[2])
+
+    def part(first: int, end: int | None = None) -> mx.array:
+        return weights[..., first:end].astype(values.dtype)
+
+    first, own = 0 if values.shared is None else values.shared.shape[2], values.own
+    output = own.weighted(part(first)) if isinstance(own, Quantised) else part(first) @ own
+    if values.shared is not None:
+        output += _shared_product(part(0, first), values.shared)
+    return output.reshape(batch, heads, width, -1)
 
 
 def _shared_product(rows: mx.array, shared: mx.array) -> mx.array:
-    """[K, B, G * W, X] @ [1, K, X, Y] -> [K, B, G * W, Y], reading `shared` once."""
-    return (rows.flatten(1, 2) @ shared[0]).reshape(*rows.shape[:3], -1)
+    """[B, K, G * W, X] @ [1, K, X, Y] -> [B, K, G * W, Y], reading `shared` once."""
+    product = rows.swapaxes(0, 1).flatten(1, 2) @ shared[0]
+    return mx.unflatten(product, 1, (len(rows), -1)).swapaxes(0, 1)
 
 
 def _masked(scores: mx.array, mask: mx.array | str | None) -> mx.array:
-    """`scores` are [K, B, G, W, S], and `mask` is made for [B, K * G, W, S]."""
     if mask is None:
         return scores
-    kv_heads, _, _, width, slots = scores.shape
     if isinstance(mask, str):
+        width, slots = scores.shape[2:]
         mask = mx.arange(slots) <= mx.arange(slots - width, slots)[:, None]
-    if mask.ndim == 4 and mask.shape[1] > 1:
-        mask = mx.unflatten(mask, 1, (kv_heads, -1)).swapaxes(0, 1)
     if mask.dtype == mx.bool_:
         return mx.where(mask, scores, mx.finfo(mx.float32).min)
     return scores + mask

@@ -7,7 +7,7 @@ import math
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,12 +43,14 @@ class _Backend(NamedTuple):
     # the other backends only reuse buffers of the same size.
     padding: float
     slot_step: int
+    # Attention with heads of another size holds all its scores, if a pass is wide.
+    fused_head_sizes: Set[int]
 
 
 _BACKENDS = {
-    "cpu": _Backend(128, 512, 1 << 24, 0, 16),
-    "metal": _Backend(128, 2048, 1 << 26, 0, 32),
-    "cuda": _Backend(256, 2048, 1 << 28, 1, 256),
+    "cpu": _Backend(128, 512, 1 << 24, 0, 16, set()),
+    "metal": _Backend(128, 2048, 1 << 26, 0, 32, {64, 72, 80, 96, 128}),
+    "cuda": _Backend(256, 2048, 1 << 28, 1, 256, set(range(8, 129, 8))),
 }
 
 
@@ -63,6 +65,8 @@ class Limits:
     tokens: int  # Of one row.
     positions: int  # Of all rows, padding included.
     queries: int
+    is_fused: bool
+    scores: int  # If attention is not fused: the positions of a pass, times its slots.
     padding: int  # Positions that may be added to reach a common shape.
     slot_step: int
     free_bytes: int  # Beside the weights.
@@ -87,7 +91,14 @@ class Limits:
         )
 
 
-def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_bytes: int) -> Limits:
+def limits_for(
+    network: nn.Module,
+    weight_bytes: int,
+    logit_width: int,
+    slot_bytes: int,
+    heads: int = 32,
+    head_sizes: Set[int] = frozenset(),
+) -> Limits:
     """`slot_bytes` is what one token takes in the KV cache."""
     backend = _BACKENDS[backend_name()]
     layers = max(1, len(getattr(network, "layers", ())))
@@ -111,6 +122,9 @@ def limits_for(network: nn.Module, weight_bytes: int, logit_width: int, slot_byt
         tokens=min(backend.max_tokens, positions),
         positions=positions,
         queries=max(1, min(backend.max_logits, free // 4 // 16) // logit_width),
+        is_fused=head_sizes <= backend.fused_head_sizes,
+        # Each head holds a score about twice, in float32 at worst.
+        scores=free // 8 // (8 * heads),
         padding=int(backend.padding * pass_cost),
         slot_step=getattr(network, "slot_step", None) or backend.slot_step,
         free_bytes=free,

@@ -7,7 +7,6 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from ..compat import host
 from ..results.decision import digest
 from . import device
 from .kv.caches import arrays_in
@@ -22,23 +21,35 @@ if TYPE_CHECKING:
 _SHORT_ROW = 128
 # What mlx-lm's LoRA and DoRA layers add to a network's weights.
 _ADAPTER_WEIGHTS = ("lora_a", "lora_b", "m")
+_HEAD_COUNTS, _USUAL_HEADS = ("num_attention_heads", "n_heads", "num_heads", "n_head"), 32
 _SAMPLED_WEIGHTS = 64  # of each array
 
 
 class Engine:
-    def __init__(self, module: nn.Module, vocabulary_size: int, context_length: int | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        vocabulary_size: int,
+        context_length: int | None,
+        kv_bits: int | None = None,
+    ) -> None:
         mx.eval(module.state)  # Rotary tables are lazy, and so tied to the loading thread.
         self.network = Network(module)
         with device.locked():
-            self.profile = profile = examine(self.network, vocabulary_size)
+            self.profile = profile = examine(self.network, vocabulary_size, kv_bits)
             self.fingerprint = fingerprint(module)
+        if kv_bits:  # It changes the numbers, as other weights would.
+            self.fingerprint["model"] += f"+kv{kv_bits}"
+        heads = next(filter(None, map(self.network.setting, _HEAD_COUNTS)), _USUAL_HEADS)
         weight_bytes = sum(array.nbytes for array in arrays_in(module.parameters()))
         self.limits = device.limits_for(
-            module, weight_bytes, profile.logit_width, profile.slot_bytes
+            module, weight_bytes, profile.logit_width, profile.slot_bytes, heads, profile.head_sizes
         )
         self.context_length = context_length
-        self.prefix_cache = PrefixCache(min(1 << 30, host.physical_memory() // 16))
-        self.batch_bytes = self.limits.free_bytes // 2
+        free = self.limits.free_bytes
+        # The last quarter is for what a pass computes.
+        self.prefix_cache = PrefixCache(free // 3, ceiling=weight_bytes + free * 3 // 4)
+        self.batch_bytes = free // 2
         self.chosen_batch_size: int | None = None
         self.draft_model: DraftModel | None = None
         self.draft_tokens: int | None = None
@@ -49,7 +60,8 @@ class Engine:
         return self.chosen_batch_size or min(self.limits.rows, max(1, fitting))
 
     def row_bytes(self, length: int) -> int:
-        return self.profile.state_bytes + self.profile.slot_bytes * length
+        """A sliding window also holds the tokens of the last pass."""
+        return self.profile.row_size.at(length, self.limits.tokens)
 
 
 def fingerprint(module: nn.Module) -> dict[str, str]:

@@ -84,7 +84,7 @@ def _prefix_of(row: Row) -> SharedPrefix:
     if cache.batch_size > 1 or cache.prefix:
         cache = cache.gather([CacheSlice(cache, row.batch_index, row.cached_len)])
         mx.async_eval(cache.arrays())
-    return SharedPrefix(cache, row.tokens[: row.cached_len], row.exit_layer)
+    return SharedPrefix(cache, row.tokens[: row.cached_len], row.min_rewind_len, row.exit_layer)
 
 
 def _is_better_apart(

@@ -14,7 +14,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from .attention import attending_apart
-from .kv.caches import Cache
+from .kv.caches import Cache, arrays_in
 from .kv.tape import Tape
 from .layout import Layout, bucket_size
 
@@ -76,14 +76,19 @@ class Network:
         """If not, each layer joins a shared prefix to every row for as long as it runs."""
         return bool(self._attentions)
 
-    def has_setting(self, name: str) -> bool:
-        """Whether the arguments of any part of the network set `name`, at any depth."""
+    def setting(self, name: str) -> Any:
+        """What the arguments of any part of the network set `name` to, at any depth, or None."""
         names = ("args", "config")  # As mlx-lm and mlx-vlm call them.
         parts = (getattr(part, each, None) for part in self.module.modules() for each in names)
         settings: Any = tree_flatten([getattr(args, "__dict__", None) for args in parts])
         # A wrapper's raw `text_config` also holds what the network inside it ignores.
-        used = (path for path, value in settings if ".text_config." not in path and value)
-        return any(path.endswith(f".{name}") for path in used)
+        used = ((path, value) for path, value in settings if ".text_config." not in path and value)
+        return next((value for path, value in used if path.endswith(f".{name}")), None)
+
+    def share_after(self, layer: int) -> float:
+        """The share of the layers' weights that come after this one, counted from 1."""
+        sizes = [sum(a.nbytes for a in arrays_in(it.parameters())) for it in self.module.layers]
+        return sum(sizes[layer:]) / sum(sizes)
 
     def forward(
         self,
@@ -107,7 +112,7 @@ class Network:
         if layout.is_tree:
             positions = layout.positions.reshape(-1)
             patches = dict.fromkeys(self._ropes, lambda rope: _PerTokenRope(rope, positions))
-        if cache.prefix:
+        if cache.prefix or cache.kv_bits:
             patches |= dict.fromkeys(self._attentions, _attending_apart)
         if precise:
             extra = bucket_size(len(precise), len(precise)) - len(precise)  # For fewer shapes.

@@ -4,6 +4,7 @@ Every choice here weighs padding against the fixed cost of one more pass.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,6 +13,7 @@ from .device import Limits
 from .kv.caches import Cache
 from .layout import image_overhang
 from .rows import Row
+from .selfcheck import Profile
 
 _Item = TypeVar("_Item")
 # Prefill attends to each slot from many positions, so there a slot of padding costs more.
@@ -90,24 +92,31 @@ def _within_limits(longest_first: list[Row], limits: Limits) -> list[list[Row]]:
 
 
 def token_counts(
-    rows: Sequence[Row], limits: Limits, skip_logits: bool, context_length: int | None
+    rows: Sequence[Row], limits: Limits, profile: Profile, context_length: int | None
 ) -> dict[Row, int]:
     """How many tokens each of a group feeds."""
     if all(row.pending == 1 for row in rows):
         return dict.fromkeys(rows, 1)
+    skip_logits = profile.paths.skip_logits or rows[0].exit_layer is not None
     max_queries = limits.queries
     if sum(len(row.queries) for row in rows) > max_queries or not skip_logits:
         max_queries = max(1, max_queries // len(rows))
     wanted = [_max_tokens(row, max_queries, skip_logits, limits.pass_cost) for row in rows]
+    unread = [
+        min(count, row.reusable - row.cached_len) for row, count in zip(rows, wanted, strict=True)
+    ]
+    if min(unread) > 0 and sum(unread) * profile.tail.share > limits.pass_cost:
+        wanted = unread  # A pass without queries leaves out the network's tail.
 
+    context = max(row.cached_len for row in rows)
     widest = min(limits.tokens, max(1, limits.positions // len(rows)))
+    if not limits.is_fused or rows[0].prefix:
+        widest = min(widest, _widest_unfused(limits.scores // len(rows), context))
     for row, count in zip(rows, wanted, strict=True):
         if context_length:  # Padding past it would look up positions that the network lacks.
             widest = min(widest, max(count, context_length - row.cached_len))
         if not skip_logits and row.queries and row.queries[0].slot < row.cached_len + count:
             widest = min(widest, max_queries)
-
-    context = max(row.cached_len for row in rows)
 
     def tokens_per_second(width: int) -> float:
         useful = sum(min(count, width) for count in wanted)
@@ -117,6 +126,11 @@ def token_counts(
     width = max(widths) if is_prefill(rows[0], limits) else max({1, *widths}, key=tokens_per_second)
     fed = {row: min(count, width) for row, count in zip(rows, wanted, strict=True)}
     return {row: n + image_overhang(row.tokens, row.cached_len + n) for row, n in fed.items()}
+
+
+def _widest_unfused(scores: int, context: int) -> int:
+    """The largest W for which W * (context + W) is within `scores`."""
+    return max(1, (math.isqrt(context**2 + 4 * scores) - context) // 2)
 
 
 def _max_tokens(row: Row, max_queries: int, skip_logits: bool, pass_cost: int) -> int:

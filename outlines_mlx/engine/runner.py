@@ -69,6 +69,8 @@ def launch(
     is_taped = not profile.rewind_limit and any(fed.has_guesses for fed in inputs.values())
     tape = Tape(layout) if is_taped else None
     skip, exit_layer = profile.paths.skip_logits, rows[0].exit_layer
+    if not (wanted or exit_layer or pooler.hooks):
+        exit_layer = profile.tail.after
     logits = engine.network.forward(
         layout, cache, wanted, skip, precise, pooler.hooks, exit_layer, tape
     )

@@ -115,6 +115,7 @@ class Scheduler:
                 self._running.append(job)
                 admitted.append(job)
             self._waiting.popleft()
+        self._engine.prefix_cache._make_room()
         self._wired = self._wired or device.WiredMemory()
         expected = sum(job.row.borrowed for job in admitted)
         self._plan(admitted)
@@ -190,8 +191,7 @@ class Scheduler:
             row.waited = 0
             if not ready[row].progress.forward_passes:
                 ready[row].progress.cached_tokens = row.cached_len
-        skip_logits = engine.profile.paths.skip_logits or rows[0].exit_layer is not None
-        counts = packing.token_counts(rows, limits, skip_logits, engine.context_length)
+        counts = packing.token_counts(rows, limits, engine.profile, engine.context_length)
         launched = runner.launch(engine, limits, self._caches, counts, previous)
         self._sharing.after_pass(rows, self._running)
         return launched, {row: ready[row] for row in rows}

@@ -3,17 +3,22 @@
 Some architectures batch wrongly without an error, so nothing is assumed from their code.
 """
 
+from __future__ import annotations
+
 import contextlib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import mlx.core as mx
 
+from ..errors import LoadError
 from .kv.caches import (
     Cache,
     CacheSlice,
     NativeCache,
+    RowSize,
     SharedPrefix,
     SlotCache,
     arrays_in,
@@ -22,11 +27,13 @@ from .kv.caches import (
 from .kv.tape import Tape
 from .layout import Layout, RowInput
 from .network import Network
+from .quantised import MIN_GROUP
 
 # The mean error allowed in a logit, in standard deviations of the logits. Between the least and
 # the most, it is a multiple of the rounding that is measured on the device.
 _TOLERANCES = {mx.float32: (5e-4, 0.05), mx.float16: (0.01, 0.2), mx.bfloat16: (0.06, 0.25)}
 _TIMES_ROUNDING = 4
+_QUANTISED_TOLERANCE = 0.25
 # Half precision would hide a position that is off by one, so rows and branches are set this far
 # apart. The slots between are padding, which costs nothing to compute.
 _FAR = 48
@@ -53,57 +60,103 @@ class FastPaths:
     tree: bool = False
 
 
+class Tail(NamedTuple):
+    """Last layers without a cache of their own, which only run for tokens that are asked about."""
+
+    after: int | None = None  # The last layer with a cache, counted from 1.
+    share: float = 0  # Of the work for a position.
+
+
 @dataclass(frozen=True)
 class Profile:
     paths: FastPaths
     empty_cache: Cache
     logit_width: int
     has_float32_head: bool
-    # A row's cache takes `state_bytes + slot_bytes * length`.
-    state_bytes: int
-    slot_bytes: int
-    # Rows longer than this may not be able to rewind further than a draft.
-    rewind_limit: float
+    row_size: RowSize
     # The `logit_error` that rounding alone may cause, on this network and device.
     tolerance: float
+    # Rows longer than this may not be able to rewind further than a draft.
+    rewind_limit: float = 0
     # Rows can attend to one copy of a prefix.
     shares_prefixes: bool = False
+    tail: Tail = field(default_factory=Tail)
+    head_sizes: Set[int] = frozenset()
+
+    @property
+    def slot_bytes(self) -> int:
+        """What one token takes in the KV cache, until a window forgets it."""
+        return sum(self.row_size.slot_bytes.values())
 
 
-def examine(network: Network, vocabulary_size: int) -> Profile:
+def examine(network: Network, vocabulary_size: int, kv_bits: int | None = None) -> Profile:
     checks = _Checks(network, vocabulary_size)
     width = checks.first.shape[1]
-    tolerance = checks.tolerance
     skip = checks.skip = network.can_skip_logits and checks.passes("skip_logits", checks.skipping)
     float32_head = network.find_heads(width) and checks.passes("", checks.float32_head)
+    size = RowSize(size_in_bytes(checks.native_after_one_token()))
+    profile = Profile(FastPaths(skip), checks.native, width, float32_head, size, checks.tolerance)
     slots = SlotCache.for_network(network.module)
-    if not (slots and checks.passes("", lambda: checks.one_row(slots))):
-        size = size_in_bytes(checks.native_after_one_token())
-        profile = Profile(
-            FastPaths(skip), checks.native, width, float32_head, size, 0, 0, tolerance
-        )
-        return _reported(profile, network, checks.failed)
+    if slots and checks.passes("", lambda: checks.one_row(slots)):
+        profile = _with_slots(profile, network, checks, slots)
+    if kv_bits:
+        profile = _quantised(profile, network, checks, kv_bits)
+    return _reported(profile, network, checks.failed)
 
+
+def _with_slots(profile: Profile, network: Network, checks: _Checks, slots: SlotCache) -> Profile:
     recurrent = slots.is_recurrent
     # These take a token's slot for its position, but only thousands of tokens in, where no quick
     # check reaches: MiniMax's sparse attention, and Mistral's scaling of attention by position.
-    is_sparse = network.has_setting("index_block_size")
-    is_scaled = network.has_setting("llama_4_scaling_beta")
+    is_sparse = network.setting("index_block_size")
+    is_scaled = network.setting("llama_4_scaling_beta")
     may_branch = not recurrent and network.can_place_tokens and not (is_sparse or is_scaled)
     batching = not is_sparse and checks.passes("batching", checks.uneven_rows)
     paths = FastPaths(
-        skip,
+        profile.paths.skip_logits,
         batching and (not recurrent or checks.passes("batching", checks.padded_state)),
         not recurrent or checks.passes("", checks.stepping_back),
         may_branch and checks.passes("tree", checks.tree),
     )
-    one, two = (size_in_bytes(checks.copies_of_prefix(length)) for length in (1, 2))
-    limit = 0 if recurrent else slots.window or mx.inf
-    shares = paths.batching and two > one and checks.passes("", checks.shared_prefix)
-    profile = Profile(
-        paths, slots, width, float32_head, 2 * one - two, two - one, limit, tolerance, shares
+    sizes = checks.prefix.head_sizes
+    has_tail = 0 < slots.depth < network.depth and checks.passes("", checks.without_tail)
+    return replace(
+        profile,
+        paths=paths,
+        empty_cache=slots,
+        row_size=checks.prefix.row_size(),
+        rewind_limit=0 if recurrent else slots.window or mx.inf,
+        shares_prefixes=paths.batching and bool(sizes) and checks.passes("", checks.shared_prefix),
+        tail=Tail(slots.depth, network.share_after(slots.depth)) if has_tail else Tail(),
+        head_sizes=sizes,
     )
-    return _reported(profile, network, checks.failed)
+
+
+def _quantised(profile: Profile, network: Network, checks: _Checks, bits: int) -> Profile:
+    """The paths are tried in 8 bits: at 4, the loss could not be told from a wrong path."""
+
+    def refusal(reason: str) -> LoadError:
+        return LoadError(f"kv_bits cannot be used with {_name(network)}: {reason}")
+
+    fine, empty = (SlotCache.for_network(network.module, each) for each in (8, bits))
+    if not (fine and empty and isinstance(profile.empty_cache, SlotCache)):
+        raise refusal("it keeps its cache in a way of its own")
+    if not profile.head_sizes:
+        raise refusal("it has recurrent states, but no keys and values")
+    checks.tolerance = _QUANTISED_TOLERANCE
+    if not checks.passes("", lambda: checks.one_row(fine)):
+        raise refusal("its logits go wrong with a quantised cache")
+    if not checks.prefix.is_quantised:
+        sizes = " or ".join(map(str, sorted(profile.head_sizes)))
+        raise refusal(f"its heads have the size {sizes}, and MLX quantises groups of {MIN_GROUP}")
+    shares = profile.shares_prefixes and checks.passes("", checks.shared_prefix)
+    checks.one_row(empty)
+    size = checks.prefix.row_size()
+    return replace(profile, empty_cache=empty, row_size=size, shares_prefixes=shares)
+
+
+def _name(network: Network) -> str:
+    return type(network.module).__module__.rpartition(".")[2]
 
 
 def _reported(profile: Profile, network: Network, failed: set[str]) -> Profile:
@@ -112,7 +165,7 @@ def _reported(profile: Profile, network: Network, failed: set[str]) -> Profile:
         logging.getLogger("outlines_mlx").log(
             logging.WARNING if failed.union(["batching"]).intersection(off) else logging.INFO,
             "outlines_mlx: results are unaffected, but on %s these fast paths are off: %s.",
-            type(network.module).__module__.rpartition(".")[2],
+            _name(network),
             "; ".join(f"{name} ({_IF_OFF[name]})" for name in off),
         )
     return profile
@@ -180,7 +233,7 @@ class _Checks:
 
     def copies_of_prefix(self, *lengths: int) -> SlotCache:
         """The prefix is the first two tokens. What a copy has beyond them is never attended to."""
-        return self._prefix.gather([CacheSlice(self._prefix, 0, length) for length in lengths])
+        return self.prefix.gather([CacheSlice(self.prefix, 0, length) for length in lengths])
 
     def skipping(self) -> float:
         self.skip = True
@@ -194,15 +247,15 @@ class _Checks:
 
     def one_row(self, empty: SlotCache) -> float:
         a, b, c, *_ = self._tokens
-        self._empty, self._prefix = empty, empty.gather([CacheSlice()])
-        head = self._run(self._prefix, [RowInput(0, [a, b], 2)], [0, 1])
+        self._empty, self.prefix = empty, empty.gather([CacheSlice()])
+        head = self._run(self.prefix, [RowInput(0, [a, b], 2)], [0, 1])
         self._three = self.copies_of_prefix(2)
         tail = self._run(self._three, [RowInput(2, [c], 3)], [0])
         return logit_error(mx.concatenate([head, tail]), self.first[:3])
 
     def uneven_rows(self) -> float:
         a, b, c, d, _, f, g = self._tokens
-        cache = self._empty.gather([CacheSlice(self._prefix, 0, 2), CacheSlice()])
+        cache = self._empty.gather([CacheSlice(self.prefix, 0, 2), CacheSlice()])
         head = self._run(cache, [RowInput(2, [c], 3), RowInput(0, [a, b], 2)], [0, 3])
         # The last batch index is free, and is left out of the pass.
         slices = [
@@ -216,10 +269,20 @@ class _Checks:
         want = mx.concatenate([self.first[2:3], self._second[1:3], self.first[3:4]])
         return logit_error(mx.concatenate([head, tail]), want)
 
+    def without_tail(self) -> float:
+        a, b, c, *_ = self._tokens
+        cache = self._empty.gather([CacheSlice()])
+        self._network.forward(
+            Layout([RowInput(0, [a, b], 2)]), cache, [], False, (), {}, cache.depth
+        )
+        if len(cache.arrays()) < len(self.prefix.arrays()):  # Earlier layers have no cache instead.
+            return mx.inf
+        return logit_error(self._run(cache, [RowInput(2, [c], 3)], [0]), self.first[2:3])
+
     def shared_prefix(self) -> float:
         a, b, c, d, _, f, g = self._tokens
-        prefix = SharedPrefix(self._prefix, [a, b])
-        cache = self._empty.gather([CacheSlice(self._prefix, 0, 2)] * 2, 0, prefix)
+        prefix = SharedPrefix(self.prefix, [a, b])
+        cache = self._empty.gather([CacheSlice(self.prefix, 0, 2)] * 2, 0, prefix)
         head = self._run(cache, [RowInput(2, [c], 3), RowInput(2, [f, g], 4)], [0, 2, 3])
         tail = self._run(cache, [RowInput(3, [d], 4), RowInput(4, [d], 5)], [0])
         want = mx.concatenate([self.first[2:3], self._second[2:], self.first[3:4]])

@@ -5,9 +5,10 @@ frozen; they then start from it, and look for leaders among themselves. So a net
 without tree attention goes through a trie of candidates level by level, where that is worth a pass.
 """
 
+import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
 
@@ -15,7 +16,7 @@ from ..tokens.vocabulary import shared_length
 from .engine import Engine
 from .holding import hold_prefixes
 from .jobs import Job
-from .kv.caches import CacheSlice
+from .kv.caches import Cache, CacheSlice, SharedPrefix, SlotCache, size_in_bytes
 from .kv.manager import CacheManager
 from .kv.prefix_cache import MIN_SHARED, Prefix, PrefixCache
 from .layout import image_overhang
@@ -28,6 +29,7 @@ _SHORT_SUFFIX = 64  # tokens
 # A prefix of this many tokens is shared even by few rows: more are likely to come.
 _LONG_PREFIX = 32
 # A cache goes into the prefix cache as it is, if it holds at most this many tokens too many.
+# A sliding window is saved with as many to spare, so that it can rewind by them.
 _MAX_EXCESS = 256
 
 
@@ -52,10 +54,14 @@ class PrefixSharing:
         gains: dict[Prefix | None, list[int]] = defaultdict(list)
         for row, (prefix, usable, _) in zip(rows, found, strict=True):
             gains[prefix].append(max(0, usable - row.cached_len))
-        hits = []
+        hits, in_use = [], {row.prefix for row in others if row.prefix}
         for row, (prefix, usable, shared) in zip(rows, found, strict=True):
             is_useful = usable > row.cached_len
-            if prefix and is_useful and (not is_batch or self._is_worth_a_pass(gains[prefix])):
+            # One that running rows attend to need not be in the prefix cache, or not whole.
+            if held := _longest(in_use, row, max(usable, row.cached_len)):
+                self._restart(row, CacheSlice(held.cache, 0, held.length), held.min_rewind_len)
+                hits.append(row)
+            elif prefix and is_useful and (not is_batch or self._is_worth_a_pass(gains[prefix])):
                 self._restart(row, CacheSlice(prefix.cache, 0, usable), prefix.min_rewind_len)
                 hits.append(row)
             elif row.cached_len:
@@ -170,55 +176,87 @@ class PrefixSharing:
     def _plan_checkpoints(self, row: Row, prefix: Prefix | None, shared: int) -> None:
         """`shared` is the most that `row` has in common with any prefix, usable or not."""
         reusable, least = row.reusable, row.cached_len + MIN_SHARED
-        if reusable < least or not self._fits(row, least):
+        fitting = self._fitting(row, reusable)
+        if fitting < least:
             return
         if row.trunk_len <= self._engine.profile.rewind_limit:
             is_sibling = prefix is not None and row.cached_len < len(prefix.tokens)
-            if not is_sibling or _adds_much(row, reusable):
-                row.checkpoints = [reusable]
+            if not is_sibling or _adds_much(row, fitting):
+                row.checkpoints = [fitting]
             return
         if row.pool_start is not None:  # What is pooled varies, and what comes before it does not.
-            row.stops, row.checkpoints = [reusable], [reusable]
+            row.stops, row.checkpoints = [fitting], [fitting]
             return
         stops = []
         if shared >= least:
             stops = [shared]
         elif row.cached_len < reusable // 2:
             stops = [reusable - distance for distance in _CHECKPOINTS_FROM_END]
+        stops = [min(stop, fitting) for stop in stops]
         stops = [stop + image_overhang(row.tokens, stop) for stop in stops]
-        row.stops = [stop for stop in stops if stop >= least and self._fits(row, stop)]
-        # A whole prompt is how the next turn of a chat begins; a scored text is not.
+        row.stops = sorted({stop for stop in stops if least <= stop <= fitting})
+        # With room for just one, the whole prompt would push out the part that others share.
+        has_room = 2 * self._saved_bytes(row.trunk_len) <= self._prefix_cache(row).max_bytes
+        if not has_room:
+            del row.stops[:-1]
         row.checkpoints = list(row.stops)
-        if len(row.queries) <= MIN_SHARED:
+        # A whole prompt is how the next turn of a chat begins; a scored text is not.
+        if has_room and len(row.queries) <= MIN_SHARED:
             row.checkpoints.append(row.trunk_len)
 
     def save(self, row: Row) -> None:
-        """Put the longest checkpoint that `row` has reached into the prefix cache."""
+        """Put the longest checkpoint that `row` has reached into the prefix cache, or what fits."""
         reached = [length for length in row.checkpoints if length <= row.cached_len]
         if not reached or not row.cache:
             return
         row.checkpoints = [length for length in row.checkpoints if length > row.cached_len]
-        length = max(*reached, row.min_rewind_len)
+        length = self._fitting(row, max(*reached, row.min_rewind_len))
         if row.prefix and not _adds_much(row, length):
             return
-        if MIN_SHARED <= length <= row.trunk_len and self._fits(row, length):
-            cache = row.cache
-            if self._caches.is_writable(cache) or cache.batch_size > 1 or cache.prefix:
-                cache = cache.gather([CacheSlice(cache, row.batch_index, length)])
-                mx.eval(cache.arrays())
-            self._prefix_cache(row)._store(row.tokens[:length], cache, row.min_rewind_len)
+        if max(MIN_SHARED, row.min_rewind_len) <= length <= row.trunk_len:
+            cache = self._frozen_alone(row, row.cache, length)
+            floor = max(row.min_rewind_len, cache.min_rewind_len(length))
+            self._prefix_cache(row)._store(row.tokens[:length], cache, floor)
+
+    def _frozen_alone(self, row: Row, cache: Cache, length: int) -> Cache:
+        """The row's own cache if that will do, or else a copy of its first `length` slots."""
+        is_alone = not (self._caches.is_writable(cache) or cache.batch_size > 1 or cache.prefix)
+        most = min(self._prefix_cache(row).max_bytes, self._saved_bytes(length + 2 * _MAX_EXCESS))
+        if is_alone and (not isinstance(cache, SlotCache) or size_in_bytes(cache) <= most):
+            return cache
+        cache = cache.gather([CacheSlice(cache, row.batch_index, length)])
+        if isinstance(cache, SlotCache):
+            cache.trim_windows(length - _MAX_EXCESS)
+        mx.eval(cache.arrays())
+        return cache
 
     def _prefix_cache(self, row: Row) -> PrefixCache:
         return self._engine.prefix_cache._for_exit_layer(row.exit_layer)
 
-    def _fits(self, row: Row, length: int) -> bool:
+    def _saved_bytes(self, length: int) -> int:
+        return max(1, self._engine.profile.row_size.at(length, _MAX_EXCESS))
+
+    def _fitting(self, row: Row, length: int) -> int:
+        """How many of the first `length` tokens the prefix cache has room for."""
         limit = self._prefix_cache(row).max_bytes
-        return limit > 0 and self._engine.row_bytes(length) <= limit
+        return bisect.bisect_right(range(1, length + 1), limit, key=self._saved_bytes)
 
 
 def _adds_much(row: Row, length: int) -> bool:
     """A few tokens after a long, known prefix are not worth another copy of that."""
     return length - row.started_at >= min(_SHORT_SUFFIX, length // 16)
+
+
+def _longest(prefixes: Iterable[SharedPrefix], row: Row, known: int) -> SharedPrefix | None:
+    """Of those that give `row` more than the `known` tokens that it can have anyway."""
+    usable = [
+        prefix
+        for prefix in prefixes
+        if known < prefix.length <= row.reusable
+        and prefix.exit_layer == row.exit_layer
+        and row.tokens[: prefix.length] == prefix.tokens
+    ]
+    return max(usable, key=lambda prefix: prefix.length, default=None)
 
 
 def _groups(rows: Sequence[Row]) -> list[tuple[list[Row], int]]:

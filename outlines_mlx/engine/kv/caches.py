@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -27,6 +29,7 @@ class Cache(Protocol):
     batch_size: int
     # What all of its rows begin with, and do not hold themselves.
     prefix: SharedPrefix | None
+    kv_bits: int | None
 
     def begin(self, layout: Layout) -> list[Any]:
         """What to call the network with, for a pass over the first rows."""
@@ -50,6 +53,7 @@ class SharedPrefix:
 
     cache: Cache
     tokens: list[int]
+    min_rewind_len: int = 0
     exit_layer: int | None = None
 
     @property
@@ -65,6 +69,19 @@ class CacheSlice(NamedTuple):
     cached_len: int = 0
 
 
+class RowSize(NamedTuple):
+    """The bytes that a row takes in a cache."""
+
+    state_bytes: int
+    # Of one token, by the window of the layers that hold it. Full attention has an endless one.
+    slot_bytes: Mapping[float, int] = {}
+
+    def at(self, length: int, spare: int) -> int:
+        """A window holds `spare` slots more than it attends to."""
+        sizes = self.slot_bytes.items()
+        return self.state_bytes + sum(size * int(min(length, it + spare)) for it, size in sizes)
+
+
 def arrays_in(tree: Any) -> list[mx.array]:
     leaves: Any = tree_flatten(tree)
     return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
@@ -77,6 +94,7 @@ def size_in_bytes(cache: Cache) -> int:
 class NativeCache:
     batch_size = 1
     prefix: SharedPrefix | None = None
+    kv_bits: int | None = None
 
     def __init__(self, network: nn.Module) -> None:
         self._layers = make_prompt_cache(network)
@@ -102,10 +120,14 @@ class NativeCache:
 
 class SlotCache:
     def __init__(
-        self, shape: list[Any], layers: list[AttentionSlots | RecurrentState], batch_size: int
+        self,
+        shape: list[Any],
+        layers: list[AttentionSlots | RecurrentState],
+        batch_size: int,
+        kv_bits: int | None,
     ) -> None:
         """`shape` is mlx-lm's cache for the network, of which `layers` replace the leaves."""
-        self.batch_size = batch_size
+        self.batch_size, self.kv_bits = batch_size, kv_bits
         self.prefix: SharedPrefix | None = None
         self._shape = shape
         self._layers = layers
@@ -116,7 +138,7 @@ class SlotCache:
         self.window = min((layer.window for layer in self._windowed), default=None)
 
     @classmethod
-    def for_network(cls, network: nn.Module) -> SlotCache | None:
+    def for_network(cls, network: nn.Module, kv_bits: int | None = None) -> SlotCache | None:
         """An empty cache, or None if the network uses a kind of layer that this cannot hold."""
         native = make_prompt_cache(network)
         layers: list[AttentionSlots | RecurrentState] = []
@@ -125,17 +147,43 @@ class SlotCache:
             if is_state(leaf):
                 layers.append(RecurrentState(type(leaf), [None] * len(leaf.cache)))
             elif kind == "KVCache":
-                layers.append(AttentionSlots(0))
+                layers.append(AttentionSlots(0, kv_bits))
             elif kind == "RotatingKVCache" and not leaf.keep:
-                layers.append(AttentionSlots(leaf.max_size))
+                layers.append(AttentionSlots(leaf.max_size, kv_bits))
             else:
                 return None
-        return cls(native, layers, 0)
+        return cls(native, layers, 0, kv_bits)
 
     @property
     def slots(self) -> int:
         """How many slots a row has room for."""
         return max((layer.size for layer in self._attention[:1]), default=0)
+
+    @property
+    def depth(self) -> int:
+        """How many of the network's layers have a cache."""
+        return len(self._shape)
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(layer.is_quantised for layer in self._attention)
+
+    @property
+    def head_sizes(self) -> set[int]:
+        """Of a cache that has been used, and is not quantised."""
+        return {layer.arrays[0].shape[3] for layer in self._attention if layer.arrays}
+
+    def row_size(self) -> RowSize:
+        """Of a cache that has been used."""
+        states = arrays_in([layer.arrays for layer in self._recurrent])
+        slot_bytes: Counter[float] = Counter()
+        for layer in self._attention:
+            slot_bytes[layer.window or math.inf] += layer.slot_bytes
+        return RowSize(sum(array.nbytes // len(array) for array in states), slot_bytes)
+
+    def trim_windows(self, min_rewind_len: int) -> None:
+        for layer in self._windowed:
+            layer.trim_window(min_rewind_len)
 
     def begin(self, layout: Layout) -> list[Any]:
         return _nest(self._shape, (layer.begin(layout) for layer in self._layers))
@@ -172,7 +220,7 @@ class SlotCache:
             )
             for index, layer in enumerate(self._layers)
         ]
-        gathered = SlotCache(self._shape, layers, len(slices))
+        gathered = SlotCache(self._shape, layers, len(slices), self.kv_bits)
         gathered.prefix = prefix
         return gathered
 

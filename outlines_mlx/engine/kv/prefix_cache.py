@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+import mlx.core as mx
 from cachetools import LRUCache
 
 from ...options import is_integer
@@ -14,7 +16,9 @@ from .caches import Cache, size_in_bytes
 
 # Fewer tokens than this are cheaper to compute than to fetch.
 MIN_SHARED = 8
-_MAX_ENTRIES = 64
+_MAX_ENTRIES = 128
+# However short memory is, a budget that was not set by hand shrinks to no less than this share.
+_LEAST_SHARE = 0.25
 
 
 @dataclass(eq=False)
@@ -30,7 +34,9 @@ class Prefix:
 class PrefixCache:
     """Bounded by `max_bytes`; the least recently used prefix goes first. Zero turns it off."""
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, ceiling: float = math.inf) -> None:
+        """Until `max_bytes` is set, prefixes also go while MLX's memory is above `ceiling`."""
+        self._ceiling = ceiling
         self._entries = _lru(max_bytes)
         # What else was computed with the old weights is known by this to be out of date.
         self._times_cleared = 0
@@ -47,7 +53,7 @@ class PrefixCache:
         if not is_integer(size) or size < 0:
             raise ValueError(f"max_bytes must be an integer of at least 0, not {size!r}")
         with LOCK:
-            old, self._entries = self._entries, _lru(size)
+            old, self._entries, self._ceiling = self._entries, _lru(size), math.inf
             while old:
                 self._add(old.popitem()[0])
 
@@ -95,6 +101,13 @@ class PrefixCache:
         """`cache` has one row, and nothing may write to it any more."""
         self._clear_after_failure()
         self._add(Prefix(tokens, cache, min_rewind_len, size_in_bytes(cache)))
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """Give way to what else needs memory: a batch, another model, the caller's own arrays."""
+        excess = mx.get_active_memory() - self._ceiling
+        while excess > 0 and len(self._entries) > 1 and self.nbytes > _LEAST_SHARE * self.max_bytes:
+            excess -= self._entries.popitem()[0].nbytes
 
     def _clear_after_failure(self) -> None:
         if self._failures != device.failures:
