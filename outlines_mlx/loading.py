@@ -23,6 +23,7 @@ from .checkpoints.rope import short_context, with_makers_ropes
 from .compat import host
 from .engine.draft_model import check_same_tokens, draft_model_for
 from .engine.engine import Engine
+from .engine.quantised import check_kv_bits
 from .errors import LoadError
 from .model import Model
 from .options import is_integer
@@ -54,6 +55,7 @@ def load(
     vision: bool | Mapping[str, object] = False,
     draft_model: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
+    kv_bits: int | None = None,
 ) -> Model:
     """Load anything that mlx-lm loads, from the Hugging Face Hub or a folder.
 
@@ -63,6 +65,7 @@ def load(
     other arguments see `from_mlxlm`.
     """
     _check_draft_tokens(draft_tokens)
+    check_kv_bits(kv_bits)
     if not isinstance(draft_model, str | os.PathLike | None):
         raise TypeError(f"draft_model must be a name or a folder, not {type(draft_model).__name__}")
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
@@ -114,6 +117,7 @@ def load(
         reasoning_markers=reasoning_markers,
         draft_model=draft,
         draft_tokens=draft_tokens,
+        kv_bits=kv_bits,
     )
 
 
@@ -218,6 +222,7 @@ def from_mlxlm(
     reasoning_markers: tuple[str, str] | None = None,
     draft_model: nn.Module | None = None,
     draft_tokens: int | None = None,
+    kv_bits: int | None = None,
 ) -> Model:
     """Wrap what `mlx_lm.load` returned, or a network and a transformers tokenizer.
 
@@ -227,8 +232,10 @@ def from_mlxlm(
 
     `draft_model` is a smaller network with the same token ids, whose guesses change only the speed.
     Drafts are `draft_tokens` long, or by default as long as pays on this device.
+    `kv_bits`, 8 or 4, quantises the KV cache, which saves memory and changes the numbers.
     """
     _check_draft_tokens(draft_tokens)
+    check_kv_bits(kv_bits)
     if not isinstance(draft_model, nn.Module | None):
         raise TypeError(f"draft_model must be an mlx.nn.Module, not {type(draft_model).__name__}")
     if not isinstance(network, nn.Module):
@@ -271,7 +278,7 @@ def from_mlxlm(
         context_length = _within(window, context_length, _NO_WINDOW)
         context_length = _within(short_context(network), context_length, _SHORT_FACTORS)
     network = with_makers_ropes(network, context_length)
-    engine = Engine(network, backend.get_vocab_size(), context_length)
+    engine = Engine(network, backend.get_vocab_size(), context_length, kv_bits and int(kv_bits))
     width = engine.profile.logit_width
     engine.draft_tokens = draft_tokens
     if draft_model is not None:

@@ -41,6 +41,10 @@ def _run(args: argparse.Namespace) -> Status:
         if rank_fields is None:
             rank_fields = not calibration or calibration._options.get("rank_fields", True)
         model = models.load(args)
+        if args.prefix_cache_bytes is not None:
+            model.prefix_cache.max_bytes = args.prefix_cache_bytes
+        if args.batch_bytes is not None:
+            model.batch_bytes = args.batch_bytes
         serve(
             model,
             host=args.host,

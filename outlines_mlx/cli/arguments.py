@@ -174,3 +174,6 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--decider", **flags.FILE, help="answer its questions with what fit has saved")
     add("--extractor", **flags.FILE, help="answer /v1/extract with what fit has saved")
     add("--calibration", **flags.FILE, help="say which answers it accepts")
+    size: dict[str, Any] = {"type": flags.byte_size, "metavar": "SIZE"}
+    add("--prefix-cache-bytes", **size, help="memory for recent prompts, such as 4GB; 0 for none")
+    add("--batch-bytes", **size, help="memory for the KV caches of running requests")

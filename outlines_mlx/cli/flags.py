@@ -108,6 +108,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         **ruled(options.at_least(0)),
         help="guesses a pass (default: as many as pay)",
     )
+    add("--kv-bits", type=int, choices=(8, 4), help="quantise the KV cache; it changes the numbers")
     add("--trust-remote-code", **SWITCH, help="run the Python code that comes with the model")
 
 
@@ -119,6 +120,15 @@ def ruled(rule: Rule) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"must be {rule.expected}, not {text!r}")
 
     return {"type": convert, "metavar": rule.placeholder}
+
+
+def byte_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise argparse.ArgumentTypeError(f"must be a size such as 4GB, not {text!r}") from None
 
 
 def filled(text: str) -> str:

@@ -40,6 +40,7 @@ def load(args: argparse.Namespace) -> Model:
         vision=vision(args),
         draft_model=args.draft_model,
         draft_tokens=args.draft_tokens,
+        kv_bits=args.kv_bits,
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from ..calibration import Calibration
+from ..engine.device import WiredMemory
 from ..fitting import Decider, Extractor
 from ..model import Model
 from . import limits
@@ -59,11 +60,13 @@ class Server(uvicorn.Server):
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         """Serve until a signal arrives or `should_exit` is set."""
+        wired = WiredMemory()  # Or macOS would page the weights out between requests.
         try:
             super().run(sockets or [self._listener])
         finally:
             self._worker.settle()
             self._listener.close()
+            del wired
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # First, or uvicorn would wait for every generation to run its course.

@@ -212,6 +212,15 @@ def test_serve_passes_its_flags_on(cli, checkpoint, monkeypatch):
     assert calls[1][1]["rank_fields"] is False
 
 
+def test_serve_sizes_the_caches(cli, monkeypatch):
+    models = []
+    monkeypatch.setattr("outlines_mlx.server.serve", lambda model, **_: models.append(model))
+    cli("serve", "--prefix-cache-bytes", "0", "--batch-bytes", "1.5GB")
+    assert (models[0].prefix_cache.max_bytes, models[0].batch_bytes) == (0, 1_500_000_000)
+    assert "such as 4GB" in cli("serve", "--prefix-cache-bytes", "lots").err
+    assert "kv_bits cannot be used" in cli("serve", "--kv-bits", "8").err
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
