@@ -30,10 +30,11 @@ class Measurement:
 def counting(network):
     """Collects the number of positions in each forward pass of `network`, padding included."""
     kind, sizes = type(getattr(network, "model", network)), []  # A peer may call the trunk alone.
-    forward = kind.__call__
+    forward, layers = kind.__call__, len(network.layers)
 
     def counted(self, inputs, *args, **kwargs):
-        sizes.append(inputs.size)
+        if len(getattr(self, "layers", network.layers)) == layers:  # Not a draft model of its kind.
+            sizes.append(inputs.size)
         return forward(self, inputs, *args, **kwargs)
 
     kind.__call__ = counted

@@ -4,15 +4,18 @@ import bisect
 import dataclasses
 import functools
 import math
+import re
 from typing import NamedTuple, Protocol
 
 from ...engine.protocol import Drafting, DraftModelCosts, ForwardRequest, HitRate, LogitsQuery
 from ...tokens.vocabulary import Vocabulary, allows
 
 # For a match of so many bytes, the chance of a hit until the output has shown its own.
-# Values mostly come from the prompt, whereas prose repeats a word or two and goes its own way.
-_CHANCES_IN_VALUES = {32: 0.95, 16: 0.9, 8: 0.85, 4: 0.75, 2: 0.65, 1: 0.5}
-_CHANCES_IN_FREE_TEXT = {32: 0.85, 16: 0.6, 8: 0.3}
+# Prose repeats a word or two and goes its own way. A value that is a copy so far mostly stays one.
+_CHANCES_IN_PROSE = {32: 0.85, 16: 0.6, 8: 0.3}
+_CHANCE_IN_A_COPY, _CHANCE_AT_A_START = 0.85, 0.6
+_VALUE_START = re.compile(rb'["\n:=>\[]')
+_LONGEST_MATCH = max(_CHANCES_IN_PROSE)
 # A match this long is believed even if the text continues it in several ways.
 _TRUSTED_MATCH = 8
 _MAX_OCCURRENCES = 256
@@ -64,9 +67,11 @@ class PromptLookupDrafter:
 
     def __init__(self, vocabulary: Vocabulary, prompt: list[int], is_free: bool) -> None:
         self._vocabulary, self._prompt_tokens = vocabulary, prompt
-        chances = _CHANCES_IN_FREE_TEXT if is_free else _CHANCES_IN_VALUES
-        self._hit_rates = {size: HitRate(chance) for size, chance in chances.items()}
-        self.hit_rate = self._hit_rates[max(chances)]
+        self._is_free = is_free
+        self._in_prose = {size: HitRate(chance) for size, chance in _CHANCES_IN_PROSE.items()}
+        self._in_copies = HitRate(_CHANCE_IN_A_COPY)
+        self._at_starts = HitRate(_CHANCE_AT_A_START)
+        self.hit_rate = self._in_prose[_LONGEST_MATCH]
         self._distance = 0  # How far back the last guess was copied from.
 
     @functools.cached_property
@@ -77,14 +82,27 @@ class PromptLookupDrafter:
         """What follows the longest suffix of the output that has been seen to go on legally."""
         yield from ()
         text = self._prompt + prefix.written
-        for size, hit_rate in self._hit_rates.items():
+        for size, hit_rate in self._matches(prefix.written):
             if size <= len(prefix.written) and (starts := self._starts(text, size, prefix.query)):
                 if len(starts) > 1 and size < _TRUSTED_MATCH:
                     return None
                 self._distance = len(text) - starts[0]
                 token = self._vocabulary.encode(text[starts[0] : starts[0] + _WINDOW])[0]
-                return Guess(token, (hit_rate,))
+                return Guess(token, (hit_rate,)) if _is_legal(token, prefix.query) else None
         return None
+
+    def _matches(self, written: bytes) -> list[tuple[int, HitRate]]:
+        """The sizes of suffix to look for, longest first. A short one must be a whole value."""
+        matches = dict(self._in_prose)
+        if self._is_free:
+            return list(matches.items())
+        value = _VALUE_START.split(written[-_LONGEST_MATCH:])[-1].lstrip()
+        for size in (len(value) or 1, *matches):
+            if len(value) <= size < _LONGEST_MATCH:
+                # Before a value, a short match shows only the key, which other values have too.
+                is_start = not value and size <= _TRUSTED_MATCH
+                matches[size] = self._at_starts if is_start else self._in_copies
+        return sorted(matches.items(), reverse=True)
 
     def _starts(self, text: bytes, size: int, query: LogitsQuery) -> list[int]:
         """Where the last `size` bytes are followed by a legal one: the latest place for each."""
@@ -100,9 +118,13 @@ class PromptLookupDrafter:
                 start = found + size
                 starts.setdefault(text[start : start + 1], start)
                 at = start - 1
-        mask = query.mask() if starts and query.mask else None
         tokens = {start: self._vocabulary.encode(byte) for byte, start in starts.items()}
-        return [at for at, own in tokens.items() if own and (not mask or allows(mask, own[0]))]
+        return [at for at, own in tokens.items() if own and _is_legal(own[0], query)]
+
+
+def _is_legal(token: int, query: LogitsQuery) -> bool:
+    mask = query.mask() if query.mask else None
+    return not mask or allows(mask, token)
 
 
 class ModelDrafter:
