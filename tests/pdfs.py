@@ -23,7 +23,7 @@ def pdf(*pages, password=None, rotation=0, crop=None):
         writer.set_encryption("owner", password)
     for page in pages:
         writer.add_page()
-        writer.link(0, 0, 1, 1, "#")  # Real pages have annotations, which PDFium treats apart.
+        writer.link(0, 0, 1, 1, writer.add_link())  # PDFium treats a page with one apart.
         for part in page if isinstance(page, list) else [page]:
             if isinstance(part, Image.Image):
                 writer.image(part, 0, 0, *SIZE)
