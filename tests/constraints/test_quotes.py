@@ -289,9 +289,10 @@ def test_a_korean_quote_may_leave_out_its_particle(model):
 
 
 @pytest.mark.parametrize(("wanted", "value"), [("word7@shop.com", None), ("word7", "word7")])
-def test_null_competes_with_the_whole_quote_in_a_long_source(wanted, value):
-    replies = {json.dumps({"email": wanted}): 0.9, '{"email": null}': 0.1}
+@pytest.mark.parametrize("words", [9, 300])
+def test_null_competes_with_the_whole_quote(wanted, value, words):
+    replies = {json.dumps({"email": wanted}): 1.0}
     model = tiny.actor(tiny.replying("assistant\n", replies))
     schema = {"properties": {"email": quote(type=["string", "null"])}, "required": ["email"]}
-    source = " ".join(f"word{number}" for number in range(300))
+    source = " ".join(f"word{number}" for number in range(words))
     assert model.complete("Hi", schema | {"type": "object"}, source=source).value["email"] == value

@@ -58,7 +58,7 @@ class Order(BaseModel):
 
 
 # What may stand in a document, and the values that it may give.
-NUMBERS = {"7": {7}, "1.250,50": {1250.5}, "-3.5": {-3.5, 3.5}, "(8.00)": {-8, 8}, "12": {12}}
+NUMBERS = {"7": {7}, "1.250,50": {1250.5}, "-3.5": {-3.5, 3.5}, "(8.00)": {-8, 8}, "8.00": {8}}
 DATES = {"25/03/2018": "2018-03-25", "3 May 2024": "2024-05-03"}
 WORDS = ["Zoë", "O’Neil", "K-12", 'a"b', "東京", "<|im_end|>", "ﬁt", *NUMBERS, *DATES]
 documents = st.lists(
@@ -200,6 +200,13 @@ def test_a_list_that_would_loop_ends_and_each_item_has_its_own_line():
     assert firsts == [6, 10, 12, 16, 0, 4]
 
 
+def test_an_item_is_kept_without_a_required_value_that_the_text_lacks():
+    model = answering('{"items": [{"name": "Tea", "price": 2}, {"name": "Pie", "price": 0}]}')
+    result = model.extract("Tea 2\nPie", list[Line], wording=SHORT)
+    assert [line.name for line in result.value] == ["Tea", "Pie"]
+    assert (result.fields["/1/price"].confidence, result.fields["/1/price"].source_spans) == (0, ())
+
+
 def test_items_may_share_a_heading():
     staff = [{"firm": "Acme", "name": name} for name in ("Ann", "Bob")]
     schema = {"type": "array", "items": record_of(firm={"type": "string"}, name={"type": "string"})}
@@ -218,6 +225,7 @@ def test_items_may_share_a_heading():
             {"minItems": 2, "items": {"type": "string", "pattern": r"^\w{3}$"}},
             ["Ann", "Bob"],
         ),
+        ('["Eve"]', {"x-quote": False}, ["Eve"]),
         ("[3, 3]", {"items": {"type": "integer"}}, [3, 3]),
         ('["b", "a", "b"]', {"items": {"enum": ["a", "b", "c"]}}, ["b", "a"]),
     ],

@@ -10,13 +10,19 @@ from collections.abc import Iterator
 
 from ...results.sources import CharRange, plain
 from .mentions import Mention
+from .placing import Taken
 
 _LANGUAGES = [
     *("en", "de", "fr", "es", "it", "pt", "nl", "sv", "da", "nb"),
     *("fi", "pl", "cs", "ro", "el", "ru", "uk", "tr", "id"),
 ]
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june", "july", "august"),
+    *("september", "october", "november", "december"),
+)
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|er|º|°)?"
-_MONTH = r"(?P<name>[^\W\d_]{3,12})\.?"
+_NAME = r"(?P<name>[^\W\d_]{3,12})"
+_MONTH = rf"{_NAME}\.?"
 _YEAR = r"(?P<year>(?:1[5-9]|2[01])\d\d)"
 _ANY_YEAR = r"['’]?(?P<year>(?:1[5-9]|2[01])\d\d|\d\d(?![:.,]\d))"
 _MARK = r"[-/.\u2010-\u2013]"
@@ -31,6 +37,10 @@ _DATES = [
         rf"\b{_MONTH}{_GAP}(?:the\s+)?{_DAY}\s?[-/,\s]\s*{_YEAR}",
         rf"{_YEAR}[-/ ]{_MONTH}[-/ ]{_DAY}",
     )
+]
+_YEARLESS = [
+    re.compile(rf"\b{_DAY}\.? (?:of |de )?{_NAME}\b"),
+    re.compile(rf"\b{_MONTH} {_DAY}\b"),
 ]
 _TIME = re.compile(
     r"(?<![\d:])(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d{1,6})?))?"
@@ -55,7 +65,7 @@ def dates(text: str, day_first: bool | None) -> list[Mention]:
             readings = {day_first: readings[day_first]}
         values = dict.fromkeys(readings.values())
         mentions.append(_mention(text, span, dict.fromkeys(values, 1 / len(values))))
-    return mentions
+    return [*mentions, *_without_years(text, mentions)]
 
 
 def times(text: str) -> Iterator[Mention]:
@@ -119,16 +129,30 @@ def _order(found: list[dict[bool | None, str]]) -> bool | None:
     return shown.pop() if len(shown) == 1 else None
 
 
-@functools.lru_cache(4096)
+def _without_years(text: str, dated: list[Mention]) -> Iterator[Mention]:
+    """3 March is taken to be in the year of the last date before it, which is a guess."""
+    starts, taken = [it.span[0] for it in dated], Taken()
+    taken.take(it.span for it in dated)
+    for match in (match for pattern in _YEARLESS for match in pattern.finditer(text)):
+        if dated and not taken.overlaps(match.span()):
+            near, *_ = dated[max(0, bisect.bisect(starts, match.start()) - 1)].readings
+            with contextlib.suppress(ValueError):
+                day = datetime.date(int(near[:4]), _month(match["name"]), int(match["day"]))
+                yield _mention(text, match.span(), {day.isoformat(): 0.5})
+
+
 def _month(word: str) -> int:
     """The number of the month that has this name in some language, or 0."""
-    date = _parser().get_date_data(f"15 {word} 2001").date_obj
-    return date.month if date and (date.day, date.year) == (15, 2001) else 0
+    return _months().get(word.lower(), 0)
 
 
 @functools.cache
-def _parser():  # type: ignore[no-untyped-def]
-    from dateparser.date import DateDataParser  # Slow to import.
+def _months() -> dict[str, int]:
+    from dateparser.languages import default_loader  # Slow to import.
 
-    settings = {"STRICT_PARSING": True, "PARSERS": ["absolute-time"]}
-    return DateDataParser(languages=_LANGUAGES, settings=settings)
+    return {
+        name.lower().rstrip("."): number
+        for language in reversed(_LANGUAGES)
+        for number, month in enumerate(_MONTHS, 1)
+        for name in default_loader.get_locale(language).info[month]
+    }

@@ -1,12 +1,13 @@
 """Reading a list, item by item. Each needs a place of its own, so the list ends."""
 
+import functools
 import json
 
 from ...engine.protocol import Policy
 from ...results.sources import CharRange
 from ..context import RequestContext
 from ..pointing import INVENTED_AS_NULL
-from .placing import overlaps, together
+from .placing import Taken, together
 from .readings import Candidate, Choice, Item, Items, Reading, choices_in, identity
 from .shapes import MOMENTS, Leaf, List, Record, Shape, leaves
 from .values import ValueReader
@@ -25,7 +26,7 @@ class ListReader:
     ) -> None:
         self._ctx, self._values, self._text = ctx, values, text
         self._prompt, self._reply = prompt, reply
-        self._taken: list[CharRange] = []
+        self._taken = Taken()
 
     def read(self, shape: List) -> Policy[Items]:
         found, opening = Items(), self._reply
@@ -45,7 +46,7 @@ class ListReader:
                 found.end = 1 - item.share if item else max(found.end, 0.5)
                 break
             found.items.append(item)
-            self._taken += item.places
+            self._taken.take(item.places)
             written.append(self._reply[start:])
             self._reply = self._within_context(opening, written)
         self._reply = f"{opening}[{', '.join(written)}]"
@@ -71,7 +72,7 @@ class ListReader:
             return None
         # As null does, the list's end competes with a whole value.
         weighed = (it for leaf, it in draft.picks if leaf.kind not in ("free", *MOMENTS))
-        first = next((it.candidates[0].probability for it in weighed), 1.0)
+        first = next((it.probability for it in weighed), 1.0)
         end = 1 - on + on * INVENTED_AS_NULL * (1 - first)
         return Item(reading, on * first / (on * first + end) if on * first else 0.0, places)
 
@@ -82,23 +83,9 @@ class ListReader:
             draft.has_inner_places |= any(item.places for item in items.items)
             return items
         if isinstance(shape, Leaf):
-            choice = yield from self._values.choose(
-                shape,
-                self._prompt,
-                self._reply,
-                lambda it: draft.accepts(shape, it),
-                draft.is_needed,
-            )
-            if shape.may_be_absent and choice.is_absent:
-                self._reply += "null"
-                return Choice([], choice.null, choice.discount)
-            if not choice.candidates:
-                return None
-            draft.picks.append((shape, choice))
-            self._reply += choice.candidates[0].written
-            return choice
+            return (yield from self._value(shape, draft))
         assert isinstance(shape, Record)
-        members, before, picked = {}, self._reply, len(draft.picks)
+        members, before, picked = {}, self._reply, draft.picks
         for name, member in shape.members.items():
             self._reply += f"{', ' if members else '{'}{json.dumps(name, ensure_ascii=False)}: "
             if (reading := (yield from self._fill(member, draft))) is None:
@@ -108,55 +95,67 @@ class ListReader:
         is_whole = len(members) == len(shape.members)
         if shape.may_be_absent and (not is_whole or absence(shape, members) > 0.5):
             self._reply = f"{before}null"
-            del draft.picks[picked:]
+            draft.set_picks(picked)
             return Choice([], absence(shape, members) if is_whole else 1.0)
         return members if is_whole else None
 
+    def _value(self, leaf: Leaf, draft: "_Draft") -> Policy[Choice | None]:
+        asked = leaf, self._prompt, self._reply
+        accepts = functools.partial(draft.accepts, leaf)
+        choice = yield from self._values.choose(*asked, accepts, draft.is_needed)
+        if leaf.may_be_absent and choice.is_absent:
+            self._reply += "null"
+            return Choice([], choice.null, choice.discount)
+        if not choice.candidates and draft.places:  # The item is there, and lacks this value.
+            choice = yield from self._values.guess(*asked)
+        if not choice.candidates:
+            return None
+        draft.set_picks([*draft.picks, (leaf, choice.candidates[0])])
+        self._reply += choice.candidates[0].written
+        return choice
+
 
 class _Draft:
-    """The values that an item has so far."""
+    """The values that an item has so far, and the places that they would take."""
 
-    def __init__(self, shape: List, found: Items, text: str, taken: list[CharRange]) -> None:
-        self.picks: list[tuple[Leaf, Choice]] = []
-        self.has_inner_places = False
+    def __init__(self, shape: List, found: Items, text: str, taken: Taken) -> None:
         self.is_needed = len(found.items) < shape.least
+        self.has_inner_places = False
         self._text, self._taken = text, taken
         self._quotes = sum(leaf.kind == "quote" for leaf in leaves(shape))
         is_plain_set = is_set(shape) and isinstance(shape.item, Leaf)
         self._known = {identity(it.reading)[0] for it in found.items} if is_plain_set else set()
-        self._own: dict[int, list[CharRange]] = {}
+        self.set_picks([])
+
+    def set_picks(self, picks: list[tuple[Leaf, Candidate]]) -> None:
+        self.picks = picks
+        self.places = together(self._text, [it.spans for _, it in picks if it.spans], self._taken)
+        self._own = Taken()
+        self._own.take(self.places)
 
     def accepts(self, leaf: Leaf, candidate: Candidate) -> bool:
         if candidate.key in self._known:
             return False
-        used = self._taken + self._places()
-        if not candidate.spans or not all(overlaps(span, used) for span in candidate.spans):
+        free = [span for span in candidate.spans if not self._taken.overlaps(span)]
+        if not candidate.spans or not all(map(self._own.overlaps, free)):
             return True
-        if not all(overlaps(span, self._taken) for span in candidate.spans):
-            return self.is_needed or candidate.probability > _SURE  # As the 2 in "2 coffees".
+        if free:  # As the 2 of "2 coffees" is.
+            return self.is_needed or candidate.probability > _SURE
         is_heading = leaf.kind == "date" or (leaf.kind == "quote" and self._quotes > 1)
         return is_heading and candidate.probability > _SURE
 
     def settle(self) -> list[CharRange] | None:
         """Put each value's own place first. None if the item says nothing at a new place."""
-        placed = [(leaf, it) for leaf, it in self.picks if it.candidates[0].spans]
-        own, kinds = [], set()
-        for (leaf, choice), place in zip(placed, self._places(), strict=True):
-            best = choice.candidates[0]
-            best.spans = [place, *(span for span in best.spans if span != place)]
-            if not overlaps(place, self._taken):
-                own.append(place)
+        placed = [(leaf, it) for leaf, it in self.picks if it.spans]
+        new, kinds = [], set()
+        for (leaf, pick), place in zip(placed, self.places, strict=True):
+            pick.spans = [place, *(span for span in pick.spans if span != place)]
+            if not self._taken.overlaps(place):
+                new.append(place)
                 kinds.add(leaf.kind)
         needs_quote = any(leaf.kind == "quote" for leaf, _ in placed)
-        is_new = "quote" in kinds if needs_quote else bool(own or not placed)
-        return own if is_new or self.has_inner_places else None
-
-    def _places(self) -> list[CharRange]:
-        mentions = [spans for _, it in self.picks if (spans := it.candidates[0].spans)]
-        key = hash(tuple(map(tuple, mentions)))
-        if key not in self._own:
-            self._own[key] = together(self._text, mentions, self._taken)
-        return self._own[key]
+        is_new = "quote" in kinds if needs_quote else bool(new or not placed)
+        return new if is_new or self.has_inner_places else None
 
 
 def is_set(shape: List) -> bool:

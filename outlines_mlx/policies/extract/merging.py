@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ...results.sources import CharRange
 from .lists import is_set
-from .placing import overlaps
+from .placing import Taken
 from .prompts import Window
 from .readings import Candidate, Choice, Item, Items, identity
 from .shapes import Leaf, List
@@ -35,7 +34,9 @@ def merge_choices(leaf: Leaf, choices: Sequence[Choice]) -> Choice:
         against = sum(share for other, share in rivals.items() if other != key)
         each.certainty *= each.share / (each.share + against) if against else 1.0
     found = sorted(best.values(), key=lambda it: (it.key not in rivals, -it.share))
-    surest = min(choices, key=lambda it: (it.is_absent, it.null))
+    surest = max(
+        choices, key=lambda it: (not it.is_absent, it.candidates[0].share if it.candidates else 0)
+    )
     return Choice(found, surest.null, surest.discount)
 
 
@@ -53,12 +54,12 @@ def merge_items(shape: List, lists: Sequence[Items], windows: Sequence[Window]) 
         for item in own.items
     ]
     kept: list[Item] = []
-    taken: list[CharRange] = []
+    taken = Taken()
     for _, item in sorted(found, key=lambda it: (it[1].share <= 0.5, -it[0])):
         is_wanted = item.share > 0.5 or len(kept) < shape.least
-        if is_wanted and not any(overlaps(place, taken) for place in item.places):
+        if is_wanted and not any(map(taken.overlaps, item.places)):
             kept.append(item)
-            taken += item.places
+            taken.take(item.places)
     kept.sort(key=lambda item: min(item.places, default=(0, 0)))
     if is_set(shape) or not taken:
         firsts = {identity(item.reading): item for item in reversed(kept)}

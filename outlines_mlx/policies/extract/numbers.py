@@ -26,6 +26,9 @@ _IN_WORDS = re.compile(
 )
 # How likely a lone mark before three digits is to group thousands, if nothing else tells.
 _GROUPS_THOUSANDS = {",": 0.95, ".": 0.45}
+_END_OF_CELL = regex.compile(r" *(?:$|[\t\r\n|(\d\p{Sc}-])|  ")
+# How likely an amount in brackets at the end of a cell is to be positive after all.
+_ASIDE_IN_TABLE = 0.2
 _LONGEST = 40  # digits
 
 
@@ -57,15 +60,18 @@ def _signed(text: str, start: int, end: int, odds: dict[Decimal, float]) -> Iter
     printed += [printed[0] + after[0]] if after else []
     bare = [form for it in odds for form in (f"{it:f}", f"{it.normalize():f}")]
     unsigned = (*(f'"{sources.plain(each)}"' for each in printed), *bare)
-    span = sources.with_sign(text, start, end)
-    # The (5) of "five (5) days" is no amount.
-    is_aside = printed[0].isdecimal() and text[start - 1 : end + 1] == f"({printed[0]})"
+    span = sources.with_sign(text, start, end) if any(odds) else None
+    # Brackets make an amount negative in a table, but not in "ten dollars ($10) a day".
+    in_brackets = span is not None and text[span[0]] == "("
+    is_aside = span is not None and in_brackets and not _END_OF_CELL.match(text, span[1])
     if is_aside or not span:
         yield Mention((start, end), odds, unsigned)
     if span:
         signed = (f'"{sources.plain(text[slice(*span)])}"', *(f"-{each}" for each in bare))
-        # Its magnitude is taken only by a field that cannot be negative.
-        readings = dict.fromkeys(odds, 0.0) | {-value: odds[value] for value in odds}
+        # A field that cannot be negative takes the magnitude.
+        doubt = _ASIDE_IN_TABLE if in_brackets and not is_aside else 0.0
+        readings = {value: doubt * odds[value] for value in odds}
+        readings |= {-value: (1 - doubt) * odds[value] for value in odds}
         yield Mention(span, readings, signed, () if is_aside else unsigned)
 
 

@@ -10,8 +10,14 @@ _LINE_COST = 200  # characters
 _WORDS = re.compile(r"[A-Z]?[^\W\d_A-Z]{3,}|[A-Z]{3,}(?![a-z])")
 
 
-def overlaps(span: CharRange, others: Iterable[CharRange]) -> bool:
-    return any(span[0] < end and start < span[1] for start, end in others)
+class Taken(set[int]):
+    """The offsets of the characters that are in use."""
+
+    def take(self, spans: Iterable[CharRange]) -> None:
+        self.update(*(range(*span) for span in spans))
+
+    def overlaps(self, span: CharRange) -> bool:
+        return not self.isdisjoint(range(*span))
 
 
 def by_cues(text: str, spans: Sequence[CharRange], name: str, description: str) -> list[CharRange]:
@@ -30,9 +36,7 @@ def by_cues(text: str, spans: Sequence[CharRange], name: str, description: str) 
     return sorted(spans, key=cues, reverse=True)
 
 
-def together(
-    text: str, mentions: Sequence[Sequence[CharRange]], taken: Sequence[CharRange]
-) -> list[CharRange]:
+def together(text: str, mentions: Sequence[Sequence[CharRange]], taken: Taken) -> list[CharRange]:
     """One of the `mentions` of each value of an item: not `taken`, and as close as can be."""
 
     def distance(first: CharRange, second: CharRange) -> int:
@@ -40,16 +44,17 @@ def together(
         return end - start + _LINE_COST * text.count("\n", start, end)
 
     def around(anchor: CharRange) -> tuple[tuple[int, int, bool], list[CharRange]]:
-        places, shared = {order[0]: anchor}, int(overlaps(anchor, taken))
-        for index in order[1:]:
-            used = [*taken, *places.values()]
-            places[index] = min(
-                mentions[index], key=lambda span: (overlaps(span, used), distance(anchor, span))
+        places, own, shared = {}, Taken(), 0
+        for index in order:
+            cost, _, places[index] = min(
+                (2 * taken.overlaps(span) + own.overlaps(span), distance(anchor, span), span)
+                for span in (mentions[index] if places else [anchor])
             )
-            shared += overlaps(places[index], used)
+            own.take([places[index]])
+            shared += cost
         spread = sum(distance(anchor, span) for span in places.values())
-        is_behind = bool(taken) and anchor < taken[-1]
-        return (shared, spread, is_behind), [places[index] for index in sorted(places)]
+        return (shared, spread, anchor[0] < last), [places[index] for index in sorted(places)]
 
+    last = max(taken, default=0)
     order = sorted(range(len(mentions)), key=lambda index: len(mentions[index]))
     return min(map(around, mentions[order[0]]))[1] if mentions else []

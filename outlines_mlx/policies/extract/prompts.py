@@ -121,7 +121,7 @@ class Prompts:
         return self._frame.begun + "".join(f"{{{key}: " for key in quoted)
 
     def windows(self, text: str) -> list[Window]:
-        """Of about equal length. Each ends, and the next begins, at a line or a word if it can."""
+        """They overlap. Each begins and ends at a line or a word, if there is one nearby."""
         windows, start, end = [], len(text) - len(text.lstrip()), 0
         last = len(text.rstrip())
         while end < last:

@@ -27,7 +27,7 @@ class Candidate:
     def key(self) -> object:
         """The same for all spellings of a value."""
         if isinstance(self.value, str):
-            return plain(self.value).casefold()
+            return plain(self.value)
         is_number = isinstance(self.value, Decimal | int | float) and not isinstance(
             self.value, bool
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ...constraints.constraint import Violation
 from ...constraints.python_types.json_types import DECIMAL, LOCAL_DATE_TIME, JsonType, json_type
 from ...constraints.schema.compiling import CompiledSchema, JsonStyle, load_schema
 from ...errors import ConstraintError
+from ...limits import Limit
 from ...quotes import KEYWORD
 from ...results.json_spans import pointer_to
 
@@ -24,6 +26,7 @@ Schema = dict[str, Any]
 Kind = Literal["quote", "free", "label", "number", "integer", "date", "date-time", "time"]
 
 MOMENTS = ("date", "date-time", "time")
+_FIELDS = Limit(2_000, "fields to extract, with $refs written out")
 _NOT_FOR_BRANCHES = ("anyOf", "oneOf", "allOf", "$ref", "$defs", "definitions", "$id", "nullable")
 
 
@@ -82,6 +85,7 @@ class RecordType:
         self.parse = CompiledSchema(lenient, JsonStyle()).parse
         resource = referencing.jsonschema.DRAFT202012.create_resource(self.schema)
         self._resolver = referencing.Registry().resolver_with_root(resource)
+        self._count = itertools.count(1)
         root = self._shape(self.schema, (), True, ())
         self.is_wrapped = not isinstance(root, Record)
         if not isinstance(root, Record):
@@ -90,6 +94,7 @@ class RecordType:
         self.root = root
 
     def _shape(self, schema: Any, keys: Keys, is_required: bool, within: tuple[int, ...]) -> Shape:
+        _FIELDS.check(next(self._count))
         every = list(self._branches(schema))
         branches = [each for each in every if each.get("type") != "null"]
         common: dict[str, Any] = {
@@ -107,11 +112,17 @@ class RecordType:
         if id(inner) in within:
             raise _refusal(keys, "holds itself; write out the levels that you want")
         within = (*within, id(inner))
+
+        def shape_of(schema: Any, key: str, is_required: bool) -> Shape:
+            if branch.get(KEYWORD) is False and isinstance(schema, dict):
+                schema = {KEYWORD: False} | schema
+            return self._shape(schema, (*keys, key), is_required, within)
+
         if types == {"array"}:
             if "prefixItems" in branch or isinstance(inner, list):
                 raise _refusal(keys, "is a tuple; use an object, whose keys say what to look for")
             return List(
-                item=self._shape(inner, (*keys, "*"), True, within),
+                item=shape_of(inner, "*", True),
                 least=int(branch.get("minItems", 0)),
                 most=branch.get("maxItems", float("inf")),
                 is_unique=bool(branch.get("uniqueItems")),
@@ -121,7 +132,7 @@ class RecordType:
             raise _refusal(keys, "names no properties; for free keys use a list of objects")
         required = branch.get("required", ())
         members = {
-            name: self._shape(each, (*keys, name), name in required, within)
+            name: shape_of(each, name, name in required)
             for name, each in (inner | {it: {} for it in required if it not in inner}).items()
             if each is not False
         }

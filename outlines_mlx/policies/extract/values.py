@@ -1,5 +1,6 @@
 """Asking for one value: what a window offers for it, and how likely the model finds each."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -120,6 +121,11 @@ class ValueReader:
         if value is None:
             return Choice([], share)
         return Choice([Candidate(value, found[1], share, [], share=share)], 0.0)
+
+    def guess(self, leaf: Leaf, prompt: list[int], reply: str) -> Policy[Choice]:
+        """For a required value that the text has nothing for. It has no place and no confidence."""
+        written = yield from self.write(leaf, prompt, reply)
+        return Choice([dataclasses.replace(it, share=0.0) for it in written.candidates], 1.0)
 
     def goes_on(self, prompt: list[int], reply: str, is_first: bool) -> Policy[float]:
         """The probability that a list has another item, against that of its end."""

@@ -110,7 +110,7 @@ def is_quote(state: State, source: str) -> bool:
         probe += bytes([max(legal)])
         state.advance(probe[-1])
     text = probe.decode(errors="ignore")
-    return any(text in each.text for each in spellings(source))
+    return bool(text) and any(text in each.text for each in spellings(source))
 
 
 def list_values(

@@ -74,7 +74,10 @@ class FieldWriter(Writer):
         if self._unscored and self._unscored[-1].at in self._prefetched:
             yield from self._score()  # A draft has scored them already.
         self._drop_draft(0)
-        quotes = yield from self._mass_of_quotes(field)
+        is_optional_quote = "null" in paths and is_quote(field.state, ctx.source or "")
+        quotes = None
+        if is_optional_quote and field.lead_of_others is not None:
+            quotes = yield from self._mass_of_quotes(field.lead_of_others)
         forward = scorer.forward_after(self.context)
         others = self._queries_of_others(field) if quotes is None else []
         queries = [*self._unscored, *forward.queries, *others]
@@ -85,11 +88,12 @@ class FieldWriter(Writer):
         scorer.add_results(results)
         logprobs = scorer.logprobs()
         if quotes is not None:
-            invented = max(0.0, -math.expm1(log_sum([quotes, logprobs["null"]])))
-            logprobs["null"] = math.log(math.exp(logprobs["null"]) + INVENTED_AS_NULL * invented)
             logprobs[NOT_NULL] = quotes
         elif others:
             logprobs[NOT_NULL] = _mass(others, results[-len(others) :])
+        if is_optional_quote:
+            invented = max(1e-12, -math.expm1(log_sum(logprobs.values())))
+            logprobs["null"] = log_sum([logprobs["null"], math.log(INVENTED_AS_NULL * invented)])
         ranking = scorer.ranking(logprobs, json.loads)
         self.field_rankings[field.pointer] = ranking
 
@@ -114,14 +118,12 @@ class FieldWriter(Writer):
         self._record_step(options[index], share, len(options))
         return options[index]
 
-    def _mass_of_quotes(self, field: RankableField) -> Policy[float | None]:
-        """If the other values are quotes: that of the likeliest whole ones, for null to beat.
+    def _mass_of_quotes(self, lead: bytes) -> Policy[float]:
+        """That of the likeliest whole quotes, where they are too many to rank.
 
         A model that is about to invent a value is sure to open a string, and of no whole quote.
         """
-        ctx, lead = self._ctx, field.lead_of_others
-        if lead is None or not (source := ctx.source) or not is_quote(field.state, source):
-            return None
+        ctx, source = self._ctx, self._ctx.source or ""
         yield from self._score()
 
         def outcome(data: bytes) -> str | None:
