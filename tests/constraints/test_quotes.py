@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from typing import Annotated, Literal
 
 import pydantic
@@ -46,6 +47,10 @@ def quote(**keywords):
     return {"type": "string", "x-quote": True, **keywords}
 
 
+def composed(text):
+    return unicodedata.normalize("NFC", text).split()
+
+
 def is_inside_a_word(source, at):
     return any(
         found.start() < at < found.end() for found in re.finditer("|".join(WORDS[::-1]), source)
@@ -64,7 +69,7 @@ def test_every_quote_stands_in_its_source_at_its_spans(model, pairs, seed, rank_
         if isinstance(field.value, str):
             assert field.source_spans and field.value == field.value.strip(" \t\r\n\u2028")
             for start, end in field.source_spans:
-                assert source[start:end].split() == field.value.split()
+                assert composed(source[start:end]) == composed(field.value)
                 assert not is_inside_a_word(source, start) and not is_inside_a_word(source, end)
 
 

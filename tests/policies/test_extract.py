@@ -148,6 +148,12 @@ def test_what_the_model_would_invent_is_null_or_has_no_confidence():
     assert (result.fields["/opened"].confidence, result.fields["/opened"].source_spans) == (0, ())
 
 
+def test_an_invented_date_is_not_taken_for_one_of_the_text():
+    schema = record_of(due={"type": ["string", "null"], "format": "date"})
+    model = answering('{"due": "1999-01-01"}')
+    assert model.extract("Sent 3 May 2024", schema, wording=SHORT).value == {"due": None}
+
+
 def test_values_of_every_kind():
     class Payment(BaseModel):
         amount: Decimal

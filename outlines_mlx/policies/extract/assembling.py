@@ -10,8 +10,7 @@ from ...documents import Document
 from ...errors import ConstraintError
 from ...results.extraction import ExtractedField
 from ...results.json_spans import pointer_to
-from .lists import absence
-from .readings import Candidate, Choice, Items, Reading
+from .readings import Candidate, Choice, Items, Reading, absence, is_null
 from .shapes import Leaf, List, Record, RecordType, Shape
 
 _MOST_ALTERNATIVES = 5
@@ -68,8 +67,8 @@ class _Assembly:
             return f"[{', '.join(filter(None, items))}]"
         if isinstance(reading, dict):
             assert isinstance(shape, Record)
-            if shape.may_be_absent and (null := absence(shape, reading)) > 0.5:
-                return self._null(shape, Choice([], null), pointer, share)
+            if is_null(shape, reading):
+                return self._null(shape, Choice([], absence(shape, reading)), pointer, share)
             return self._record(shape, reading, pointer, share)
         self.choices[pointer] = reading
         if not reading.candidates or (shape.may_be_absent and reading.is_absent):

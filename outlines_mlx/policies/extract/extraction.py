@@ -1,7 +1,6 @@
 """A document's windows are read side by side, and so are the fields of each."""
 
 import bisect
-import dataclasses
 import functools
 import json
 from collections.abc import Iterator, Mapping
@@ -16,14 +15,14 @@ from ...results.fields import Fields
 from ..context import RequestContext
 from . import dates
 from .assembling import assemble
-from .lists import ListReader, absence
+from .lists import ListReader
 from .lockstep import in_lockstep
 from .mentions import Mention
 from .merging import merge_choices, merge_items
 from .numbers import numbers
 from .placing import by_cues
 from .prompts import Prompts, Source, Window
-from .readings import Choice, Reading
+from .readings import Choice, Reading, is_null
 from .shapes import Keys, Leaf, List, Record, RecordType, leaves, slots
 from .values import ValueReader
 
@@ -49,16 +48,7 @@ class Extractor:
             forks = [functools.partial(read, window) for window in due]
             by_window += yield ForwardRequest([], [], forks=forks)
 
-        record: dict[str, Any] = {}
-        for (keys, shape), own in zip(
-            self._slots.items(), zip(*by_window, strict=True), strict=True
-        ):
-            holder = functools.reduce(lambda it, key: it.setdefault(key, {}), keys[:-1], record)
-            if isinstance(shape, List):
-                holder[keys[-1]] = merge_items(shape, own, windows)
-            else:
-                assert isinstance(shape, Leaf)
-                holder[keys[-1]] = merge_choices(shape, own)
+        record = self._merged(by_window, windows)
         yield from self._fill_in(source, record, progress)
 
         value, fields, attempts = assemble(self._type, record, source.document)
@@ -72,6 +62,20 @@ class Extractor:
             attempts=attempts,
         )
         return Extraction(value, text, Fields(fields), usage, origin)
+
+    def _merged(self, by_window: list[list[Reading]], windows: list[Window]) -> dict[str, Any]:
+        """The reading of each slot, nested as the record is."""
+        record: dict[str, Any] = {}
+        for index, (keys, shape) in enumerate(self._slots.items()):
+            own: list[Any] = [readings[index] for readings in by_window]
+            holder = record
+            for key in keys[:-1]:
+                holder = holder.setdefault(key, {})
+            if isinstance(shape, Leaf):
+                holder[keys[-1]] = merge_choices(shape, own)
+            else:
+                holder[keys[-1]] = merge_items(shape, own, windows)
+        return record
 
     def _mentions(self, text: str) -> dict[str, list[Mention]]:
         """Of the whole document, whose other numbers and dates say how each is to be read."""
@@ -97,7 +101,6 @@ class Extractor:
             prompt = window.tokens + self._prompts.stems[keys]
             if isinstance(shape, List):
                 return (yield from ListReader(ctx, values, text, prompt, reply).read(shape))
-            assert isinstance(shape, Leaf)
             choice = yield from values.choose(shape, prompt, reply, insists=not shape.may_be_absent)
             for each in choice.candidates:
                 each.spans = by_cues(text, each.spans, " ".join(keys), shape.description)
@@ -106,19 +109,18 @@ class Extractor:
         return (yield from in_lockstep([read(keys) for keys in self._slots]))
 
     def _fill_in(self, source: Source, record: dict[str, Any], progress: Progress) -> Policy[None]:
-        """A required value for which the text has nothing is written freely, with no confidence."""
+        """Guess the required values for which no window has anything."""
         window, lacking = source.windows[0], list(_lacking(self._type.root, record, ()))
         values = ValueReader(self._context(window, progress), source.document.text, window, {})
         prompts = self._prompts
         written = yield from in_lockstep(
             [
-                values.write(leaf, window.tokens + prompts.stems[keys], prompts.opening(keys))
+                values.guess(leaf, window.tokens + prompts.stems[keys], prompts.opening(keys))
                 for keys, leaf, _ in lacking
             ]
         )
         for (_, _, choice), guess in zip(lacking, written, strict=True):
-            choice.candidates = [dataclasses.replace(it, share=0.0) for it in guess.candidates]
-            choice.null = 0.0
+            choice.candidates = guess.candidates
 
     def _context(self, window: Window, progress: Progress) -> RequestContext:
         encoder = self._prompts.encoder
@@ -135,9 +137,7 @@ def _lacking(
 ) -> Iterator[tuple[Keys, Leaf, Choice]]:
     for name, member in shape.members.items():
         reading = record[name]
-        if isinstance(member, Record) and not (
-            member.may_be_absent and absence(member, reading) > 0.5
-        ):
+        if isinstance(member, Record) and not is_null(member, reading):
             yield from _lacking(member, reading, (*keys, name))
         elif isinstance(member, Leaf) and not (member.may_be_absent or reading.candidates):
             yield (*keys, name), member, reading

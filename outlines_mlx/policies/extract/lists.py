@@ -8,7 +8,17 @@ from ...results.sources import CharRange
 from ..context import RequestContext
 from ..pointing import INVENTED_AS_NULL
 from .placing import Taken, together
-from .readings import Candidate, Choice, Item, Items, Reading, choices_in, identity
+from .readings import (
+    Candidate,
+    Choice,
+    Item,
+    Items,
+    Reading,
+    absence,
+    choices_in,
+    identity,
+    is_null,
+)
 from .shapes import MOMENTS, Leaf, List, Record, Shape, leaves
 from .values import ValueReader
 
@@ -43,7 +53,6 @@ class ListReader:
             start = len(self._reply)
             item = yield from self._item(shape, found, on)
             if not item or not (item.share > 0.5 or is_needed):
-                found.end = 1 - item.share if item else max(found.end, 0.5)
                 break
             found.items.append(item)
             self._taken.take(item.places)
@@ -66,7 +75,7 @@ class ListReader:
         reading = yield from self._fill(shape.item, draft)
         if reading is None or not any(it.candidates for it in choices_in(reading)):
             return None
-        if is_set(shape) and any(identity(reading) == identity(it.reading) for it in found.items):
+        if shape.is_set and any(identity(reading) == identity(it.reading) for it in found.items):
             return None
         if (places := draft.settle()) is None:
             return None
@@ -93,7 +102,7 @@ class ListReader:
             members[name] = reading
         self._reply += "}"
         is_whole = len(members) == len(shape.members)
-        if shape.may_be_absent and (not is_whole or absence(shape, members) > 0.5):
+        if shape.may_be_absent and (not is_whole or is_null(shape, members)):
             self._reply = f"{before}null"
             draft.set_picks(picked)
             return Choice([], absence(shape, members) if is_whole else 1.0)
@@ -123,7 +132,7 @@ class _Draft:
         self.has_inner_places = False
         self._text, self._taken = text, taken
         self._quotes = sum(leaf.kind == "quote" for leaf in leaves(shape))
-        is_plain_set = is_set(shape) and isinstance(shape.item, Leaf)
+        is_plain_set = shape.is_set and isinstance(shape.item, Leaf)
         self._known = {identity(it.reading)[0] for it in found.items} if is_plain_set else set()
         self.set_picks([])
 
@@ -156,31 +165,3 @@ class _Draft:
         needs_quote = any(leaf.kind == "quote" for leaf, _ in placed)
         is_new = "quote" in kinds if needs_quote else bool(new or not placed)
         return new if is_new or self.has_inner_places else None
-
-
-def is_set(shape: List) -> bool:
-    """The same words at another place are another mention. The same amount is another item."""
-    return shape.is_unique or all(it.kind in ("quote", "free", "label") for it in leaves(shape))
-
-
-def absence(shape: Record, members: dict[str, Reading]) -> float:
-    """The share of null for a whole object: as its required members have it, or else all."""
-    shares = {}
-    for name, reading in members.items():
-        member = shape.members[name]
-        if isinstance(reading, Choice):
-            share = reading.null
-        elif isinstance(reading, Items):
-            share = 0.0 if reading.items else reading.end
-        else:
-            assert isinstance(member, Record)
-            share = absence(member, reading)
-        shares[name] = share
-    required = [
-        share
-        for name, share in shares.items()
-        if not shape.members[name].may_be_absent and not isinstance(shape.members[name], List)
-    ]
-    if 1.0 in required:
-        return 1.0
-    return sum(required) / len(required) if required else min(shares.values())

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-from .lists import is_set
 from .placing import Taken
 from .prompts import Window
 from .readings import Candidate, Choice, Item, Items, identity
@@ -34,9 +33,7 @@ def merge_choices(leaf: Leaf, choices: Sequence[Choice]) -> Choice:
         against = sum(share for other, share in rivals.items() if other != key)
         each.certainty *= each.share / (each.share + against) if against else 1.0
     found = sorted(best.values(), key=lambda it: (it.key not in rivals, -it.share))
-    surest = max(
-        choices, key=lambda it: (not it.is_absent, it.candidates[0].share if it.candidates else 0)
-    )
+    surest = max(choices, key=lambda it: (not it.is_absent, it.best_share))
     return Choice(found, surest.null, surest.discount)
 
 
@@ -61,7 +58,7 @@ def merge_items(shape: List, lists: Sequence[Items], windows: Sequence[Window]) 
             kept.append(item)
             taken.take(item.places)
     kept.sort(key=lambda item: min(item.places, default=(0, 0)))
-    if is_set(shape) or not taken:
+    if shape.is_set or not taken:
         firsts = {identity(item.reading): item for item in reversed(kept)}
         kept = [item for item in kept if firsts[identity(item.reading)] is item]
     end = min(own.end for own in lists)

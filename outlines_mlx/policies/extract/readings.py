@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Any, TypeAlias
 
 from ...results.sources import CharRange, plain
+from .shapes import List, Record
 
 
 @dataclass
@@ -44,12 +45,16 @@ class Choice:
     discount: float = 1.0
 
     @property
+    def best_share(self) -> float:
+        return self.candidates[0].share if self.candidates else 0.0
+
+    @property
     def null_confidence(self) -> float:
         return 1 - (1 - self.null) * self.discount
 
     @property
     def is_absent(self) -> bool:
-        return not self.candidates or self.null > self.candidates[0].share
+        return not self.candidates or self.null > self.best_share
 
 
 @dataclass
@@ -84,3 +89,30 @@ def choices_in(reading: Reading) -> Iterator[Choice]:
 def identity(reading: Reading) -> tuple[object, ...]:
     """Equal for items that say the same."""
     return tuple(it.candidates[0].key if it.candidates else None for it in choices_in(reading))
+
+
+def is_null(shape: Record, members: dict[str, Reading]) -> bool:
+    return shape.may_be_absent and absence(shape, members) > 0.5
+
+
+def absence(shape: Record, members: dict[str, Reading]) -> float:
+    """The share of null for a whole object: as its required members have it, or else all."""
+    shares = {}
+    for name, reading in members.items():
+        member = shape.members[name]
+        if isinstance(reading, Choice):
+            share = reading.null
+        elif isinstance(reading, Items):
+            share = 0.0 if reading.items else reading.end
+        else:
+            assert isinstance(member, Record)
+            share = absence(member, reading)
+        shares[name] = share
+    required = [
+        share
+        for name, share in shares.items()
+        if not shape.members[name].may_be_absent and not isinstance(shape.members[name], List)
+    ]
+    if 1.0 in required:
+        return 1.0
+    return sum(required) / len(required) if required else min(shares.values())

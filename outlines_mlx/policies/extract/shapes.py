@@ -72,6 +72,11 @@ class List(Shape):
     most: float
     is_unique: bool
 
+    @property
+    def is_set(self) -> bool:
+        """The same words elsewhere are another mention, but the same amount is another item."""
+        return self.is_unique or all(it.kind in ("quote", "free", "label") for it in leaves(self))
+
 
 class RecordType:
     """`root` is a record. Any other type is asked for as its one member, and `is_wrapped`."""
@@ -163,12 +168,13 @@ class RecordType:
             yield {"type": "null"}
 
 
-def slots(record: Record, keys: Keys = ()) -> Iterator[tuple[Keys, Shape]]:
+def slots(record: Record, keys: Keys = ()) -> Iterator[tuple[Keys, Leaf | List]]:
     """The lists and the single values outside lists. Each is asked for by itself."""
     for name, member in record.members.items():
         if isinstance(member, Record):
             yield from slots(member, (*keys, name))
         else:
+            assert isinstance(member, Leaf | List)
             yield (*keys, name), member
 
 

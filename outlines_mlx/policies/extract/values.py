@@ -27,7 +27,7 @@ from ..pointing import INVENTED_AS_NULL, Goal, quote_sequels, search, worth_draf
 from .mentions import Mention
 from .prompts import Window
 from .readings import Candidate, Choice
-from .shapes import Leaf
+from .shapes import MOMENTS, Leaf
 
 # What closes a value. The search stops there, so the rest of that token may be anything.
 _CLOSED = r"[,}\]\s](?s:.*)"
@@ -35,6 +35,7 @@ _MOST_LABELS_DRAFTED = 64
 _RETRIES = 4
 # The power of the model's probability for all candidates that is left of a confidence.
 _DISCOUNT = 0.25
+_DATES_INVENTED = 0.01
 _LONGEST_FREE_VALUE = 512  # tokens
 
 Accepts = Callable[[Candidate], bool]
@@ -196,11 +197,10 @@ def _weighed(leaf: Leaf, found: list[Candidate], null: float) -> Choice:
     """The spellings of a value count together."""
     by_value: dict[object, Candidate] = {}
     total = null + sum({it.written: it.probability for it in found}.values())
-    discount = 1.0
-    # Labels and dates have too many other spellings for the rest to be taken as invented.
-    if leaf.kind in ("quote", "number", "integer") and total < 1:
-        discount, invented = total**_DISCOUNT, INVENTED_AS_NULL * (1 - total)
-        null, total = null + invented, total + invented
+    discount, invented = min(1.0, total) ** _DISCOUNT, INVENTED_AS_NULL * max(0.0, 1 - total)
+    if leaf.kind in ("label", *MOMENTS):  # What the model wanted may well be another spelling.
+        discount, invented = 1.0, 0.0 if leaf.labels else invented * _DATES_INVENTED
+    null, total = null + invented, total + invented
     for each in sorted(found, key=lambda it: (-it.probability, -it.certainty)):
         if (known := by_value.setdefault(each.key, each)) is not each:
             both = known.probability + each.probability
@@ -215,14 +215,16 @@ def _weighed(leaf: Leaf, found: list[Candidate], null: float) -> Choice:
 
 
 def _meanings(leaf: Leaf, mention: Mention, allows: Callable[[Any], bool]) -> list[Candidate]:
-    """The readings that fit the leaf. What rules one out makes the others more certain."""
+    """The readings that fit the leaf. What rules one out makes the others more certain.
+
+    A last resort, such as the 5 of -5, is in doubt.
+    """
     readings = dict(mention.readings)
     if leaf.kind == "integer":
         readings = {int(value): odds for value, odds in readings.items() if value == int(value)}
     fitting = {value: odds for value, odds in readings.items() if allows(value)}
     if not (left := sum(fitting.values())):
-        is_unsigned = all(isinstance(it, Decimal | int) and -it in readings for it in fitting)
-        return [Candidate(it, "", 0.0, [mention.span]) for it in fitting if is_unsigned][:1]
+        return [Candidate(value, "", 0.0, [mention.span], 0.5) for value in fitting][:1]
     scale = sum(mention.readings.values()) / left
     return [
         Candidate(value, "", 0.0, [mention.span], odds * scale)
