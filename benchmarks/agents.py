@@ -4,7 +4,7 @@
 
 The wording of the tool prompts was chosen on the tuning half alone. A loop ends rightly if it ends
 in text within the turns, has made the calls that it needs, and its answer has what the tools said.
-One that needs no call may make none.
+One that needs no call may make none, and no call may be made twice.
 """
 
 import argparse
@@ -133,9 +133,9 @@ HALVES = {
 }
 
 
-def loop(client, question, turns):
-    """The calls that were made, and the answer, which is None if the turns ran out."""
-    messages, made = [{"role": "user", "content": question}], []
+def loop(client, case, turns):
+    """The calls that were made, and the answer. It is None if the loop was given up."""
+    messages, made = [{"role": "user", "content": case.question}], []
     for _ in range(turns):
         (choice,) = client.chat.completions.create(
             model="any", messages=messages, tools=TOOLS, max_tokens=64
@@ -148,6 +148,8 @@ def loop(client, question, turns):
             made.append(f"{call.function.name}:{argument}")
             result = FUNCTIONS[call.function.name](argument)
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        if not case.calls or len(set(made)) < len(made):
+            break
     return made, None
 
 
@@ -160,7 +162,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--half", nargs="+", choices=list(HALVES), default=list(HALVES))
-    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--tool-format")
     arguments = parser.parse_args()
     chosen = {"tool_format": arguments.tool_format} if arguments.tool_format else {}
@@ -168,7 +170,7 @@ def main():
     cases = [(half, case) for half in arguments.half for case in HALVES[half]]
 
     def run(half, case):
-        made, answer = loop(client, case.question, arguments.turns)
+        made, answer = loop(client, case, arguments.turns)
         verdict = is_right(case, made, answer)
         print(half, "right" if verdict else "WRONG", case.question, made, repr(answer), flush=True)
         return half, case.kind, verdict

@@ -86,7 +86,7 @@ def rendered(model, text, calls):
             break
     else:
         return None
-    if text and calls and (format.calls.header or whole.index(text) > whole.index(calls[0][0])):
+    if text and calls and (format.tools.header or whole.index(text) > whole.index(calls[0][0])):
         return None  # In this format no answer precedes a call.
     # A finished turn need not begin as the generation prompt does: it may lack a think block.
     answered = template.sample([asked, {"role": "assistant", "content": "\0"}], variables, True)

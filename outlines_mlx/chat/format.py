@@ -15,13 +15,15 @@ from .reasoning import (
     read_switch,
 )
 from .template import ANSWER, ANSWERED, ASKED, QUESTION, ChatTemplate, Variables
-from .tools import PLAIN, ToolFormat, read_tools
+from .tool_prompts import known_format
+from .tools import ToolFormat, read_tools
 
 
 @dataclass(frozen=True)
 class Format:
     switch: Switch
     reasoning: Reasoning | None
+    # The template's or the user's. Without one, `Toolbox` asks the model.
     tools: ToolFormat | None
     # A short finished chat.
     sample: str
@@ -33,27 +35,32 @@ class Format:
     footers: tuple[str, str]
 
     @classmethod
-    def read(cls, template: ChatTemplate, known: Markers | None, given: Markers | None) -> "Format":
+    def read(
+        cls,
+        template: ChatTemplate,
+        known: Markers | None,
+        given: Markers | None,
+        tool_format: str | None = None,
+    ) -> "Format":
         """`known` are the tokenizer's reasoning markers, and `given` the user's."""
         switch = read_switch(template)
         sample = template.sample([ASKED, ANSWERED], switch.off, closed=True)
         turn = between(template.sample([ASKED], switch.off), QUESTION)
         answered = between(sample, QUESTION, ANSWER)
         longer = template.sample([ASKED, ANSWERED, ASKED], switch.off)
+        if tool_format is None:
+            tools = _after(turn, read_tools(template, switch.off))
+        else:
+            tools = known_format(tool_format)
         return cls(
             switch,
             read_reasoning(template, switch, known, given),
-            _after(turn, read_tools(template, switch.off)),
+            tools,
             sample,
             (_ending(template, switch.off), _ending(template, switch.on)),
             header=answer_header(turn, answered),
             footers=(between(sample, ANSWER), between(longer, ANSWER, QUESTION)),
         )
-
-    @property
-    def calls(self) -> ToolFormat:
-        """How the model is to call tools: in its own format, if it has one."""
-        return self.tools or PLAIN
 
     def before_answer(self, text: str) -> str:
         """`text` ends in a generation prompt. Go on to where the answer starts."""

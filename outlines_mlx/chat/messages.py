@@ -5,17 +5,22 @@ import functools
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import pictures
 from ..errors import PromptError
+from .reasoning import REASONING_KEYS
 from .template import ChatTemplate, Message, Variables
-from .tools import plain_call
+from .tools import PLAIN, Calls, ToolFormat
 
 Rewrite = Callable[[Sequence[Message]], list[Message]]
 
 _INSTRUCTING = ("system", "developer")
+# The user did not write these, and could not mend them, so their flaws are read past.
+_PRODUCED = ("assistant", "tool")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def as_messages(prompt: Sequence[Any]) -> list[Message]:
@@ -25,10 +30,12 @@ def as_messages(prompt: Sequence[Any]) -> list[Message]:
     for index, message in enumerate(prompt):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise PromptError(f"message {index} must be a dict with a role and content")
+        is_produced = message["role"] in _PRODUCED
+        message = _mended(message) if is_produced else message
         content, calls = message.get("content"), message.get("tool_calls") or []
         if not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
             raise PromptError(f"each tool call of message {index} needs a function with a name")
-        if content is None and calls:
+        if content is None and (calls or is_produced):
             content = ""
         elif isinstance(content, list | tuple):
             content = pictures.joined(content, shown)
@@ -38,8 +45,20 @@ def as_messages(prompt: Sequence[Any]) -> list[Message]:
             raise PromptError(f"the content of message {index} must be text, or texts and pictures")
         # Templates take any message that has the key for a call.
         rest = {key: value for key, value in message.items() if key != "tool_calls" or calls}
+        thoughts = (rest[key] for key in REASONING_KEYS if isinstance(rest.get(key), str))
+        if calls and (thought := next(filter(None, thoughts), None)):
+            rest |= dict.fromkeys(REASONING_KEYS, thought)  # Each template reads one of these.
         messages.append({**rest, "content": content})
     return messages
+
+
+def _mended(value: Any) -> Any:
+    """JSON data with U+FFFD for each half of a character, as a text that was cut leaves one."""
+    if isinstance(value, str) and _SURROGATE.search(value):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, Mapping):
+        return {_mended(key): _mended(item) for key, item in value.items()}
+    return list(map(_mended, value)) if isinstance(value, list | tuple) else value
 
 
 def fit(template: ChatTemplate, messages: list[Message], variables: Variables) -> list[Message]:
@@ -51,7 +70,8 @@ def fit(template: ChatTemplate, messages: list[Message], variables: Variables) -
     if not template.exists or [each["role"] for each in messages] == ["user"]:
         return messages
     always: list[Rewrite] = [] if template.may_read("developer") else [_without_developer]
-    always += [] if template.may_read("tool") or template.may_read("tool_calls") else [plain_calls]
+    if not (template.may_read("tool") or template.may_read("tool_calls")):
+        always.append(calls_as_text)
     marked, marks = _marked(messages)
     missing = None
     for rewrites in _combinations(always, marked):
@@ -66,19 +86,16 @@ def fit(template: ChatTemplate, messages: list[Message], variables: Variables) -
     raise PromptError(f"the chat template has no place for message {missing}, of the role {role!r}")
 
 
-def plain_calls(messages: Sequence[Message]) -> list[Message]:
-    """Tool calls as lines of JSON in the assistant's text, and their results as the user's."""
+def calls_as_text(messages: Sequence[Message], format: ToolFormat = PLAIN) -> list[Message]:
+    """Tool calls in the assistant's text, and their results as the user's."""
     names: dict[object, str] = {}  # Some clients number the calls of each turn anew.
     plain: list[Message] = []
     for index, message in enumerate(messages):
         if calls := message.get("tool_calls"):
             names |= {call.get("id"): _function(call)["name"] for call in calls}
-            lines = [
-                plain_call(function["name"], _as_text(function.get("arguments", {})))
-                for function in map(_function, calls)
-            ]
-            text = "\n".join(filter(None, [message["content"], *lines]))
-            message = {"role": message["role"], "content": text}
+            text = "\n".join(filter(None, [message["content"], format.written(calls_in(message))]))
+            thoughts = {key: message[key] for key in REASONING_KEYS if key in message}
+            message = {"role": message["role"], "content": text, **thoughts}
         elif message["role"] == "tool":
             name = names.get(message.get("tool_call_id"), message.get("name", "a tool"))
             message = {"role": "user", "content": f"Result of {name}: {message['content']}"}
@@ -86,6 +103,26 @@ def plain_calls(messages: Sequence[Message]) -> list[Message]:
             message = _merged([plain.pop(), message], "\n")
         plain.append(message)
     return plain
+
+
+def calls_in(message: Message) -> Calls:
+    functions = map(_function, message.get("tool_calls", ()))
+    return tuple((each["name"], _as_text(each.get("arguments") or {})) for each in functions)
+
+
+def _no_reasoning_beside_text(messages: Sequence[Message]) -> list[Message]:
+    """gpt-oss has one place for the two, before a call."""
+    return [
+        {key: it for key, it in each.items() if key not in REASONING_KEYS}
+        if each["content"] and "tool_calls" in each
+        else each
+        for each in messages
+    ]
+
+
+def _no_empty_answers(messages: Sequence[Message]) -> list[Message]:
+    """Mistral's templates refuse one."""
+    return [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
 
 
 def _short_ids(messages: Sequence[Message]) -> list[Message]:
@@ -166,7 +203,8 @@ def _as_text(arguments: object) -> str:
 
 def _as_data(arguments: object) -> object:
     with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            return _mended(json.loads(arguments.strip() or "{}"))
     return arguments
 
 
@@ -182,8 +220,8 @@ def _function(call: Message) -> Message:
 # Most templates want arguments as data, some as text. The earlier a rewrite, the less it changes.
 _AS_DATA, _AS_TEXT = _with_arguments(_as_data), _with_arguments(_as_text)
 _REWRITES = (
-    *(_AS_TEXT, _short_ids, _without_developer, _one_system, _no_system),
-    *(plain_calls, _alternating),
+    *(_AS_TEXT, _short_ids, _no_reasoning_beside_text, _no_empty_answers),
+    *(_without_developer, _one_system, _no_system, calls_as_text, _alternating),
 )
 # How a template that wants arguments as text prints them when they are data.
 _PYTHON_DICT = "{'marked': "
@@ -198,7 +236,7 @@ def _combinations(always: list[Rewrite], messages: list[Message]) -> Iterator[li
 
 def _rewritten(messages: list[Message], rewrites: Sequence[Rewrite]) -> list[Message]:
     # A plain call keeps its arguments as they were written.
-    if {plain_calls, _AS_TEXT}.isdisjoint(rewrites):
+    if {calls_as_text, _AS_TEXT}.isdisjoint(rewrites):
         messages = _AS_DATA(messages)
     for rewrite in rewrites:
         messages = rewrite(messages)
@@ -219,5 +257,8 @@ def _marked(messages: list[Message]) -> tuple[list[Message], dict[str, int]]:
     copies: list[Message] = []
     for index, message in enumerate(messages):
         (copy,) = _with_arguments(functools.partial(marked_arguments, index))([message])
-        copies.append({**copy, "content": mark(index) if copy["content"].strip() else ""})
+        content = mark(index) if copy["content"].strip() else ""
+        if copy["role"] == "tool":  # A template that has no place for their pictures then fails.
+            content += "".join(pictures.MARK.findall(copy["content"]))
+        copies.append({**copy, "content": content})
     return copies, marks

@@ -15,17 +15,13 @@ from ..options import Options, is_integer
 from ..tokens.vocabulary import Mask, Vocabulary
 from .control import ControlTokens, check_text
 from .format import Format
-from .messages import as_messages, fit, plain_calls
+from .messages import as_messages, fit
 from .reasoning import first_marker
 from .template import ASKED, ChatTemplate, Message, check_variables
-from .tools import with_tool_list
+from .tool_prompts import answered_calls, tool_list, with_tools_as_text
+from .tools import Calls, with_instruction
 
 _SLICE = 1 << 15  # characters
-_CALL = 'one line, written as {"name": ..., "arguments":{...}}'
-_INSTRUCTIONS = {
-    "auto": f"To call a function, reply with {_CALL}. If you need none, just answer.",
-    "required": f"Reply with a call: {_CALL}.",
-}
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,8 @@ class Prompt:
     source_has_picture: bool = False
     # The text of all its messages, without the template's own words, such as today's date.
     content: str | None = None
+    # Calls that have their results. To repeat one counts as making none.
+    answered: tuple[Calls, ...] = ()
 
 
 class Trusted(str):
@@ -92,6 +90,10 @@ class PromptEncoder:
         added = tokenizer.encode("")
         self.start = added[:1] if added[:1] == [tokenizer.bos_token_id] else []
 
+    @property
+    def reads_pictures(self) -> bool:
+        return self._vision is not None
+
     def encode(self, prompt: Any, options: Options, constrained: bool = False) -> Prompt:
         prompt, chat = getattr(prompt, "messages", prompt), options.chat
         if pictures.has_picture(prompt):
@@ -135,6 +137,9 @@ class PromptEncoder:
         self._check_pictures(whole)
         texts = "\n".join(pictures.text_only(each["content"]) for each in messages)
         encoded = dataclasses.replace(self._chat(messages, options), content=texts)
+        if options.tools:
+            answered = answered_calls(messages, options.tools[0].format)
+            encoded = dataclasses.replace(encoded, answered=answered)
         if not (said := [each["content"] for each in messages if each["role"] == "user"]):
             return encoded
         source = pictures.text_only(said[-1])
@@ -302,10 +307,14 @@ class PromptEncoder:
                 raise PromptError("an assistant's message needs a message before it")
         switch = format.switch.on if thinking else format.switch.off
         variables = {**switch, **self.control.guarded(options.template_kwargs)}
+        markup = ""  # What we write into the messages, and so must not be guarded.
         if options.tools:
+            calls = options.tools[0].format
+            if calls.is_prompted:
+                messages, markup = list(map(self._guarded, messages)), calls.opening + calls.ending
             messages, variables = self._with_tools(messages, variables, options)
         fitted = fit(self.template, messages, variables)
-        text = self.template.render([self._guarded(each) for each in fitted], variables)
+        text = self.template.render([self._guarded(each, markup) for each in fitted], variables)
         if options.tools or options.template_kwargs or any("tool_calls" in m for m in messages):
             self.check_size("the prompt", text)
 
@@ -332,26 +341,27 @@ class PromptEncoder:
         """The template describes the tools if it can. Otherwise the system message does."""
         if "tools" in variables:
             raise PromptError("tools excludes the variable tools in template_kwargs")
-        tools, own = [tool.definition for tool in options.tools], self.format.tools
-        if not own:
-            instruction = _INSTRUCTIONS[options.tool_choice]
-            return with_tool_list(plain_calls(messages), tools, instruction), variables
-        listing = {**variables, "tools": self.control.guarded(tools)}
+        tools, calls = [tool.definition for tool in options.tools], options.tools[0].format
+        tools = self.control.guarded(tools)
+        if calls.is_prompted:
+            must_call = options.tool_choice == "required"
+            return with_tools_as_text(messages, tools, calls, must_call), variables
+        listing = {**variables, "tools": tools}
         # A template may fail on a schema that it was not written for.
-        if own.lists_tools and self.template.sample([ASKED], listing):
+        if calls.lists_tools and self.template.sample([ASKED], listing):
             return messages, listing
-        return with_tool_list(messages, tools, ""), variables
+        return with_instruction(messages, tool_list(tools)), variables
 
     def _at_answer(self, text: str, is_chat: bool = True) -> Prompt:
         body = text.rstrip(" ")
         tokens = self.encode_rendered(body)
         return Prompt(tokens, is_chat, body, is_at_answer=True, lead=text[len(body) :])
 
-    def _guarded(self, message: Message) -> Message:
+    def _guarded(self, message: Message, markup: str = "") -> Message:
         # Templates look for the think block in an assistant's earlier answers.
-        reasoning, exempt = self.format.reasoning, []
+        reasoning, exempt = self.format.reasoning, self.control.names.findall(markup)
         if reasoning and not reasoning.is_channel and message["role"] == "assistant":
-            exempt = [first_marker(reasoning.start), reasoning.stop]
+            exempt += [first_marker(reasoning.start), reasoning.stop]
         return dict(self.control.guarded(message, exempt))
 
     def _with_one_bos(self, tokens: list[int]) -> list[int]:

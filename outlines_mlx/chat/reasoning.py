@@ -13,7 +13,7 @@ TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _THOUGHT = "A sample thought"
 # The keys of a message under which templates look for its reasoning.
-_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def read_reasoning(
     template: ChatTemplate, switch: Switch, known: Markers | None, given: Markers | None
 ) -> Reasoning | None:
     """What the template shows, or else what the tokenizer's `known` markers suggest."""
-    shown = _shown(template, switch, dict.fromkeys(_KEYS, _THOUGHT))
+    shown = _shown(template, switch, dict.fromkeys(REASONING_KEYS, _THOUGHT))
     if shown and not (given and given != (shown.start, shown.stop)):
         return shown
     off, on = (between(template.sample([ASKED], variables), QUESTION) for variables in switch)

@@ -12,9 +12,12 @@ from .template import ANSWER, ANSWERED, ASKED, QUESTION, ChatTemplate, Message, 
 # A tool as templates take it: `{"type": "function", "function": {"name": ...}}`.
 Definition = Mapping[str, object]
 Arguments = Mapping[str, object]
+# Those of one turn: each one's name, and the text of its arguments.
+Calls = tuple[tuple[str, str], ...]
 
 _NAME, _NEXT_NAME = "sample_function", "sample_sequel"
 _KEY, _NEXT_KEY, _TEXT, _NUMBER = "sample_key", "sample_last", "sample value", "8641"
+LIST_START = '[{"'
 # Markup is cut only between these, never inside a tag.
 _PIECE = r"<[^<>]*>|\[[^\[\]\s]+\]|\w+|."
 
@@ -36,6 +39,8 @@ class ToolFormat:
     header: str = ""
     # Whether the template describes the functions in its `tools` variable to the model.
     lists_tools: bool = False
+    # It is not the template's own, so the prompt describes it, and its calls are ordinary text.
+    is_prompted: bool = False
 
     @property
     def tag(self) -> str:
@@ -43,28 +48,26 @@ class ToolFormat:
         marker = first_marker(self.opening)
         return marker if re.fullmatch(rf"{TAG}|<[^<>]+>", marker) else ""
 
+    @property
+    def is_list(self) -> bool:
+        """Whether a JSON list of calls follows the tag. A model declines by leaving that empty."""
+        return bool(self.tag) and self.opening.partition(self.tag)[2].startswith(LIST_START)
+
+    def written(self, calls: Calls) -> str:
+        texts = (name + name.join(self.middle) + arguments for name, arguments in calls)
+        return self.opening + (self.more or "").join(texts) + self.ending
+
     def after_name(self, name: str) -> list[str]:
         """The ways in which a call can go on from its name."""
         members, middle = self.syntax.members, name.join(self.middle)
         return [middle + it for it in ((members.first, members.empty) if members else "{")]
 
 
-# For a model without a format of its own. It is cut where tokenizers cut, so that the model meets
-# each piece as it has in training.
-PLAIN = ToolFormat('{"name": "', ('", "arguments":',), Syntax(), '}\n{"name": "', "}")
-
-
-def plain_call(name: str, arguments: str) -> str:
-    return PLAIN.opening + name + name.join(PLAIN.middle) + arguments + PLAIN.ending
-
-
-def with_tool_list(
-    messages: Sequence[Message], tools: Sequence[Definition], instruction: str
-) -> list[Message]:
-    """`messages` with a description of the `tools` in their system message."""
-    described = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
-    listing = "\n".join(filter(None, ["You can call these functions:", *described, instruction]))
-    return with_instruction(messages, listing)
+# For a model that knows no format. It is cut where tokenizers cut, so that the model meets each
+# piece as it has in training.
+PLAIN = ToolFormat(
+    '{"name": "', ('", "arguments":',), Syntax(), '}\n{"name": "', "}", is_prompted=True
+)
 
 
 def with_instruction(messages: Sequence[Message], text: str) -> list[Message]:

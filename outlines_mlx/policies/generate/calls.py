@@ -11,11 +11,11 @@ from typing import Any
 
 from ...chat.prompts import Prompt
 from ...chat.reasoning import first_marker
-from ...chat.tools import PLAIN
+from ...chat.tools import LIST_START, ToolFormat
 from ...constraints.constraint import Language
 from ...engine.protocol import Policy
 from ...errors import PromptError
-from ...results import Completion, Ranking, ToolCall
+from ...results import Completion, Ranking, Token, ToolCall
 from ...results.calls import CallStart
 from ...results.logspace import log_sum, softmax
 from ...tokens.speller import Speller
@@ -27,14 +27,16 @@ from .arguments import ArgumentSpeller
 from .openings import CallDetectingWriter, OpenedCall
 from .toolbox import Tool
 
+_RECENT_CALLS = 4
+
 
 class ToolTurn:
     """`ctx.options.tools` come from a `Toolbox`. `language` is for an answer without calls."""
 
     def __init__(self, ctx: RequestContext, language: Language | None) -> None:
         self._ctx, self._language = ctx, language
-        self._format = ctx.encoder.format.calls
         tools: tuple[Any, ...] = ctx.options.tools
+        self._format: ToolFormat = tools[0].format
         self._tools: dict[str, Tool] = {tool.name: tool for tool in tools if tool.language}
         self._calls: list[ToolCall] = []
         self._probability: float | None = None
@@ -64,59 +66,123 @@ class ToolTurn:
             completion, opened = yield from self._write_until_call()
             if not opened:
                 return self._result(completion)
-            context, opening, _ = opened
-        if not (yield from self._write_calls(context, opening)):
+            context, opening = opened
+        written = len(self._ctx.prompt.tokens) + len(completion.tokens)
+        if not (yield from self._write_calls(context, opening, min(written, len(context)))):
             completion = dataclasses.replace(completion, finish_reason="length")
         return self._result(completion)
 
-    def _write_until_call(self) -> Policy[tuple[Completion, OpenedCall | None]]:
-        self._probability = at_once = yield from self._probability_of_call(*self._call_prefix())
-        watcher = CallDetectingWriter(self._ctx, self._limit)
-        if thought := (yield from watcher.run()):
-            self._ctx, self._limit = thought, self._limit - thought.reasoning_tokens
-            return (yield from self._write_until_call())
-        completion, opened = watcher.completion(), watcher.opened
-        self._limit -= len(completion.tokens)
-        if opened and completion.text:
-            self._probability = at_once + (1 - at_once) * opened.probability
-        elif opened:  # It may have spelled the opening in a way of its own.
-            self._probability = max(at_once, opened.probability)
-        return completion, opened
+    def _write_until_call(self) -> Policy[tuple[Completion, tuple[list[int], str] | None]]:
+        """The text, and the context and opening of the call that follows it, if one does.
 
-    def _write_calls(self, context: list[int], opening: str) -> Policy[bool]:
-        """Returns whether the model made all the calls that it wanted to."""
+        A call's first token can be the likeliest though text is likelier than a call, since text
+        has many beginnings. So a greedy turn calls exactly if its probability is above a half.
+        """
+        ctx, (context, lead) = self._ctx, self._call_prefix()
+        options = ctx.options
+        is_greedy = not (options.temperature or options.sampler or options.logit_bias)
+        self._probability = at_once = yield from self._probability_of_call(context, lead)
+        if (is_greedy or ctx.prompt.answered) and self._sample_bool(at_once, "call"):
+            return ctx.completion(Speller(), None), (context, lead + self._format.opening)
+
+        avoided: dict[int, float] = {}
+        if ctx.prompt.answered:
+            avoided[self._encode(lead + self._format.opening)[0]] = at_once
+        while True:
+            watcher = CallDetectingWriter(ctx, self._limit, avoided)
+            if thought := (yield from watcher.run()):
+                self._ctx, self._limit = thought, self._limit - thought.reasoning_tokens
+                return (yield from self._write_until_call())
+            completion, opened = watcher.completion(), watcher.opened
+            if not opened:
+                return completion, None
+            if completion.text:
+                self._probability = at_once + (1 - at_once) * (yield from self._over_end(opened))
+            else:  # It may spell the opening in ways of its own.
+                avoided[opened.token] = opened.probability
+                self._probability = at_once = min(1.0, max(at_once, sum(avoided.values())))
+            if opened.probability and (self._probability > 0.5 or not is_greedy):
+                self._limit -= len(completion.tokens)
+                return completion, (opened.context, opened.opening)
+            if completion.text:
+                return completion, None
+
+    def _over_end(self, opened: OpenedCall) -> Policy[float]:
+        """The probability of a call that follows text, against that of ending the turn there."""
+        if not opened.probability:
+            return 0.0
+        paths: Mapping[str, list[Path]] = {"end": [(it,) for it in self._ctx.vocabulary.end_tokens]}
+        logprobs = yield from CandidateScorer(self._ctx, paths).score_all(opened.before)
+        return softmax([math.log(opened.probability), logprobs["end"]])[0]
+
+    def _write_calls(self, context: list[int], opening: str, counted: int) -> Policy[bool]:
+        """Returns whether the model made all the calls that it wanted to.
+
+        All that follows the first `counted` tokens counts as written, the markup included.
+        """
         ctx, format = self._ctx, self._format
+        is_required = ctx.options.tool_choice == "required"
+        answered = set() if is_required else set(itertools.chain(*ctx.prompt.answered))
         while self._limit > 0 and ctx.room(self._max_length(context, opening)) >= 0:
             name, ranking = yield from self._pick_tool(context, opening)
-            start = CallStart(f"call_{secrets.token_hex(12)}", name)
-            self._send(start)
             context = context + self._encode(opening + name + name.join(format.middle))
-            arguments, context, overshoot = yield from self._write_arguments(name, context)
-            self._calls.append(ToolCall(*start, arguments, ranking))
-            self._send(self._calls[-1])
-            self._limit -= max(1, len(arguments.tokens))
-            if arguments.finish_reason == "length":
+            if (room := self._limit - (len(context) - counted)) <= 0:
                 return False
-            more = format.more if ctx.options.parallel_tool_calls else None
-            if more is None or not more.startswith(overshoot):
-                return True
-            opening = more.removeprefix(overshoot)
+            start = CallStart(f"call_{secrets.token_hex(12)}", name)
+            is_live = all(name != earlier for earlier, _ in answered)
+            if is_live:
+                self._send(start)
+            arguments, context, overshoot = yield from self._write_arguments(
+                name, context, room, is_live
+            )
+            # A model may list an answered call before the new one. Its tool is not run twice.
+            is_repeat = (name, arguments.text) in answered
+            answered.discard((name, arguments.text))
+            is_whole = arguments.finish_reason != "length"
             ending = format.ending[len(overshoot) :] if format.ending.startswith(overshoot) else ""
-            if not (yield from self._has_another_call(context, opening, ending)):
-                return True
+            more, goes_on = format.more, False
+            if is_whole and more is not None and more.startswith(overshoot):
+                opening = more.removeprefix(overshoot)
+                if is_repeat and not self._calls:
+                    continue
+                if ctx.options.parallel_tool_calls:
+                    goes_on = yield from self._has_another_call(context, opening, ending)
+            if not (is_repeat and self._calls):
+                spent, counted = len(context) - counted, len(context)
+                if is_whole and not goes_on:
+                    spent += max(0, min(self._length_to_end(ending), self._limit - spent))
+                if not is_live:
+                    self._send(start, *arguments.tokens)
+                self._add(ToolCall(*start, arguments, ranking), spent)
+            if not goes_on:
+                return is_whole
         return False
 
+    def _add(self, call: ToolCall, spent: int) -> None:
+        usage = dataclasses.replace(call.completion.usage, completion_tokens=spent)
+        call = dataclasses.replace(
+            call, completion=dataclasses.replace(call.completion, usage=usage)
+        )
+        self._limit -= spent
+        self._calls.append(call)
+        self._send(call)
+
+    def _length_to_end(self, markup: str) -> int:
+        ends = self._ctx.vocabulary.end_tokens
+        return len([*itertools.takewhile(lambda token: token not in ends, self._encode(markup))])
+
     def _write_arguments(
-        self, name: str, context: list[int]
+        self, name: str, context: list[int], limit: int, is_live: bool
     ) -> Policy[tuple[Completion, list[int], str]]:
         """Also returns the context after them, and what that has of the text that follows."""
         ctx, tool = self._ctx, self._tools[name]
         assert tool.language is not None
-        options = dataclasses.replace(ctx.options, stop_at=(), max_tokens=self._limit)
+        options = dataclasses.replace(ctx.options, stop_at=(), max_tokens=limit)
         inner = dataclasses.replace(
             ctx,
             prompt=Prompt(context, is_chat=True, text=""),
             options=options,
+            streams=ctx.streams and is_live,
             seed=ctx.key("call", len(self._calls)),
             reasoning=None,
             reasoning_tokens=0,
@@ -143,14 +209,17 @@ class ToolTurn:
         return name, scorer.ranking(logprobs, str)
 
     def _probability_of_call(self, context: list[int], lead: str) -> Policy[float]:
-        """The probability that the answer starts with a call."""
+        """The probability that the answer starts with a call, and does more than repeat some."""
         format = self._format
         if format.tag and not format.header:
             gap = format.opening[: format.opening.index(format.tag)]
-            calls = [tuple(self._encode(text + format.tag)) for text in {gap, ""}]
+            sign = format.tag + LIST_START if format.is_list else format.tag
+            calls = [tuple(self._encode(text + sign)) for text in {lead + gap, ""}]
         else:
             calls = list(itertools.chain(*self._names(lead + format.opening).values()))
         paths = {"call": calls}
+        if repeats := self._repeats(len(context), lead):
+            paths["repeat"] = repeats  # The scorer takes their share out of the call's.
         if format.header:
             paths["text"] = [tuple(self._encode(lead + format.header))]
             # gpt-oss may also name the channel of calls first, and the function after it.
@@ -160,6 +229,14 @@ class ToolTurn:
         if format.header:
             return softmax([logprobs["call"], logprobs["text"]])[0]
         return min(1.0, math.exp(logprobs["call"]))
+
+    def _repeats(self, length: int, lead: str) -> list[Path]:
+        """The last turn of calls once more, and each recent call alone, if there is room."""
+        ctx, turns = self._ctx, self._ctx.prompt.answered
+        singles = [(call,) for turn in turns for call in turn][:_RECENT_CALLS]
+        texts = dict.fromkeys(lead + self._format.written(it) for it in (*turns[:1], *singles))
+        paths = (tuple(ctx.vocabulary.encode(text.encode())) for text in texts)
+        return [path for path in paths if ctx.room(length + len(path)) >= 0]
 
     def _has_another_call(self, context: list[int], more: str, ending: str) -> Policy[bool]:
         """Whether another call follows: all that opens it, against a token that does not."""
@@ -200,7 +277,7 @@ class ToolTurn:
     def _call_prefix(self) -> tuple[list[int], str]:
         """The prompt without what only an answer has, and the text from there to an opening."""
         tokens, header = self._ctx.prompt.tokens, self._format.header.rstrip(" ").encode()
-        if self._format is PLAIN:  # Such a call is an answer like any other.
+        if self._format.is_prompted:  # Such a call is an answer like any other.
             return tokens, self._ctx.prompt.lead
         end, tail = len(tokens), b""
         while end and len(tail) < len(header):
@@ -217,15 +294,15 @@ class ToolTurn:
             len(context) + len(self._encode(opening + name.join(self._format.middle))) + len(name)
         )
 
-    def _send(self, event: CallStart | ToolCall) -> None:
+    def _send(self, *events: CallStart | Token | ToolCall) -> None:
         if self._ctx.streams:
-            self._ctx.progress.stream.append(event)
+            self._ctx.progress.stream.extend(events)
 
     def _encode(self, markup: str) -> list[int]:
         return self._ctx.encoder.encode_markup(b"", markup)
 
     def _result(self, completion: Completion) -> Completion:
-        written = sum(len(call.completion.tokens) for call in self._calls)
+        written = sum(call.completion.usage.completion_tokens for call in self._calls)
         retries = sum(call.completion.usage.attempts - 1 for call in self._calls)
         usage = dataclasses.replace(
             completion.usage,

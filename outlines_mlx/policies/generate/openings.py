@@ -2,7 +2,8 @@
 
 import bisect
 import math
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import regex
 
@@ -12,23 +13,41 @@ from .free import FreeWriter
 
 
 class OpenedCall(NamedTuple):
-    """The call is to be written as `opening` after `context`. `probability` is of the model's."""
+    """The call is to be written as `opening` after `context`.
+
+    The model set out on it with `token`, after `before`, and got this far with `probability`.
+    That is 0 if it has opened a list of calls only to leave it empty.
+    """
 
     context: list[int]
     opening: str
+    before: list[int]
+    token: int
     probability: float
 
 
 class CallDetectingWriter(FreeWriter):
-    """Its text ends where a call opens, without the whitespace before that."""
+    """Its text ends where a call opens, without the whitespace before that.
 
-    def __init__(self, ctx: RequestContext, limit: int) -> None:
+    It does not start with any of the tokens `avoided`.
+    """
+
+    def __init__(self, ctx: RequestContext, limit: int, avoided: Collection[int]) -> None:
         super().__init__(ctx, limit)
         self.opened: OpenedCall | None = None
-        self._format = ctx.encoder.format.calls
+        self._avoided = avoided
+        self._format: ToolFormat = ctx.options.tools[0].format
         self._pattern = _pattern(self._format)
         self._text = ""
         self._clear = 0  # No call opens before this character.
+
+    def _bias(self) -> dict[Any, float]:
+        avoided = () if self.speller.tokens else self._avoided
+        return super()._bias() | dict.fromkeys(avoided, -math.inf)
+
+    def _may_draft(self) -> bool:
+        is_avoiding = self._avoided and not self.speller.tokens
+        return super()._may_draft() and not is_avoiding
 
     def _is_interrupted(self) -> bool:
         return super()._is_interrupted() or self._has_opened_call()
@@ -48,8 +67,11 @@ class CallDetectingWriter(FreeWriter):
         first = bisect.bisect_right(tokens, mark, key=lambda token: token.offset) - 1
         context = self.context[: len(self.context) - len(tokens) + first]
         opening = self._text[tokens[first].offset : mark] + self._format.opening.lstrip()
-        deciding = (t for t in tokens if t.offset >= min(found.start(), tokens[first].offset))
-        self.opened = OpenedCall(context, opening, math.exp(sum(t.logprob or 0 for t in deciding)))
+        deciding = [t for t in tokens if t.offset >= min(found.start(), tokens[first].offset)]
+        is_empty = found["mark"].endswith("]") and self._format.is_list
+        probability = 0.0 if is_empty else math.exp(sum(t.logprob or 0 for t in deciding))
+        before = self.context[: -len(deciding)]
+        self.opened = OpenedCall(context, opening, before, deciding[0].id, probability)
         self.speller.cut(found.start())
         return True
 
@@ -69,5 +91,7 @@ def _pattern(format: ToolFormat) -> regex.Pattern[str]:
 
     mark = regex.escape(format.tag)
     if not mark:
-        mark = rf"{loosely(format.opening)}[\w .-]{{1,64}}{loosely(format.middle[0])}"
+        mark = rf"{loosely(format.opening)}[\w .-]{{1,128}}{loosely(format.middle[0])}"
+    elif format.is_list:
+        mark += r"[\s\[]*[^\s\[]"
     return regex.compile(rf"\s*(?P<mark>{mark})")

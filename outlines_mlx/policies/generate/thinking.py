@@ -46,11 +46,14 @@ def reason(ctx: RequestContext, budget: int, context: list[int]) -> Policy[Reque
     tokens = _closed(ctx, context, writer.output, thought, closing)
     encoder.check_fits("the prompt with its think block", len(tokens))
     tokens, lead = yield from _gap(ctx, reasoning, tokens)
+    count = len(tokens) - len(ctx.prompt.tokens)
+    if not ctx.prompt.is_thinking:  # The budget is then `max_tokens`, which nothing may pass.
+        count = min(count, max(0, budget + len(context) - len(ctx.prompt.tokens)))
     return dataclasses.replace(
         ctx,
         prompt=Prompt(tokens, ctx.prompt.is_chat, "", is_at_answer=True, lead=lead),
         reasoning=text,
-        reasoning_tokens=len(tokens) - len(ctx.prompt.tokens),
+        reasoning_tokens=count,
     )
 
 

@@ -2,24 +2,31 @@
 
 import dataclasses
 import functools
-import inspect
-import re
+import math
+import threading
 from collections.abc import Mapping
-from typing import Any
 
 from ... import limits
 from ...chat.prompts import PromptEncoder
+from ...chat.tool_prompts import KNOWN_FORMATS, SAMPLE_CHAT
+from ...chat.tools import PLAIN, ToolFormat
 from ...constraints.compiler import Compiler
-from ...constraints.constraint import Language, language_of
-from ...constraints.python_types.json_types import json_type
+from ...constraints.constraint import Language, Violation, language_of, matches
 from ...constraints.schema.compiling import JsonStyle
 from ...constraints.schema.deadline import Deadline
-from ...errors import ConstraintError
+from ...constraints.string_argument import StringArgument
+from ...engine.engine import Engine
+from ...engine.protocol import Policy, Progress, Request
+from ...engine.scheduler import Scheduler
+from ...errors import ConstraintError, ContextLengthError, PromptError
 from ...options import Options
 from ...tokens.vocabulary import MarkupVocabulary, Vocabulary
+from ..context import RequestContext
+from ..scorer import CandidateScorer
+from .tool_schemas import INPUT, Described, describe
 
-NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-_KEYS = {"type", "name", "description", "parameters", "strict"}
+# A model knows a format if it opens the sample call in it with at least this probability.
+_KNOWN = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,21 +36,59 @@ class Tool:
     name: str
     definition: Mapping[str, object]
     language: Language | None
-    # What the arguments are written with.
+    # How it is called, and what the arguments are written with. Both are the model's.
+    format: ToolFormat
     vocabulary: Vocabulary
 
 
 class Toolbox:
-    def __init__(self, encoder: PromptEncoder) -> None:
-        self._encoder = encoder
+    def __init__(self, encoder: PromptEncoder, engine: Engine | None = None) -> None:
+        self._encoder, self._engine = encoder, engine
+        self._format = encoder.format.tools or (None if engine else PLAIN)
+        self._lock = threading.Lock()
+
+    def setup(self) -> list[Request]:
+        """What has yet to run before `format` is known."""
+        return [] if self._format else [self._find_format]
+
+    @property
+    def format(self) -> ToolFormat:
+        """The user's or the template's, or else the one that the model turns out to know."""
+        with self._lock:
+            for request in self.setup():
+                scheduler = Scheduler(self._engine)
+                job = scheduler.add(request)
+                while not job.done:
+                    scheduler.step()
+                if job.error:
+                    raise job.error
+        return self._format or PLAIN
+
+    def _find_format(self, progress: Progress) -> Policy[None]:
+        """Ask for a call, and score the opening of each known format as the answer."""
+        encoder = self._encoder
+        try:
+            prompt = encoder.encode(SAMPLE_CHAT, Options())
+            # A closing quote would share its token with the name in some vocabularies.
+            openings = {it: prompt.lead + it.opening.rstrip(' "') for it in KNOWN_FORMATS.values()}
+            paths = {it: [tuple(encoder.encode_markup(b"", text))] for it, text in openings.items()}
+            longest = max(len(path) for (path,) in paths.values())
+            encoder.check_fits("the sample call", len(prompt.tokens) + longest)
+        except (PromptError, ContextLengthError):
+            self._format = PLAIN
+            return
+        ctx = RequestContext.begin(encoder, prompt, Options(), progress)
+        logprobs = yield from CandidateScorer(ctx, paths).score_all(prompt.tokens)
+        best = max(logprobs, key=logprobs.__getitem__)
+        self._format = best if logprobs[best] >= math.log(_KNOWN) else PLAIN
 
     def prepare(self, options: Options) -> Options:
         """`options` with `Tool`s as its tools, and "auto" or "required" as its `tool_choice`."""
         if not options.tools and (options.tool_choice, options.allowed_tools) == ("auto", None):
             return options
         limits.TOOLS.check(len(options.tools))
-        described = [_described(tool) for tool in options.tools]
-        names = [function["name"] for function, _ in described]
+        described = [describe(tool) for tool in options.tools]
+        names = [each.function["name"] for each in described]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two tools have the same name, {twice!r}")
         choice, allowed = options.tool_choice, options.allowed_tools
@@ -60,62 +105,54 @@ class Toolbox:
             raise ValueError("tool_choice 'required' needs tools")
         if options.parallel_tool_calls is None:
             # A model that has not learnt to call, and is made to, tends to repeat its call.
-            may_repeat = choice == "auto" or self._encoder.format.tools is not None
+            may_repeat = choice == "auto" or self.format != PLAIN
             options = dataclasses.replace(options, parallel_tool_calls=may_repeat)
 
-        tools, deadline = [], Deadline()
-        for function, kind in described:
-            name, language = function["name"], None
+        tools, format, deadline = [], self.format, Deadline()
+        for name, each in zip(names, described, strict=True):
+            language = None
             if allowed is None or name in allowed:
                 limits.TOOL_SECONDS.check(deadline.spent)
-                language = self._compile(name, kind)
-            definition = {"type": "function", "function": function}
-            tools.append(Tool(name, definition, language, self._vocabulary))
+                language = self._compile(name, each)
+            definition = {"type": "function", "function": each.function}
+            tools.append(Tool(name, definition, language, format, self._vocabulary))
         return dataclasses.replace(options, tools=tuple(tools), tool_choice=choice)
 
-    def _compile(self, name: str, kind: Any) -> Language:
+    def _compile(self, name: str, tool: Described) -> Language:
         try:
-            return language_of(self._compiler.compile(kind, self._style))
+            language = language_of(self._compiler.compile(tool.arguments, self._style))
+            if tool.content is None:
+                return language
+            return self._held_to(language_of(self._compiler.compile(tool.content)), language)
         except ConstraintError as error:
             raise ConstraintError(f"the parameters of {name!r}: {error}") from None
 
+    def _held_to(self, content: Language, arguments: Language) -> Language:
+        """A custom tool's `arguments`, whose one string is a text of `content`."""
+
+        def parse(text: str) -> object:
+            value = arguments.parse(text)
+            # In a format without escapes, a closing tag within the text ends it early.
+            if not matches(content.grammar, value[INPUT].encode()):
+                raise Violation("the input does not follow the tool's grammar")
+            return value
+
+        assert self._style.syntax is not None
+        grammar = StringArgument(content.grammar, INPUT, self._style.syntax)
+        return dataclasses.replace(arguments, grammar=grammar, parse=parse)
+
     @functools.cached_property
     def _style(self) -> JsonStyle:
-        format, control = self._encoder.format.calls, self._encoder.control
+        format, control = self.format, self._encoder.control
         sequels = (control.names.split(text)[0] for text in (format.more or "", format.ending))
         return JsonStyle(syntax=format.syntax._replace(sequels=tuple(filter(None, sequels))))
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
-        plain, syntax = self._encoder.vocabulary, self._encoder.format.calls.syntax
+        plain, syntax = self._encoder.vocabulary, self.format.syntax
         markup = self._encoder.control.found_in("\n".join(syntax.markup()))
         return MarkupVocabulary(plain, markup) if markup else plain
 
     @functools.cached_property
     def _compiler(self) -> Compiler:
         return Compiler(self._vocabulary, cached=2 * limits.TOOLS.most)
-
-
-def _described(tool: Any) -> tuple[dict[str, Any], object]:
-    """A tool as OpenAI describes a function, and the output type of its arguments."""
-    if isinstance(tool, Mapping):
-        given = tool.get("function", tool)
-        if not isinstance(given, Mapping) or tool.get("type", "function") != "function":
-            raise ValueError(f"only functions can be tools, not {tool!r:.80}")
-        if unknown := given.keys() - _KEYS:
-            raise ValueError(f"a tool has a name, a description and parameters, not {min(unknown)}")
-        name, description = given.get("name"), given.get("description")
-        schema = NO_PARAMETERS if given.get("parameters") is None else given["parameters"]
-        kind = schema = {"type": "object", **schema} if isinstance(schema, Mapping) else {}
-    elif callable(tool) and (found := json_type(tool)):
-        name, kind = getattr(tool, "__name__", None), tool
-        schema = {key: value for key, value in found.schema.items() if key != "title"}
-        is_class = inspect.isclass(tool)
-        description = schema.pop("description", None) if is_class else inspect.getdoc(tool)
-    else:
-        raise ValueError(f"a tool is a function, a class with fields or a dict, not {tool!r:.80}")
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
-        raise ValueError(f"a tool's name is 1 to 64 letters, digits and _.-, not {name!r:.80}")
-    if schema.get("type") != "object" and "$ref" not in schema:
-        raise ValueError(f"the parameters of {name!r} must be a schema of the type 'object'")
-    return {"name": name, "description": description or "", "parameters": schema}, kind
