@@ -1,11 +1,12 @@
-"""An OpenAI-compatible server.
+"""A server for OpenAI's and Anthropic's clients.
 
-Each wire format (`chat`, `completions`, `responses`) turns a request into questions. The model's
-worker answers them all with the policy in `answers`, and a `Reply` puts the answers together.
+Each wire format (`chat`, `completions`, `responses`, `messages`) turns a request into a task. The
+model's worker runs the policy in `answers` for each choice, and a `Reply` puts them together.
 """
 
 try:
     import fastapi  # noqa: F401
+    import prometheus_client  # noqa: F401
     import uvicorn  # noqa: F401
 except ImportError as error:
     raise ImportError(

@@ -1,8 +1,9 @@
 """Who may use the server. A guard refuses a request by raising."""
 
 import ipaddress
+import re
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from urllib.parse import urlsplit
 
 from fastapi import Request
@@ -19,12 +20,23 @@ def guards(api_key: str | None, is_loopback: bool) -> list[Guard]:
     return [_refuse_rebound_pages] if is_loopback else []
 
 
+def checked_origins(origins: Sequence[str]) -> list[str]:
+    """As browsers send them. "null" is no origin, since any page can pass for it."""
+    if isinstance(origins, str):
+        raise ValueError("allowed_origins must be a list")
+    for origin in origins:
+        if not re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[^/*?#@\s]+/?", origin):
+            raise ValueError(f"an origin is like http://localhost:3000, or *, not {origin!r}")
+    usual_port = re.compile(r"^(http://.*):80$|^(https://.*):443$")
+    return [usual_port.sub(r"\1\2", each.lower().removesuffix("/")) for each in origins]
+
+
 def _key_guard(api_key: str) -> Guard:
     async def check_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        keys = [key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
         # Starlette has read the header's bytes as Latin-1.
-        is_right = secrets.compare_digest(key.encode("latin-1"), api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
+        if not any(secrets.compare_digest(it.encode("latin-1"), api_key.encode()) for it in keys):
             raise ApiError(
                 "the API key is missing or wrong; send it as Authorization: Bearer KEY",
                 status=401,

@@ -16,6 +16,7 @@ from ..results import Completion, Ranking, Token, ToolCall
 from ..results.calls import CallStart, Thought
 from ..tasks import Score, Task
 from .backend import Backend
+from .figures import Json, call_confidences, confidences
 from .learnt import Verdict
 
 
@@ -47,8 +48,19 @@ class Output:
     @property
     def reasoning_tokens(self) -> int:
         completion = self.completion
-        parts = [completion, *(call.completion for call in completion.tool_calls)]
-        return completion.usage.completion_tokens - sum(len(part.tokens) for part in parts)
+        calls = sum(call.completion.usage.completion_tokens for call in completion.tool_calls)
+        return completion.usage.completion_tokens - len(completion.tokens) - calls
+
+    def figures(self) -> Json:
+        """Its confidences, for a format that has them all in one place."""
+        completion, calls = self.completion, self.completion.tool_calls
+        figures: Json = {}
+        if completion.call_probability is not None:
+            figures["call_probability"] = completion.call_probability
+        if not calls:
+            return figures | confidences(completion, self.ranking, self.verdict)
+        figures["calls"] = [{"id": it.id, "name": it.name} | call_confidences(it) for it in calls]
+        return figures | confidences(calls[0].completion, calls[0].alternatives)
 
     def replay(self) -> Iterator["Event"]:
         """The stream that would have led to this."""
@@ -107,6 +119,8 @@ class Respond(Task[list[Output]]):
             progress.stream.append(opening)
         ctx = self.context(prompt.encoded, progress, sample=samples[0], streams=self._streams)
         ctx = yield from think(self._after(ctx, self.options.thinking or 0))
+        # The markup that closes the reasoning is fed whatever the limit, and not counted past it.
+        ctx = dataclasses.replace(ctx, reasoning_tokens=min(ctx.reasoning_tokens, self.limit))
         ctx, language = self._after(ctx, ctx.reasoning_tokens), self.language
         if not (language and self.is_ranked):
             completion = yield from generate(ctx, language)

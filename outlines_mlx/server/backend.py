@@ -1,14 +1,18 @@
 """The served model: its name, what was learnt for it, and its tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..calibration import Calibration
 from ..chat.prompts import Prompt
 from ..errors import ContextLengthError
 from ..fitting import Decider, Extractor
 from ..model import Model
-from ..options import Options
+from ..options import CompleteOptions, Options
 from .learnt import Learnt
+
+# The options for which a server can have defaults of its own.
+DEFAULTS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Backend:
@@ -21,8 +25,16 @@ class Backend:
         ranks_fields: bool,
         decider: Decider | None,
         calibration: Calibration | None,
-        extractor: Extractor | None = None,
+        extractor: Extractor | None,
+        defaults: Mapping[str, Any],
     ) -> None:
+        if unknown := defaults.keys() - DEFAULTS:
+            raise ValueError(f"defaults can set {', '.join(DEFAULTS)}, not {min(unknown)}")
+        Options.parse(defaults, CompleteOptions)
+        self._max_tokens: int | None = defaults.get("max_tokens")
+        self.sampling = {
+            k: it for k, it in defaults.items() if k != "max_tokens" and it is not None
+        }
         if extractor and extractor._task.model is not model:
             raise ValueError("the extractor is of another model; load it with the served one")
         self.extractor = extractor
@@ -31,7 +43,11 @@ class Backend:
         self.model = model
         self.encoder = model._encoder
         self.context_length = model.context_length
-        self.worker = model._worker
+        self.worker, self.toolbox = model._worker, model._toolbox
+
+    @property
+    def max_tokens(self) -> int:
+        return self._max_tokens or Options.max_tokens
 
     def raw_prompt(self, given: str | list[int], constrained: bool) -> Prompt:
         if isinstance(given, str):

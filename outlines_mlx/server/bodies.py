@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -16,6 +17,7 @@ from .answers import Respond
 from .backend import Backend
 from .contents import count_pictures
 from .errors import ApiError, blaming
+from .foreign_fields import IDLE, in_our_words
 
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -23,6 +25,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Unused = Any
 # More than any body has. Pydantic would take seconds to complain of each of a great many.
 _MOST_FIELDS = 100
+_UNREAD_CONTENT = {"audio": "text", "function_call": "tool_calls", "images": "image_url parts"}
 # In a schema's text. A property of such a name is followed by a brace.
 _EXPLAINED = re.compile(r'"(description|examples?)": [^{]')
 
@@ -31,12 +34,19 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
     # Fields of other servers that ask for nothing at these values, and are refused at any other.
     only_defaults: ClassVar[Mapping[str, object]] = {}
+    # Whether it repeats earlier turns, whose flaws would fail every later request.
+    has_history: ClassVar[bool] = False
+
+    @property
+    def has_tools(self) -> bool:
+        return False
 
     @property
     def picture_count(self) -> int:
         """Those in its list of messages, whatever that is called."""
         lists = (each for each in vars(self).values() if isinstance(each, list))
-        contents = (getattr(it, "content", None) for each in lists for it in each)
+        items = [vars(it) for each in lists for it in each if isinstance(it, Body)]
+        contents = (it.get(key) for it in items for key in ("content", "output"))
         return count_pictures(contents)
 
     @model_validator(mode="before")
@@ -46,12 +56,39 @@ class Body(BaseModel):
             raise ValueError("Input should be an object")
         if len(given) > _MOST_FIELDS:
             raise ValueError(f"{len(given):,} fields are more than this object can have")
-        idle = cls.only_defaults
-        return {name: it for name, it in given.items() if it not in (None, idle.get(name))}
+        idle, fields = cls.only_defaults, cls.translated(given)
+        return {name: it for name, it in fields.items() if it not in (None, idle.get(name))}
+
+    @classmethod
+    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The fields, with any that have other names under those of this class."""
+        return given
+
+
+class HistoryItem(Body):
+    """Clients send back what servers have added to a reply, and add notes of their own.
+
+    No field of those is for the model, so an unknown one is passed over, unless it has content.
+    """
+
+    model_config = ConfigDict(extra="ignore")
+
+    @classmethod
+    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for name in filter(given.get, _UNREAD_CONTENT):
+            raise ValueError(f"{name} is not supported; use {_UNREAD_CONTENT[name]}")
+        return given
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=limits.STOP_LENGTH)]],
+    Field(max_length=limits.STOP_STRINGS),
+    BeforeValidator(_listed),
+]
 
 
 def _decoded(schema: Any) -> Any:
@@ -149,31 +186,15 @@ _ServedOptions: Any = create_model("ServedOptions", __base__=Body, **_SERVED)
 class Generation(_ServedOptions):
     """The fields of every request that generates, where the API has rules of its own for them."""
 
-    # vLLM's.
-    only_defaults: ClassVar[Mapping[str, object]] = {
-        "bad_words": [],
-        "early_stopping": False,
-        "ignore_eos": False,
-        "include_stop_str_in_output": False,
-        "length_penalty": 1,
-        "min_tokens": 0,
-        "return_token_ids": False,
-        "return_tokens_as_token_ids": False,
-        "skip_special_tokens": True,
-        "spaces_between_special_tokens": True,
-        "stop_token_ids": [],
-        "use_beam_search": False,
-    }
+    only_defaults: ClassVar[Mapping[str, object]] = IDLE
 
     model: str | None = None
     n: int = Field(1, ge=1, le=limits.SAMPLES)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=limits.STOP_LENGTH)]],
-        BeforeValidator(_listed),
-    ] = Field([], max_length=limits.STOP_STRINGS)
+    stop: Stops = Field([])
+    ignore_eos: bool = False
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
     ] = Field({}, fail_fast=True)
@@ -191,10 +212,16 @@ class Generation(_ServedOptions):
     prompt_logprobs: TopCount | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    guided_decoding_backend: Unused = None
-    priority: Unused = None
-    request_id: Unused = None
     user: Unused = None
+
+    @classmethod
+    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return in_our_words(given)
+
+    def with_defaults(self, backend: Backend) -> Self:
+        """The server's sampling is for free text and tools. A value stays the likeliest."""
+        missing = {name: it for name, it in backend.sampling.items() if not self.sets(name)}
+        return self if self._constraints() else self.model_copy(update=missing)
 
     @property
     def choice_count(self) -> int:
@@ -208,6 +235,8 @@ class Generation(_ServedOptions):
             raise ApiError(
                 f"source: past the limit of {limits.SOURCE_CHARACTERS:,} characters", "source"
             )
+        if self.ignore_eos and self.is_constrained:
+            raise ApiError("ignore_eos is for free text, without constraint or tools", "ignore_eos")
         if self.stream and self.prompt_logprobs is not None:
             raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         if self.choice_count > limits.CHOICES_PER_REQUEST:
@@ -247,7 +276,7 @@ class Generation(_ServedOptions):
     ) -> Respond:
         """With the options that all routes share, and `more` of the library's."""
         ranks_fields = backend.ranks_fields if self.rank_fields is None else self.rank_fields
-        given = {name: getattr(self, name) for name in (*_SERVED, *PENALTIES)} | {
+        given: dict[str, Any] = {name: getattr(self, name) for name in (*_SERVED, *PENALTIES)} | {
             "temperature": self.used_temperature if self.top_p else 0.0,  # 0 keeps one token.
             "top_p": self.top_p or None,
             "top_k": max(self.top_k, 0),
@@ -256,6 +285,8 @@ class Generation(_ServedOptions):
             "prior": self.prior,
             "rank_fields": None if ranks_fields else False,  # Without JSON it changes nothing.
         }
+        if self.ignore_eos:
+            given["logit_bias"] |= dict.fromkeys(backend.model.end_token_ids, -math.inf)
         given |= more
         calibrated = backend.learnt.options_for(language_of(constraint) if constraint else None)
         given |= {name: it for name, it in (calibrated or {}).items() if not self.sets(name)}
@@ -315,21 +346,3 @@ def compiling(param: str, what: str) -> Iterator[None]:
         yield
     except ValueError as error:  # ConstraintError is one.
         raise ApiError(f"{what}: {error}", param, code="invalid_constraint") from None
-
-
-class TokenizeBody(Body):
-    model: str | None = None
-    prompt: str
-    add_special_tokens: bool = True
-
-    def reply(self, backend: Backend) -> dict[str, object]:
-        tokens = backend.tokenize(self.prompt, self.add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": backend.context_length}
-
-
-class DetokenizeBody(Body):
-    model: str | None = None
-    tokens: list[int] = Field(fail_fast=True)
-
-    def reply(self, backend: Backend) -> dict[str, object]:
-        return {"prompt": backend.detokenize(self.tokens)}

@@ -1,5 +1,6 @@
 """`/v1/chat/completions`: its request, and the choices of its reply."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,7 +10,7 @@ from ..results import Token
 from ..results.calls import CallStart, Thought
 from . import limits
 from .answers import Event, Output
-from .bodies import Body, Unused
+from .bodies import Body, HistoryItem, Unused
 from .choices import ChoicesBody, ChoiceWriter
 from .contents import Content, content_of, picture
 from .conversations import ChatInput, Conversation, Effort, Function, Verbosity
@@ -37,39 +38,37 @@ def _joined(content: Any) -> Any:
     )
 
 
-class FunctionCall(Body):
+def _as_text(arguments: object) -> object:
+    """Ollama's clients keep arguments as data."""
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+
+
+class FunctionCall(HistoryItem):
     name: str
-    arguments: str
-    parsed_arguments: Unused = None
+    arguments: Annotated[str, BeforeValidator(_as_text)] = "{}"
 
 
-class ToolCall(Body):
+class ToolCall(HistoryItem):
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
-    index: Unused = None
 
 
-class Message(Body):
+class Message(HistoryItem):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Content, BeforeValidator(_joined)] = ""
     refusal: str = ""
     name: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
-    # Clients send a reply's message back as they got it.
-    annotations: Unused = None
-    cache_control: Unused = None
-    parsed: Unused = None
-    provider_specific_fields: Unused = None
-    reasoning: Unused = None
-    reasoning_content: Unused = None
+    reasoning: Any = None
+    reasoning_content: Any = None
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only an assistant's message can have tool_calls")
-        if self.model_fields_set.isdisjoint(["content", "refusal"]) and not self.tool_calls:
+        if "content" not in self.model_fields_set and self.role not in ("assistant", "tool"):
             raise ValueError("a message needs content")
         return self
 
@@ -78,12 +77,16 @@ class Message(Body):
         if self.refusal:
             parts = [content] if isinstance(content, str) else content
             content = content_of([*filter(None, parts), self.refusal], "\n")
-        return self.model_dump(include=_MESSAGE_KEYS, exclude_none=True) | {"content": content}
+        message = self.model_dump(include=_MESSAGE_KEYS, exclude_none=True) | {"content": content}
+        if isinstance(thought := self.reasoning_content or self.reasoning, str):
+            message["reasoning_content"] = thought
+        return message
 
 
 class Tool(Body):
     type: Literal["function"]
     function: Function
+    cache_control: Unused = None
 
 
 class ChatBody(Conversation, ChoicesBody):
@@ -127,7 +130,7 @@ class ChatBody(Conversation, ChoicesBody):
     def asked(self) -> ChatInput:
         return ChatInput(
             [(f"messages[{i}].tool_call_id", it.plain()) for i, it in enumerate(self.messages)],
-            [tool.function for tool in self.tools],
+            [tool.function.plain() for tool in self.tools],
             self.reasoning_effort,
             self.verbosity,
             self.max_completion_tokens or self.max_tokens,
@@ -183,7 +186,8 @@ class ChatWriter(ChoiceWriter):
                     [] if self._calls else None,
                     end=end_entry(completion.end),
                 )
-                yield {"delta": {}, "logprobs": logprobs}
+                # openai's stream helper keeps what is in a delta, and nothing beside it.
+                yield {"delta": event.figures(), "logprobs": logprobs}
 
     def _role(self) -> Json:
         """What the first chunk has, and no other."""

@@ -9,7 +9,7 @@ from typing import ClassVar
 from .answers import Event, Output
 from .backend import Backend
 from .errors import ApiError
-from .figures import Json, call_confidences, confidences
+from .figures import Json
 from .replies import Reply, WireFormat
 from .transport import server_sent
 
@@ -110,10 +110,5 @@ def _outcome(answer: Output) -> Json:
         "finish_reason": "tool_calls" if has_called else completion.finish_reason,
         "stop_reason": completion.stop_string,
     }
-    if completion.call_probability is not None:
-        outcome["call_probability"] = completion.call_probability
-    if not calls:
-        return outcome | confidences(completion, answer.ranking, answer.verdict)
     # They stand beside the message, since clients send that back, perhaps to another server.
-    outcome["calls"] = [{"id": it.id, "name": it.name} | call_confidences(it) for it in calls]
-    return outcome | confidences(calls[0].completion, calls[0].alternatives)
+    return outcome | answer.figures()

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ..options import Options
 from ..results import Token
 from .answers import Event, Opening, Output, Respond, SentPrompt
 from .backend import Backend
@@ -62,7 +61,7 @@ class CompletionBody(ChoicesBody):
 
     def prepare(self, backend: Backend) -> tuple[Respond, list[SentPrompt]]:
         constraint = self.constraint(backend)
-        limit = Options.max_tokens if self.max_tokens is None else self.max_tokens
+        limit = backend.max_tokens if self.max_tokens is None else self.max_tokens
         tops = [self.prompt_logprobs, self.logprobs if self.echo else None]
         prompt_top = max((top for top in tops if top is not None), default=None)
         task = self.task(

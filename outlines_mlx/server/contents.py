@@ -36,5 +36,12 @@ def content_of(parts: list[str | Json], gap: str = "") -> str | list[str | Json]
     return merged if count_pictures([merged]) else "".join(merged)
 
 
+def without_pictures(content: str | list[str | Json]) -> str:
+    parts = [content] if isinstance(content, str) else content
+    return "\n".join(
+        it if isinstance(it, str) else "[A picture that you cannot see.]" for it in parts
+    )
+
+
 def count_pictures(contents: Iterable[object]) -> int:
     return sum(isinstance(part, dict) for it in contents if isinstance(it, list) for part in it)

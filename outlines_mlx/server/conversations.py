@@ -1,29 +1,30 @@
-"""What chat completions and responses share: messages, tools and reasoning become a task."""
+"""What the formats for chats share: messages, tools and reasoning become a task."""
 
 import abc
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..chat.messages import as_messages
-from ..chat.prompts import PromptEncoder
+from ..chat.prompts import Prompt, PromptEncoder
 from ..chat.reasoning import nearest_effort
 from ..chat.template import Variables, check_variables
 from ..chat.tools import with_instruction
 from ..errors import ConstraintError
-from ..options import DEFAULT_THINKING_BUDGET, Options
+from ..options import DEFAULT_THINKING_BUDGET
 from ..tasks import Generate
 from . import limits
 from .answers import Respond, SentPrompt
 from .backend import Backend
 from .bodies import Body, TopCount, Unused
+from .contents import count_pictures, without_pictures
 from .errors import ApiError, blaming
 from .figures import Json
 from .replies import WireFormat
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 _THINKING_BUDGETS: dict[Effort, int] = {
     "none": 0,
     "minimal": 64,
@@ -38,23 +39,32 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 
 class Function(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    name: ToolName
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: Any = None  # The library checks it, and reads past the usual slips.
     strict: Unused = None  # Every schema is enforced.
+
+    def plain(self) -> Json:
+        """As the library takes a tool."""
+        return self.model_dump(include={"name", "description", "parameters"})
 
 
 class ChatInput(NamedTuple):
-    """What the two formats say in different words. Each message has its place in the body."""
+    """What the formats say in different words. Each message has its place in the body."""
 
     messages: list[tuple[str, Json]]
-    functions: Sequence[Function]
+    tools: list[Json]
     effort: Effort | None
     verbosity: Verbosity | None
     limit: int | None
+    # Tokens for reasoning, in place of those of the effort.
+    budget: int | None = None
+    # Whether a model that cannot reason may just answer.
+    may_not_reason: bool = False
 
 
 class Conversation(WireFormat):
+    has_history = True
     messages_param: ClassVar[str]
     effort_param: ClassVar[str]
     # Whether clients send a format for text even when they require a call, and so get no text.
@@ -76,27 +86,46 @@ class Conversation(WireFormat):
     def asked(self) -> ChatInput: ...
 
     @property
+    def has_tools(self) -> bool:
+        return bool(self.tools and self.tool_choice != "none")
+
+    @property
+    def picture_count(self) -> int:
+        return count_pictures(message["content"] for _, message in self.asked().messages)
+
+    @property
     def is_constrained(self) -> bool:
-        return super().is_constrained or bool(self.tools and self.tool_choice != "none")
+        return super().is_constrained or self.has_tools
 
     def prepare(self, backend: Backend) -> tuple[Respond, list[SentPrompt]]:
+        task, prompt = self.encoded(backend)
+        with blaming(self.messages_param):
+            backend.check_fits(len(prompt.tokens), is_answered=True)
+        return task, [SentPrompt(prompt, prompt.tokens)]
+
+    def encoded(self, backend: Backend) -> tuple[Respond, Prompt]:
+        """The task, and its prompt, which may be too long for the context."""
         asked, constraint = self.asked(), self.constraint(backend)
-        tools = self._tool_options(asked.functions)
+        tools = self._tool_options(asked.tools)
         _check_tools(backend, tools)
         if constraint and tools["tool_choice"] == "required":
             if not self.keeps_format_beside_calls:
                 message = "a required tool call excludes response_format and structured_outputs"
                 raise ApiError(message, "tools")
             constraint = None
+        if asked.may_not_reason and not backend.encoder.format.reasoning:
+            asked = asked._replace(effort=None, budget=None)
         budget, variables = self._reasoning(backend.encoder, asked.effort)
         if asked.verbosity and "verbosity" in backend.encoder.template.words:
             variables = {"verbosity": asked.verbosity, **variables}
-        # A limit covers reasoning too. Half of it is kept for the answer.
-        thinking = max(1, min(budget, asked.limit // 2)) if asked.limit and budget else budget
+        thinking = asked.budget or budget
+        # A limit covers reasoning too. Half of it is kept for the answer, unless both are given.
+        if asked.limit and thinking and not (asked.budget and asked.budget < asked.limit):
+            thinking = max(1, min(thinking, asked.limit // 2))
         task = self.task(
             backend,
             constraint,
-            asked.limit or Options.max_tokens,
+            asked.limit or backend.max_tokens,
             self.prompt_logprobs,
             top_logprobs=self.top_logprobs,
             chat=True,
@@ -105,27 +134,22 @@ class Conversation(WireFormat):
             **tools,
         )
         if not asked.limit:  # A calibration may have brought a budget of its own.
-            task.limit = Options.max_tokens + (task.options.thinking or 0)
+            task.limit = backend.max_tokens + (task.options.thinking or 0)
         with blaming(self.messages_param):
-            messages = as_messages(self._checked(asked.messages))
+            messages = as_messages(self._history(asked.messages, backend.encoder))
             # The prompts of a calibration's results did not show their schema.
             schema = self.named_schema() if constraint and not task.is_calibrated else None
             if schema and schema.instruction:
                 messages = with_instruction(messages, schema.instruction)
-            prompt = task.encode(messages)
-            backend.check_fits(len(prompt.tokens), is_answered=True)
-        return task, [SentPrompt(prompt, prompt.tokens)]
+            return task, task.encode(messages)
 
     def sets(self, option: str) -> bool:
         if option == "thinking":
             return bool(self.asked().effort or self.chat_template_kwargs)
         return super().sets(option)
 
-    def _tool_options(self, functions: Sequence[Function]) -> Json:
-        """As the library takes them. The shapes of both formats are understood."""
-        tools = [
-            each.model_dump(include={"name", "description", "parameters"}) for each in functions
-        ]
+    def _tool_options(self, tools: list[Json]) -> Json:
+        """As the library takes them. The shapes of both of OpenAI's formats are understood."""
         given = {"tools": tools, "parallel_tool_calls": self.parallel_tool_calls}
         match self.tool_choice:
             case None | "auto" | "required" | "none" as mode:
@@ -133,10 +157,10 @@ class Conversation(WireFormat):
             case {"type": "allowed_tools", **rest}:
                 match rest.get("allowed_tools", rest):
                     case {"mode": "auto" | "required" as mode, "tools": list(allowed)}:
-                        names = [_name_in(each) for each in allowed]
+                        names = [name for each in allowed for name in _names_in(each, tools)]
                         return given | {"tool_choice": mode, "allowed_tools": names}
-            case {"type": "function"} as named:
-                one = {"allowed_tools": [_name_in(named)], "parallel_tool_calls": False}
+            case {"type": "function" | "custom"} as named:
+                one = {"allowed_tools": _names_in(named, tools), "parallel_tool_calls": False}
                 return given | {"tool_choice": "required", **one}
         raise ApiError(
             "tool_choice must be 'auto', 'required', 'none', a function, "
@@ -144,19 +168,26 @@ class Conversation(WireFormat):
             "tool_choice",
         )
 
-    def _checked(self, messages: list[tuple[str, Json]]) -> list[Json]:
-        """Each result answers a call, and gets its name, by which some templates show it."""
-        if messages and messages[-1][1].get("tool_calls"):
+    def _history(self, placed: list[tuple[str, Json]], encoder: PromptEncoder) -> list[Json]:
+        """The messages as they are to be shown. A result whose call is gone is shown too."""
+        messages = [each for _, each in placed]
+        if messages and messages[-1].get("tool_calls"):
             message = "the last message has tool calls, but no results follow it"
             raise ApiError(message, self.messages_param)
-        names: dict[str | None, str] = {}
-        for param, each in messages:
-            names |= {call["id"]: call["function"]["name"] for call in each.get("tool_calls", ())}
-            if each["role"] == "tool":
-                if (answered := each.get("tool_call_id")) not in names:
-                    raise ApiError(f"no earlier tool call has the id {answered!r}", param)
-                each.setdefault("name", names[answered])
-        return [each for _, each in messages]
+        if placed and all(each["role"] == "tool" for each in messages):
+            answered = messages[0].get("tool_call_id")
+            raise ApiError(f"no earlier tool call has the id {answered!r}", placed[0][0])
+        names: dict[str, str] = {}
+        for each in messages:
+            calls = each.get("tool_calls", ())
+            names |= {call["id"]: call["function"]["name"] for call in calls}
+            if not calls:  # Reasoning is kept within a tool loop.
+                each.pop("reasoning_content", None)
+            if each["role"] == "tool" and (name := names.get(each.get("tool_call_id") or "")):
+                each.setdefault("name", name)  # Some templates show a result by it.
+            if each["role"] == "tool" and not encoder.reads_pictures:
+                each["content"] = without_pictures(each["content"])
+        return messages
 
     def _reasoning(self, encoder: PromptEncoder, asked: Effort | None) -> tuple[int, Variables]:
         """The budget for reasoning, and the template's variables."""
@@ -191,6 +222,19 @@ class Conversation(WireFormat):
         return _THINKING_BUDGETS[effort], variables
 
 
+class OneAnswer(Conversation):
+    """A format whose reply is one answer, and not a list of choices."""
+
+    @model_validator(mode="after")
+    def _asks_for_one_answer(self) -> Self:
+        for name in self.model_fields_set & {"response_format", "prompt_logprobs"}:
+            message = f"{name} belongs to chat completions"
+            raise ApiError(message, name, code="unsupported_parameter")
+        if self.n > 1:
+            raise ApiError("this route gives one answer, so n must be 1", "n")
+        return self
+
+
 def _check_tools(backend: Backend, given: Json) -> None:
     """So that an error names its field. What is compiled here stays compiled for the task."""
     try:
@@ -202,10 +246,17 @@ def _check_tools(backend: Backend, given: Json) -> None:
         raise ApiError(str(error), "tool_choice" if is_choice else "tools") from None
 
 
-def _name_in(tool: object) -> str:
+def _names_in(tool: object, tools: list[Json]) -> list[str]:
+    """What an entry of a `tool_choice` allows. A namespace's tools are `namespace.name`."""
     match tool:
         case {"type": "function", "function": {"name": str(name)}}:
-            return name
-        case {"type": "function", "name": str(name)}:
-            return name
+            return [name]
+        case {"type": "function" | "custom", "name": str(name), "namespace": str(namespace)}:
+            return [f"{namespace}.{name}"]
+        case {"type": "function" | "custom", "name": str(name)}:
+            names = [each["name"] for each in tools]
+            within = [each for each in names if each.endswith(f".{name}")]
+            return within if within and name not in names else [name]
+        case {"type": "namespace", "name": str(name)}:
+            return [it["name"] for it in tools if it["name"].startswith(f"{name}.")] or [name]
     raise ApiError(f"tool_choice can only name functions, not {tool!r:.80}", "tool_choice")

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or in Anthropic's on its routes."""
 
 import contextlib
 import logging
@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from ..errors import ConstraintError, ContextLengthError, PromptError, RejectedError
+from .foreign_fields import INSTEAD
 
 # The most specific first. Any other exception is the server's fault.
 _CODES = {
@@ -19,7 +20,7 @@ _CODES = {
     PromptError: "invalid_prompt",
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_INSTEAD = {"functions": "tools", "function_call": "tool_choice", "stop_token_ids": "stop"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 _LONGEST_MESSAGE = 1000
 
 log = logging.getLogger("uvicorn.error")
@@ -51,8 +52,14 @@ class ApiError(Exception):
         }
         return {"error": details}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        details = self.body()["error"]
+        details["type"] = _ANTHROPIC_TYPES.get(min(self.status, 500), details["type"])
+        return {"type": "error", "error": details}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+        return JSONResponse(body, self.status, self.headers)
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -81,7 +88,7 @@ def invalid_body(error: pydantic.ValidationError) -> ApiError:
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
     param = "".join(steps).removeprefix(".") or None
     if first["type"] == "extra_forbidden":
-        hint = f"; use {_INSTEAD[param]}" if param in _INSTEAD else ""
+        hint = f"; use {INSTEAD[param]}" if param in INSTEAD else ""
         return ApiError(f"{param} is not supported{hint}", param, code="unsupported_parameter")
     return ApiError(f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}", param)
 

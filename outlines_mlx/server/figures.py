@@ -4,6 +4,8 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
+import pydantic_core
+
 from ..results import Alternative, Answer, Completion, Field, Ranking, Token, ToolCall
 from ..results.decision import plain
 from . import limits
@@ -123,6 +125,13 @@ def confidences(
 
 def call_confidences(call: ToolCall) -> Json:
     return {"probability": call.probability} | confidences(call.completion, call.alternatives)
+
+
+def arguments_of(call: ToolCall) -> Json:
+    """Of a call that was cut short, as much as was written."""
+    if not call.completion.truncated:
+        return call.arguments
+    return pydantic_core.from_json(call.completion.text or "{}", allow_partial="trailing-strings")
 
 
 def _field(field: Field) -> Json:

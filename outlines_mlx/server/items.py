@@ -1,6 +1,6 @@
 """The items of an `input`, as OpenAI's responses and decisions have them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
@@ -10,7 +10,8 @@ from .contents import Content, content_of, picture
 from .errors import ApiError
 from .figures import Json
 
-_TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXT_KEYS = dict.fromkeys(["input_text", "output_text", "reasoning_text", "text"], "text")
+_TEXT_KEYS["refusal"] = "refusal"
 
 
 def _joined(content: object) -> object:
@@ -53,12 +54,12 @@ class Item(Body):
     call_id: str | None = None
     arguments: str | None = None
     input: str | None = None
-    output: Text | None = None
+    output: Annotated[Content, BeforeValidator(_joined)] | None = None
     id: Unused = None
     phase: Unused = None
     status: Unused = None
 
-    def needed(self, field: str, param: str) -> str:
+    def needed(self, field: str, param: str) -> Any:
         if (value := getattr(self, field)) is None:
             raise ApiError(f"{param}: an item of type {self.type!r} needs {field}", param)
         return value

@@ -1,6 +1,8 @@
 """Sizes past which a request is refused. Those of constraints are in `outlines_mlx.limits`."""
 
 BODY_BYTES = 4 << 20
+# With the data of pictures, for a model that reads them.
+BODY_BYTES_WITH_PICTURES = 32 << 20
 BODY_SECONDS = 60
 # The bodies of all open requests; and those among them that are large, as tokenising one of the
 # largest takes most of a gigabyte.
@@ -27,6 +29,7 @@ TOOLS = 128
 TEMPLATE_VARIABLES = 64
 # Fewer than the library takes, because every reply lists them all.
 RANKED_CHOICES = 5000
+DOCUMENTS = 1000  # To rerank.
 # Of typed questions: the options of one, and of all in a request.
 QUESTIONS = 400
 DECISION_CHOICES = 255

@@ -74,7 +74,8 @@ class Ticket:
 
     def hold_body(self, size: int) -> None:
         if size > limits.LARGE_BODY_BYTES:
-            self._hold(self._load.large_bytes, size)
+            # Any more is the data of pictures, which is not tokenised.
+            self._hold(self._load.large_bytes, min(size, limits.BODY_BYTES))
         self._hold(self._load.bytes, size)
 
     def hold_choices(self, count: int) -> None:

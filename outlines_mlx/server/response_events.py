@@ -3,14 +3,16 @@
 import itertools
 import secrets
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from typing import NamedTuple
 
+from ..policies.generate.tool_schemas import INPUT
 from ..results import Token, ToolCall
 from ..results.calls import CallStart, Thought
 from .answers import Event, Opening, Output
 from .backend import Backend
 from .errors import ApiError
-from .figures import Entries, Json, call_confidences, confidences
+from .figures import Entries, Json, arguments_of, call_confidences, confidences
 from .replies import Reply, WireFormat
 from .transport import server_sent
 
@@ -19,14 +21,26 @@ _KINDS = {
     "reasoning": ("rs", "reasoning_text"),
     "message": ("msg", "output_text"),
     "function_call": ("fc", "function_call_arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input"),
 }
+# The key of a call's text.
+_CALL_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
+
+
+class Callee(NamedTuple):
+    name: str
+    namespace: str | None
+    is_custom: bool
 
 
 class ResponseReply(Reply):
-    """`repeated` is what a response says again of its request."""
+    """`repeated` is what a response says again of its request. `callees` are by full name."""
 
-    def __init__(self, backend: Backend, body: WireFormat, repeated: Json) -> None:
+    def __init__(
+        self, backend: Backend, body: WireFormat, repeated: Json, callees: Mapping[str, Callee]
+    ) -> None:
         super().__init__(backend, body)
+        self._callees = callees
         self._has_logprobs = body.lists_logprobs
         self._numbers = itertools.count()
         self._output: list[Json] = []
@@ -70,14 +84,21 @@ class ResponseReply(Reply):
             case Thought(text):
                 item = yield from self._within("reasoning", summary=[])
                 yield item.add(text)
-            case CallStart(id_, name):
-                yield from self._within("function_call", call_id=id_, name=name)
+            case CallStart(id_, full_name):
+                name, namespace, is_custom = self._callees[full_name]
+                named = {"name": name, "namespace": namespace} if namespace else {"name": name}
+                kind = "custom_tool_call" if is_custom else "function_call"
+                yield from self._within(kind, call_id=id_, **named)
+            case Token() if self._item and self._item.kind == "custom_tool_call":
+                pass  # Its tokens spell JSON. The text within that is sent whole.
             case Token():
                 is_argument = self._item and self._item.kind == "function_call"
                 kind = "function_call" if is_argument else "message"
                 item = yield from self._within(kind, role="assistant")
                 yield item.add(event.text, event if self._has_logprobs else None)
             case ToolCall():
+                if self._item and self._item.kind == "custom_tool_call":
+                    yield self._item.add(arguments_of(event).get(INPUT, ""))
                 yield from self._close(not event.completion.truncated, call_confidences(event))
             case Output():
                 yield from self._last(event)
@@ -123,11 +144,11 @@ class ResponseReply(Reply):
 
 
 class _Item:
-    """An item of the output. A call has its text as arguments, and the others as their one part."""
+    """An item of the output. A call has its text under a key, and the others as their one part."""
 
     def __init__(self, kind: str, index: int, fields: Json) -> None:
         prefix, self._text_type = _KINDS[kind]
-        self.kind, self._is_call = kind, kind == "function_call"
+        self.kind, self._is_call = kind, kind in _CALL_TEXTS
         self._head = {"id": f"{prefix}_{secrets.token_hex(12)}", "type": kind, **fields}
         self._index = index
         self._place = {"item_id": self._head["id"], "output_index": index}
@@ -137,7 +158,7 @@ class _Item:
         self._entries = Entries()
 
     def open(self) -> Iterator[Json]:
-        blank: Json = {"arguments": ""} if self._is_call else {"content": []}
+        blank: Json = {_CALL_TEXTS[self.kind]: ""} if self._is_call else {"content": []}
         yield self._of_item("added", blank | {"status": "in_progress"})
         if not self._is_call:
             yield self._event("content_part.added", part=self._part("", []))
@@ -151,8 +172,9 @@ class _Item:
     def close(self, status: str, figures: Json) -> Iterator[Json]:
         text, listed = "".join(self._texts), self._listed(self._logprobs)
         if self._is_call:
-            yield self._event(f"{self._text_type}.done", arguments=text, name=self._head["name"])
-            whole = {"arguments": text, **listed}
+            written = {_CALL_TEXTS[self.kind]: text}
+            yield self._event(f"{self._text_type}.done", **written, name=self._head["name"])
+            whole: Json = written | listed
         else:
             yield self._event(f"{self._text_type}.done", text=text, **listed)
             yield self._event("content_part.done", part=(part := self._part(text, self._logprobs)))

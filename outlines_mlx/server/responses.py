@@ -1,72 +1,110 @@
 """`/v1/responses`: its request. The server keeps no state, so each one has the whole input."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from ..policies.generate.tool_schemas import INPUT
 from . import limits
 from .backend import Backend
-from .bodies import Body, NamedSchema, Unused
-from .conversations import ChatInput, Conversation, Effort, Function, Verbosity
+from .bodies import Body, HistoryItem, NamedSchema, Unused
+from .contents import content_of
+from .conversations import ChatInput, Effort, Function, OneAnswer, Verbosity
 from .errors import ApiError
 from .figures import Json
 from .items import Item
 from .replies import Reply
-from .response_events import ResponseReply
+from .response_events import Callee, ResponseReply
 
 _NO_STATE = "the server keeps no state, so send the whole conversation as input"
 
 
-class InputItem(Item):
-    only_defaults: ClassVar[Mapping[str, object]] = {"async": False, "caller": {"type": "direct"}}
-
-    # A reply's output can be sent back as it came.
-    encrypted_content: Unused = None
-    fields: Unused = None
-    logprobs: Unused = None
-    parsed_arguments: Unused = None
-    probability: Unused = None
-    ranking: Unused = None
+class InputItem(HistoryItem, Item):
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+    ] = "message"  # type: ignore[assignment]
 
     @model_validator(mode="before")
     @classmethod
-    def _is_known(cls, given: Any) -> Any:
-        kind = given.get("type") if isinstance(given, dict) else None
-        if kind == "item_reference":
+    def _is_no_reference(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("type") == "item_reference":
             raise ValueError(f"an item cannot be referred to: {_NO_STATE}")
-        if kind not in (None, "message", "function_call", "function_call_output"):
-            raise ValueError(f"items of the type {kind!r:.60} are not supported")
         return given
 
     def plain(self, param: str) -> Json:
         """As a message of a chat."""
+        if self.type == "reasoning":
+            thought = self.content if isinstance(self.content, str) else ""
+            return {"role": "assistant", "content": "", "reasoning_content": thought}
+        if self.type == "message" and self.role == "assistant":
+            return {"role": self.role, "content": self.content or ""}
         if self.type == "message":
             return {"role": self.needed("role", param), "content": self.needed("content", param)}
-        if self.type == "function_call_output":
-            output = self.needed("output", param)
-            return {"role": "tool", "tool_call_id": self.call_id, "content": output}
-        function = {key: self.needed(key, param) for key in ("name", "arguments")}
-        call = {"id": self.needed("call_id", param), "type": "function", "function": function}
+        if self.type.endswith("_output"):
+            return {"role": "tool", "tool_call_id": self.call_id, "content": self.output or ""}
+        arguments = self.arguments or "{}"
+        if self.type == "custom_tool_call":
+            arguments = json.dumps({INPUT: self.input or ""}, ensure_ascii=False)
+        name = _qualified(self.namespace, self.needed("name", param))
+        function = {"name": name, "arguments": arguments}
+        call = {"id": self.call_id or "", "type": "function", "function": function}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-class FunctionTool(Function):
+def _qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+class Tool(Function):
+    """A function, a custom tool, or a namespace of those."""
+
     only_defaults: ClassVar[Mapping[str, object]] = {
         "allowed_callers": ["direct"],
         "async": False,
         "defer_loading": False,
     }
 
-    type: Literal["function"]
+    type: Literal["function", "custom", "namespace"]
+    format: dict[str, Any] | None = None
+    tools: list["Tool"] = Field([], max_length=limits.TOOLS)
     output_schema: Unused = None
 
     @model_validator(mode="before")
     @classmethod
-    def _is_function(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (kind := given.get("type", "function")) != "function":
-            raise ValueError(f"only function tools are supported; the server hosts no {kind!r:.60}")
+    def _is_the_clients(cls, given: Any) -> Any:
+        kind = given.get("type", "function") if isinstance(given, dict) else "function"
+        if kind not in ("function", "custom", "namespace"):
+            raise ValueError(f"the client must run its tools; the server hosts no {kind!r:.60}")
         return given
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        own = {"function": "parameters", "custom": "format", "namespace": "tools"}
+        for name in self.model_fields_set & {*own.values()} - {own[self.type]}:
+            raise ValueError(f"a tool of the type {self.type!r} has no {name}")
+        if any(each.type == "namespace" for each in self.tools):
+            raise ValueError("a namespace cannot hold another")
+        return self
+
+    def members(self) -> list[tuple[Callee, Json]]:
+        """Each tool as replies name it, and as the library takes it."""
+        if self.type != "namespace":
+            custom = {"type", "name", "description", "format"}
+            plain = self.model_dump(include=custom) if self.type == "custom" else self.plain()
+            return [(Callee(self.name, None, self.type == "custom"), plain)]
+        members = []
+        for ((callee, plain),) in (each.members() for each in self.tools):
+            plain["name"] = _qualified(self.name, callee.name)
+            plain["description"] = "\n".join(filter(None, [self.description, plain["description"]]))
+            members.append((callee._replace(namespace=self.name), plain))
+        return members
 
 
 class TextFormat(NamedSchema):
@@ -94,31 +132,26 @@ class Reasoning(Body):
 
 
 def _as_items(given: Any) -> Any:
-    """Earlier reasoning is not shown to the model again. None keeps its place, for errors."""
-    if isinstance(given, str):
-        return [{"role": "user", "content": given}]
-    if not isinstance(given, list):
-        return given
-    return [None if isinstance(it, dict) and it.get("type") == "reasoning" else it for it in given]
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class ResponsesBody(Conversation):
+class ResponsesBody(OneAnswer):
     messages_param, effort_param = "input", "reasoning.effort"
     keeps_format_beside_calls = True
     only_defaults: ClassVar[Mapping[str, object]] = {
-        **Conversation.only_defaults,
+        **OneAnswer.only_defaults,
         "background": False,
         "context_management": [],
     }
 
-    input: Annotated[list[InputItem | None], BeforeValidator(_as_items)] = Field(
+    input: Annotated[list[InputItem], BeforeValidator(_as_items)] = Field(
         [], max_length=limits.MESSAGES, fail_fast=True
     )
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    tools: list[FunctionTool] = Field([], max_length=limits.TOOLS)
+    tools: list[Tool] = Field([], max_length=limits.TOOLS)
     # Its other values ask for parts of items that are never made.
     include: list[str] = Field([], fail_fast=True)
     # Nothing is ever left out: an input that is too long is refused either way.
@@ -133,16 +166,7 @@ class ResponsesBody(Conversation):
         for name in sent & {"previous_response_id", "conversation", "prompt"}:
             message = f"{name} is not supported: {_NO_STATE}"
             raise ApiError(message, name, code="unsupported_parameter")
-        for name in sent & {"response_format", "prompt_logprobs"}:
-            message = f"{name} belongs to chat completions"
-            raise ApiError(message, name, code="unsupported_parameter")
         return given
-
-    @model_validator(mode="after")
-    def _has_one_answer(self) -> Self:
-        if self.n > 1:
-            raise ApiError("a response has one answer, so n must be 1", "n")
-        return self
 
     @property
     def lists_logprobs(self) -> bool:
@@ -161,19 +185,17 @@ class ResponsesBody(Conversation):
         if self.instructions:
             messages.append(("instructions", {"role": "system", "content": self.instructions}))
         for index, item in enumerate(self.input):
-            if not item:
-                continue
             message = item.plain(param := f"input[{index}]")
             last = messages[-1][1] if messages else {}
-            # The text and the calls of one turn are items of their own.
-            is_joined = "tool_calls" in message or "tool_calls" in last
+            # The reasoning, the text and the calls of one turn are items of their own.
+            is_joined = "tool_calls" in message or "tool_calls" in last or not last.get("content")
             if is_joined and message["role"] == last.get("role") == "assistant":
-                last["content"] += message["content"]
-                last["tool_calls"] = last.get("tool_calls", []) + message.get("tool_calls", [])
+                _join(last, message)
             else:
                 messages.append((param, message))
+        tools = [plain for tool in self.tools for _, plain in tool.members()]
         limit = self.max_output_tokens
-        return ChatInput(messages, self.tools, self.reasoning.effort, self.text.verbosity, limit)
+        return ChatInput(messages, tools, self.reasoning.effort, self.text.verbosity, limit)
 
     def reply(self, backend: Backend) -> Reply:
         text = self.text.model_dump(by_alias=True, exclude_unset=True)
@@ -186,8 +208,21 @@ class ResponsesBody(Conversation):
             "temperature": self.used_temperature,
             "text": {"format": {"type": "text"}} | text,
             "tool_choice": self.tool_choice or "auto",
-            "tools": [tool.model_dump(exclude={"output_schema"}) for tool in self.tools],
+            "tools": [_repeated(tool) for tool in self.tools],
             "top_logprobs": self.top_logprobs,
             "top_p": self.top_p,
         }
-        return ResponseReply(backend, self, repeated)
+        callees = {it["name"]: callee for tool in self.tools for callee, it in tool.members()}
+        return ResponseReply(backend, self, repeated, callees)
+
+
+def _join(turn: Json, item: Json) -> None:
+    texts = [[it] if isinstance(it, str) else it for it in (turn["content"], item["content"])]
+    turn["content"] = content_of([*texts[0], *texts[1]])
+    for key in item.keys() & {"reasoning_content", "tool_calls"}:
+        turn[key] = turn[key] + item[key] if key in turn else item[key]
+
+
+def _repeated(tool: Tool) -> Json:
+    needed = {"parameters": None, "strict": None} if tool.type == "function" else {}
+    return {"description": "", **needed, **tool.model_dump(exclude_unset=True)}

@@ -5,7 +5,8 @@ import ipaddress
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import uvicorn
 
@@ -14,7 +15,7 @@ from ..engine.device import WiredMemory
 from ..fitting import Decider, Extractor
 from ..model import Model
 from . import limits
-from .access import guards
+from .access import checked_origins, guards
 from .app import Service, create_app
 from .backend import Backend
 
@@ -37,20 +38,23 @@ class Server(uvicorn.Server):
         decider: Decider | None = None,
         calibration: Calibration | None = None,
         extractor: Extractor | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        allowed_origins: Sequence[str] = (),
         queue_size: int = limits.QUEUED_CHOICES,
         log_level: str = "info",
     ) -> None:
         if api_key is not None and (not api_key or api_key != api_key.strip()):
             raise ValueError("the API key must not be empty, nor begin or end with a space")
         self.name = name or model.mlx_tokenizer.name_or_path or "model"
-        backend = Backend(model, self.name, rank_fields, decider, calibration, extractor)
+        backend = Backend(model, self.name, rank_fields, decider, calibration, extractor, defaults or {})
+        origins = checked_origins(allowed_origins)
         self._worker, self._service = backend.worker, Service(backend, queue_size)
         self._listener = _listen(host, port)
         address, port = self._listener.getsockname()[:2]
         self.is_loopback = ipaddress.ip_address(address).is_loopback
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         config = uvicorn.Config(
-            create_app(self._service, guards(api_key, self.is_loopback)),
+            create_app(self._service, guards(api_key, self.is_loopback), origins),
             lifespan="off",
             ws="none",
             log_level=log_level,
@@ -109,11 +113,14 @@ def serve(
     decider: Decider | None = None,
     calibration: Calibration | None = None,
     extractor: Extractor | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    allowed_origins: Sequence[str] = (),
 ) -> None:
     """Serve `model` as `name` until interrupted. Raises `OSError` if the address is not free.
 
     `rank_fields` is the default of that option for requests that do not set it. A `decider` answers
-    its own questions, and it or a `calibration` says which answers are `accepted`.
+    its own questions, and it or a `calibration` says which answers are `accepted`. `defaults` has
+    sampling options for requests that set none, and pages of `allowed_origins` may use the server.
     """
     server = Server(
         model,
@@ -125,7 +132,11 @@ def serve(
         decider=decider,
         calibration=calibration,
         extractor=extractor,
+        defaults=defaults,
+        allowed_origins=allowed_origins,
     )
+    if "*" in allowed_origins and api_key is None:
+        print("Warning: there is no API key, so every web page may use it.", file=sys.stderr)
     if not server.is_loopback and api_key is None:
         print(f"Warning: there is no API key, so all who reach {host} may use it.", file=sys.stderr)
     print(f"Serving {server.name} at {server.url}/v1 (Ctrl+C stops it)", file=sys.stderr)

@@ -1,6 +1,7 @@
 """HTTP itself: reading a body within its limits, streaming, and noticing a client that has left."""
 
 import io
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Generic, TypeVar
 
@@ -19,6 +20,9 @@ from .errors import ApiError, as_api_error, invalid_body
 from .load import Load, Ticket
 
 Parsed = TypeVar("Parsed", bound=Body)
+# In JSON: an escaped backslash, an escaped pair of surrogates, or (as a group) a lone one.
+_SURROGATES = re.compile(rb"(?i)\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][0-9a-f]{2})")
+_PICTURE_DATA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=\\]*')
 
 
 class CancellableResponse(Response, Generic[Parsed]):
@@ -29,9 +33,11 @@ class CancellableResponse(Response, Generic[Parsed]):
         load: Load,
         kind: type[Parsed],
         respond: Callable[[Parsed, Ticket, Send], Awaitable[None]],
+        takes_pictures: bool,
     ) -> None:
         super().__init__()
         self._load, self._kind, self._respond = load, kind, respond
+        self._most = limits.BODY_BYTES_WITH_PICTURES if takes_pictures else limits.BODY_BYTES
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_when_gone() -> None:
@@ -42,25 +48,25 @@ class CancellableResponse(Response, Generic[Parsed]):
         async with anyio.create_task_group() as group:
             try:
                 with self._load.ticket() as ticket:
-                    body = await _read_body(Request(scope, receive), self._kind, ticket)
+                    body = await _read_body(Request(scope, receive), self._kind, ticket, self._most)
                     group.start_soon(cancel_when_gone)
                     await self._respond(body, ticket, send)
             except Exception as error:
-                await as_api_error(error).response()(scope, receive, send)
+                await as_api_error(error).response(scope["path"])(scope, receive, send)
             group.cancel_scope.cancel()
 
 
-async def _read_body(request: Request, kind: type[Parsed], ticket: Ticket) -> Parsed:
+async def _read_body(request: Request, kind: type[Parsed], ticket: Ticket, most: int) -> Parsed:
     # A web page can post any other type to a loopback address without the browser asking first.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise ApiError("the body must be sent with Content-Type: application/json", status=415)
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(int(request.headers.get("content-length", 0)), most)
     data = bytearray()
     try:
         with anyio.fail_after(limits.BODY_SECONDS):
             async for chunk in request.stream():
                 data += chunk
-                _check_size(len(data))
+                _check_size(len(data), most)
                 ticket.hold_body(len(data))
     except ClientDisconnect:
         raise ApiError("the body was cut short") from None
@@ -69,9 +75,17 @@ async def _read_body(request: Request, kind: type[Parsed], ticket: Ticket) -> Pa
     text = _decoded(data, request.headers.get("content-encoding", "identity").strip().lower())
     ticket.hold_body(len(text))
     try:
-        return await ticket.prepare(lambda: kind.model_validate_json(text))
+        return await ticket.prepare(lambda: _parsed(kind, text))
     except pydantic.ValidationError as error:
         raise invalid_body(error) from None
+
+
+def _parsed(kind: type[Parsed], text: bytes | bytearray) -> Parsed:
+    if len(text) > limits.BODY_BYTES:
+        _check_size(len(_PICTURE_DATA.sub(b"", text)), limits.BODY_BYTES)
+    if kind.has_history:  # Clients cut long results, even in the middle of a character.
+        text = _SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
+    return kind.model_validate_json(text)
 
 
 def _decoded(data: bytearray, encoding: str) -> bytes | bytearray:
@@ -85,13 +99,13 @@ def _decoded(data: bytearray, encoding: str) -> bytes | bytearray:
             expanded = file.read(limits.BODY_BYTES + 1)
     except (zstd.ZstdError, EOFError) as error:
         raise ApiError(f"the body is not valid zstd: {error}") from None
-    _check_size(len(expanded))
+    _check_size(len(expanded), limits.BODY_BYTES)
     return expanded
 
 
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        message = f"the body is past the limit of {limits.BODY_BYTES:,} bytes"
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        message = f"the body is past the limit of {most:,} bytes"
         raise ApiError(message, status=413, code="body_too_large")
 
 
