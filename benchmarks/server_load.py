@@ -164,6 +164,7 @@ def overloads():
         "the largest echo, streamed": [("/v1/completions", digits | {"n": most, "stream": True})],
         "5,000 choices of 150 words": [chat("Pick.", structured_outputs=choices)],
         "128 tools of 150 parameters": [("/v1/responses", {"input": "Go.", "tools": tools})],
+        "1,000 documents": [("/v1/rerank", {"query": "fox", "documents": [words(100)] * 1000})],
         "10,000 options of questions": [("/v1/decisions", {"input": "Hi.", "questions": asked})],
     }
 
@@ -216,7 +217,27 @@ def mixed_request(number):
     tools = [{"type": "function", "function": {"name": n, "parameters": schema}} for n in "ab"]
     flat = [{"type": "function", **tool["function"]} for tool in tools]
     asked = {"input": text, "max_output_tokens": 6, "top_logprobs": 2}
+    said = {"messages": [{"role": "user", "content": text}], "max_tokens": 6}
+    own = [{"name": "a", "input_schema": schema}]
+    grammar = {"type": "grammar", "syntax": "regex", "definition": f"[a-z]+{number}"}
+    custom = {
+        "tools": [{"type": "custom", "name": "a", "format": grammar}],
+        "max_output_tokens": 30,
+    }
     kinds = [
+        (
+            200,
+            "/v1/messages",
+            said | {"tools": own, "tool_choice": {"type": "any"}, "max_tokens": 30},
+        ),
+        (200, "/v1/messages", said | {"stream": True}),
+        ("dropped", "/v1/messages", said | {"stream": True, "max_tokens": 1500}),
+        (400, "/v1/messages", said | {"thinking": {"type": "enabled", "budget_tokens": 4}}),
+        (200, "/v1/messages/count_tokens", said | {"tools": own}),
+        (200, "/v1/rerank", {"query": text, "documents": [text, f"A dog, {number}.", ""]}),
+        (200, "/tokenize", said | {"tools": tools}),
+        (200, "/v1/responses", asked | custom | {"tool_choice": "required"}),
+        (404, "/v1/embeddings", {"input": text}),
         (200, "/v1/responses", asked | {"tools": flat, "tool_choice": "required", "stream": True}),
         (200, "/v1/responses", asked | {"text": {"format": {"type": "json_object"}}}),
         (200, *chat(text, **short, tools=tools)),
@@ -266,6 +287,7 @@ def resident_megabytes():
 
 
 def is_idle(http):
+    http.get("/metrics").raise_for_status()
     for _ in range(200):
         health = http.get("/health").json()
         if not health["jobs"] and not health["queued_choices"]:
@@ -307,11 +329,11 @@ def tiny_server(cap=None):
     server.join()
 
 
-def endurance(requests):
+def endurance(requests, warm_up):
     outcomes, readings, idle = collections.Counter(), [], []
     with tiny_server() as (url, report), connect(url) as http, ThreadPoolExecutor(CLIENTS) as pool:
         print("requests  resident MB  MLX arrays MB  MLX buffer pool MB  Python allocations")
-        stops = [WARM_UP + part * requests // ROUNDS for part in range(ROUNDS + 1)]
+        stops = [warm_up + part * requests // ROUNDS for part in range(ROUNDS + 1)]
         for numbers in map(range, [0, *stops], stops):
             outcomes.update(pool.map(lambda number: outcome(http, number), numbers))
             idle.append(is_idle(http))
@@ -338,11 +360,12 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=16, help="in each reply, for throughput")
     parser.add_argument("--requests", type=int, default=1000, help="for endurance, after warm-up")
+    parser.add_argument("--warm-up", type=int, default=WARM_UP, help="requests, for endurance")
     parser.add_argument("--repeats", type=int, default=3, help="for batch")
     arguments = parser.parse_args()
     parts = {
         "overload": overload,
-        "endurance": lambda: endurance(arguments.requests),
+        "endurance": lambda: endurance(arguments.requests, arguments.warm_up),
         "throughput": lambda: throughput(arguments.model, arguments.tokens),
         "batch": lambda: batch(arguments.model, arguments.repeats),
     }
