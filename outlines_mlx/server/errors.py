@@ -55,7 +55,7 @@ class ApiError(Exception):
     def anthropic_body(self) -> dict[str, Any]:
         details = self.body()["error"]
         details["type"] = _ANTHROPIC_TYPES.get(min(self.status, 500), details["type"])
-        return {"type": "error", "error": details}
+        return {"type": "error", "error": details | {"details": {"error_code": self.code}}}
 
     def response(self, path: str) -> JSONResponse:
         body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()

@@ -47,7 +47,7 @@ class MessageReply(Reply):
     def _events(self, event: Event) -> Iterator[Json]:
         match event:
             case Opening():
-                usage = {"input_tokens": self.usage().read, "output_tokens": 0}
+                usage = {"input_tokens": sum(self._prompt_lengths), "output_tokens": 0}
                 blank = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
                 yield {"type": "message_start", "message": self._message | blank}
             case Thought(text):

@@ -163,6 +163,15 @@ class MessagesBody(OneAnswer):
             usual["parallel_tool_calls"] = False
         return given | usual
 
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_no_state(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("thread"):
+            # On this code, the client's tool runner goes on without a thread.
+            message = "thread is not supported: the server keeps no state, so send all messages"
+            raise ApiError(message, "thread", code="thread_unsupported_request")
+        return given
+
     @model_validator(mode="after")
     def _lists_no_logprobs(self) -> Self:
         if self.top_logprobs:

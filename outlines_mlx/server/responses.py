@@ -21,7 +21,7 @@ from .response_events import Callee, ResponseReply
 _NO_STATE = "the server keeps no state, so send the whole conversation as input"
 
 
-class InputItem(HistoryItem, Item):
+class InputItem(Item, HistoryItem):
     type: Literal[
         "message",
         "reasoning",

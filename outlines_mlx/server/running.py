@@ -46,7 +46,9 @@ class Server(uvicorn.Server):
         if api_key is not None and (not api_key or api_key != api_key.strip()):
             raise ValueError("the API key must not be empty, nor begin or end with a space")
         self.name = name or model.mlx_tokenizer.name_or_path or "model"
-        backend = Backend(model, self.name, rank_fields, decider, calibration, extractor, defaults or {})
+        backend = Backend(
+            model, self.name, rank_fields, decider, calibration, extractor, defaults or {}
+        )
         origins = checked_origins(allowed_origins)
         self._worker, self._service = backend.worker, Service(backend, queue_size)
         self._listener = _listen(host, port)

@@ -60,12 +60,12 @@ def test_the_model_is_asked_once_for_the_format_that_it_knows(reply, sample):
 def test_a_chosen_format_replaces_the_templates_and_its_tags_stay_tokens():
     tokenizer = templates.tokenizer_for(CALLS["xml"])
     tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
-    model = tiny.model(tokenizer=tokenizer, tool_format="hermes")
+    model = tiny.actor(lambda text: {}, tokenizer, tool_format="hermes")
     tokens = model.render(after_a_call("<tool_call>"), tools=TOOLS, tokenize=True)
     assert f"<tool_call>\n{as_json('rain', 'Oslo')}\n</tool_call>" in tokenizer.decode(tokens)
     assert tokens.count(tokenizer.convert_tokens_to_ids("<tool_call>")) == 2  # Not the result's.
     with pytest.raises(ValueError, match="one of plain, hermes, smollm, not 'xml'"):
-        tiny.model(tool_format="xml")
+        templates.actor(tiny.CHATML, {}, tool_format="xml")
 
 
 @pytest.mark.parametrize("chance", [0.36, 0.6])
@@ -87,7 +87,7 @@ def test_an_empty_list_of_calls_leads_to_an_answer(temperature):
 
 
 def test_a_call_after_text_is_weighed_against_ending_the_turn():
-    replies = {"So" + listed(("rain", "Oslo")): 0.4, "So": 0.1, "So a": 0.25, "So, b": 0.25}
+    replies = {"So\n" + listed(("rain", "Oslo")): 0.4, "So": 0.1, "So a": 0.25, "So, b": 0.25}
     result = smollm(replies).complete(ASKED, tools=TOOLS)
     assert (made_in(result), result.call_probability) == ([("rain", "Oslo")], approx(0.8, abs=1e-3))
 
