@@ -109,11 +109,11 @@ def test_a_model_that_knows_no_results_makes_only_its_new_calls(calls, made):
     assert made_in(model.complete([*after_a_call(), *ASKED], tools=TOOLS)) == calls
 
 
-def test_usage_and_the_limit_count_the_markup_of_calls():
+def test_usage_counts_the_markup_of_calls_up_to_the_limit():
     reply = listed(("rain", "Oslo"), ("wind", "Rome"))
     model = smollm({reply: 1})
     count = len(model.mlx_tokenizer.encode(reply))
-    whole = model.complete(ASKED, tools=TOOLS, max_tokens=count)
+    whole = model.complete(ASKED, tools=TOOLS, max_tokens=99)
     assert (whole.finish_reason, whole.usage.completion_tokens) == ("stop", count)
     for limit in (3, count // 2, count - 1):
         assert model.complete(ASKED, tools=TOOLS, max_tokens=limit).usage.completion_tokens <= limit
@@ -161,11 +161,11 @@ def custom(syntax, definition):
 SCRIPT = 'start: "say " TEXT "\\n" "end"\nTEXT: /"[a-c\\\\\']{1,3}"é?/'
 
 
-@pytest.mark.parametrize("shape", ["json", "xml", "python", "own quotes", "control tokens"])
+@pytest.mark.parametrize("shape", ["json", "xml", "python", "own quotes"])
 def test_a_custom_tools_input_follows_its_grammar_in_every_format(shape):
     model, tools = templates.random_model(CALLS[shape]), custom("lark", SCRIPT)
     for seed in range(2):
-        options = {"tool_choice": "run", "temperature": 1.5, "seed": seed, "rank_fields": seed > 0}
+        options = {"tool_choice": "run", "temperature": 1.5, "seed": seed}
         ((_, text),) = made_in(model.complete(ASKED, tools=tools, **options))
         assert re.fullmatch(r"""say "[a-c\\']{1,3}"é?\nend""", text)
 

@@ -13,6 +13,7 @@ from ...chat.prompts import Prompt
 from ...chat.reasoning import first_marker
 from ...chat.tools import LIST_START, ToolFormat
 from ...constraints.constraint import Language
+from ...constraints.string_argument import StringArgument
 from ...engine.protocol import Policy
 from ...errors import PromptError
 from ...results import Completion, Ranking, Token, ToolCall
@@ -118,66 +119,65 @@ class ToolTurn:
     def _write_calls(self, context: list[int], opening: str, counted: int) -> Policy[bool]:
         """Returns whether the model made all the calls that it wanted to.
 
-        All that follows the first `counted` tokens counts as written, the markup included.
+        Only arguments use up the limit, so a call is never cut within its markup. Usage counts all
+        that follows the first `counted` tokens, as far as the limit goes.
         """
-        ctx, format = self._ctx, self._format
+        ctx, format, countable = self._ctx, self._format, self._limit
         is_required = ctx.options.tool_choice == "required"
         answered = set() if is_required else set(itertools.chain(*ctx.prompt.answered))
         while self._limit > 0 and ctx.room(self._max_length(context, opening)) >= 0:
             name, ranking = yield from self._pick_tool(context, opening)
-            context = context + self._encode(opening + name + name.join(format.middle))
-            if (room := self._limit - (len(context) - counted)) <= 0:
-                return False
             start = CallStart(f"call_{secrets.token_hex(12)}", name)
             is_live = all(name != earlier for earlier, _ in answered)
             if is_live:
                 self._send(start)
-            arguments, context, overshoot = yield from self._write_arguments(
-                name, context, room, is_live
-            )
-            # A model may list an answered call before the new one. Its tool is not run twice.
+            context = context + self._encode(opening + name + name.join(format.middle))
+            arguments, context, overshoot = yield from self._write_arguments(name, context, is_live)
+            # A model may list an answered call beside a new one. Its tool is not run twice.
             is_repeat = (name, arguments.text) in answered
             answered.discard((name, arguments.text))
+
             is_whole = arguments.finish_reason != "length"
             ending = format.ending[len(overshoot) :] if format.ending.startswith(overshoot) else ""
-            more, goes_on = format.more, False
-            if is_whole and more is not None and more.startswith(overshoot):
-                opening = more.removeprefix(overshoot)
+            goes_on = False
+            if is_whole and format.more is not None and format.more.startswith(overshoot):
+                opening = format.more.removeprefix(overshoot)
                 if is_repeat and not self._calls:
                     continue
                 if ctx.options.parallel_tool_calls:
                     goes_on = yield from self._has_another_call(context, opening, ending)
             if not (is_repeat and self._calls):
-                spent, counted = len(context) - counted, len(context)
-                if is_whole and not goes_on:
-                    spent += max(0, min(self._length_to_end(ending), self._limit - spent))
+                closing = self._length_to_end(ending) if is_whole and not goes_on else 0
+                spent = min(len(context) - counted + closing, countable)
+                counted, countable = len(context), countable - spent
                 if not is_live:
                     self._send(start, *arguments.tokens)
-                self._add(ToolCall(*start, arguments, ranking), spent)
+                self._add(start, arguments, ranking, spent)
             if not goes_on:
                 return is_whole
         return False
 
-    def _add(self, call: ToolCall, spent: int) -> None:
-        usage = dataclasses.replace(call.completion.usage, completion_tokens=spent)
-        call = dataclasses.replace(
-            call, completion=dataclasses.replace(call.completion, usage=usage)
-        )
-        self._limit -= spent
-        self._calls.append(call)
-        self._send(call)
+    def _add(
+        self, start: CallStart, arguments: Completion, ranking: Ranking | None, spent: int
+    ) -> None:
+        usage = dataclasses.replace(arguments.usage, completion_tokens=spent)
+        self._calls.append(ToolCall(*start, dataclasses.replace(arguments, usage=usage), ranking))
+        self._send(self._calls[-1])
+        self._limit -= max(1, len(arguments.tokens))
 
     def _length_to_end(self, markup: str) -> int:
         ends = self._ctx.vocabulary.end_tokens
         return len([*itertools.takewhile(lambda token: token not in ends, self._encode(markup))])
 
     def _write_arguments(
-        self, name: str, context: list[int], limit: int, is_live: bool
+        self, name: str, context: list[int], is_live: bool
     ) -> Policy[tuple[Completion, list[int], str]]:
         """Also returns the context after them, and what that has of the text that follows."""
         ctx, tool = self._ctx, self._tools[name]
         assert tool.language is not None
-        options = dataclasses.replace(ctx.options, stop_at=(), max_tokens=limit)
+        options = dataclasses.replace(ctx.options, stop_at=(), max_tokens=self._limit)
+        if isinstance(tool.language.grammar, StringArgument):  # Its texts are too dear to list.
+            options = dataclasses.replace(options, rank_fields=False)
         inner = dataclasses.replace(
             ctx,
             prompt=Prompt(context, is_chat=True, text=""),
