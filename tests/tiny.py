@@ -104,6 +104,18 @@ ARCHITECTURES = {
     "gemma2": {},
 }
 
+# Gemma 4, whose last two layers attend to the keys and values of the first two.
+SHARED_KV = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 8,
+    "sliding_window_pattern": 2,
+    "head_dim": 32,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 420,
+}
+
 
 @functools.cache
 def _trained_bpe():
@@ -160,10 +172,18 @@ def network(architecture="llama", vocab_size=420, seed=0, **overrides):
     return built
 
 
-def model(architecture="llama", tokenizer=None, *, padding=0, context_length=None, **overrides):
+def model(
+    architecture="llama",
+    tokenizer=None,
+    *,
+    padding=0,
+    context_length=None,
+    kv_bits=None,
+    **overrides,
+):
     tokenizer = tokenizer or byte_tokenizer()
     built = network(architecture, len(tokenizer) + padding, **overrides)
-    return outlines_mlx.from_mlxlm(built, tokenizer, context_length=context_length)
+    return outlines_mlx.from_mlxlm(built, tokenizer, context_length=context_length, kv_bits=kv_bits)
 
 
 def set_limits(model, pass_cost=None, pass_cost_in_slots=None, **limits):

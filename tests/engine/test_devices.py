@@ -3,6 +3,7 @@
 import logging
 import zlib
 
+import httpx
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -47,6 +48,23 @@ def test_memory_is_wired_while_any_call_runs(monkeypatch):
     model("b", max_tokens=2)
     assert limits_set == [9]
     stream.close()
+    assert limits_set == [9, 1]
+
+
+def test_a_server_keeps_memory_wired_between_requests(monkeypatch):
+    from outlines_mlx.server.running import Server
+
+    model, limits_set = tiny.model(), []
+    monkeypatch.setattr(device.WiredMemory, "_holders", 0)
+    monkeypatch.setattr(
+        device, "maybe_set_recommended_wired_limit", lambda: limits_set.append(9) or 1
+    )
+    monkeypatch.setattr(mx, "set_wired_limit", limits_set.append)
+    with Server(model, port=0, log_level="error").in_background() as url:
+        for _ in range(2):
+            body = {"prompt": "a", "max_tokens": 1}
+            httpx.post(f"{url}/v1/completions", json=body).raise_for_status()
+        assert limits_set == [9]
     assert limits_set == [9, 1]
 
 
