@@ -316,9 +316,13 @@ class _Checks:
 
 
 def logit_error(got: mx.array, want: mx.array) -> float:
-    """The mean error of the worst row of logits, in standard deviations of that row."""
+    """The mean error of the worst row of logits, in standard deviations of that row.
+
+    A shift of a whole row changes no probability, and is most of what half precision does to it.
+    """
     if got.shape != want.shape:
         return mx.inf
-    errors = mx.where(got == want, 0, mx.abs(got - want)).mean(axis=-1)
+    differences = mx.where(got == want, 0, got - want)
+    errors = mx.abs(differences - differences.mean(axis=-1, keepdims=True)).mean(axis=-1)
     spread = mx.where(mx.isfinite(want), mx.clip(want, -1e3, 1e3), 0).std(axis=-1)
     return float((errors / (spread + 1e-30)).max())
