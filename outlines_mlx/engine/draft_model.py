@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,7 +14,6 @@ from mlx_lm.models.cache import make_prompt_cache
 from ..errors import LoadError
 from .engine import Engine
 from .jobs import Job, OpenJob
-from .kv.prefix_cache import PrefixCache
 from .network import Network
 from .protocol import DraftModelCosts, ForwardRequest, HitRate, LogitsResult
 
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 _MAX_PADDING = 1024
 # An output is expected to go on for as many passes as it has had, and for this many at least.
 _MIN_EXPECTED_PASSES = 32
-_PREFIX_CACHE_SHARE = 4  # Its prefix cache may take a quarter as much as the main model's.
+_MEMORY_SHARE = 4  # Its rows may take a quarter as much as the main model's.
 
 
 def draft_model_for(
@@ -42,7 +41,9 @@ def draft_model_for(
     engine = Engine(module, text_tokens, context_length)
     if main.profile.paths.rewinding and engine.profile.paths.rewinding:
         engine.network = _ResizedNetwork(module, wanted)
-        return DraftModel(engine, main.prefix_cache)
+        engine.prefix_cache = main.prefix_cache._make_companion()
+        engine.batch_bytes = main.batch_bytes // _MEMORY_SHARE
+        return DraftModel(engine, defaultdict(HitRate))
     logging.getLogger("outlines_mlx").warning(
         "outlines_mlx: draft_model is not used, as the cache of %s cannot step back.",
         "that network" if main.profile.paths.rewinding else "the model",
@@ -50,20 +51,9 @@ def draft_model_for(
     return None
 
 
-class DraftModel:
-    def __init__(self, engine: Engine, main_prefix_cache: PrefixCache) -> None:
-        self.engine = engine
-        self.hit_rates: dict[Hashable, HitRate] = defaultdict(HitRate)
-        self._main_prefix_cache = main_prefix_cache
-        self._times_cleared = 0
-
-    def follow_prefix_cache(self) -> None:
-        """Its own is sized and cleared with the main model's."""
-        main, own = self._main_prefix_cache, self.engine.prefix_cache
-        own.max_bytes = main.max_bytes // _PREFIX_CACHE_SHARE
-        if self._times_cleared != main._times_cleared:
-            self._times_cleared = main._times_cleared
-            own.clear()
+class DraftModel(NamedTuple):
+    engine: Engine
+    hit_rates: dict[Hashable, HitRate]
 
 
 class _ResizedNetwork(Network):
@@ -104,8 +94,6 @@ class DraftRunner:
 
     def answer(self, requests: dict[Job, ForwardRequest]) -> dict[Job, LogitsResult | None]:
         """Each request has one query. A row that fails has no result, now or later."""
-        if not self._twins:
-            self._model.follow_prefix_cache()
         for job, request in requests.items():
             if job not in self._twins:
                 self._twins[job] = OpenJob()

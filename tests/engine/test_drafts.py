@@ -4,9 +4,11 @@ import asyncio
 import dataclasses
 import functools
 import itertools
+import json
 from typing import Literal
 
 import pytest
+import templates
 import tiny
 from pydantic import BaseModel, Field
 from test_equalities import assert_same
@@ -171,6 +173,21 @@ def test_free_text_that_is_new_keeps_running_ahead(passes):
     assert widths == [1] * (len(LETTERS) + 1)
 
 
+def test_the_text_and_the_arguments_of_a_call_copy_from_the_prompt():
+    call = json.dumps({"name": "note", "arguments": {"text": LETTERS}})
+    replies = {f"I note {LETTERS}.\n<call>\n{call}\n</call>": 1}
+    tools = [{"name": "note", "parameters": {"properties": {"text": {"type": "string"}}}}]
+    got, want = (
+        templates.actor(templates.CALLS["json"], replies, draft_tokens=count).complete(
+            f"Note {LETTERS}.", tools=tools
+        )
+        for count in (None, 0)
+    )
+    assert_same(got, want)
+    assert got.tool_calls[0].arguments == {"text": LETTERS}
+    assert got.usage.forward_passes < want.usage.forward_passes - 1.3 * len(LETTERS)
+
+
 def test_a_ranked_field_costs_no_pass_of_its_own():
     fields = {name: {"enum": ["red", "red wine", "blue"]} for name in "abc"}
     result = plain().complete(
@@ -183,9 +200,13 @@ def test_a_ranked_field_costs_no_pass_of_its_own():
 def test_a_draft_model_is_loaded_by_its_folder(checkpoint):
     model = outlines_mlx.load(checkpoint, draft_model=checkpoint, draft_tokens=3)
     assert model.complete(PROMPT, max_tokens=12).usage.forward_passes == 3
+    own = model._engine.draft_model.engine.prefix_cache
+    assert own.nbytes > 0
+    model.prefix_cache.clear()
+    assert own.nbytes == 0
     model.prefix_cache.max_bytes = 0
     model.complete(PROMPT, max_tokens=2)
-    assert model._engine.draft_model.engine.prefix_cache.nbytes == 0
+    assert own.nbytes == 0
 
 
 def test_other_token_ids_are_refused(checkpoint, tmp_path):

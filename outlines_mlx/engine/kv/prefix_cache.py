@@ -16,6 +16,7 @@ from .caches import Cache, size_in_bytes
 
 # Fewer tokens than this are cheaper to compute than to fetch.
 MIN_SHARED = 8
+_COMPANION_SHARE = 4  # A draft model's prefixes may take a quarter as much.
 _MAX_ENTRIES = 128
 # However short memory is, a budget that was not set by hand shrinks to no less than this share.
 _LEAST_SHARE = 0.25
@@ -43,6 +44,7 @@ class PrefixCache:
         self._failures = device.failures
         self._default_bytes = max_bytes
         self._early_exits: dict[int, PrefixCache] = {}
+        self._companion: PrefixCache | None = None
 
     @property
     def max_bytes(self) -> int:
@@ -56,6 +58,8 @@ class PrefixCache:
             old, self._entries, self._ceiling = self._entries, _lru(size), math.inf
             while old:
                 self._add(old.popitem()[0])
+            if self._companion:
+                self._companion.max_bytes = size // _COMPANION_SHARE
 
     @property
     def nbytes(self) -> int:
@@ -68,9 +72,16 @@ class PrefixCache:
             self._entries.clear()
             self._early_exits.clear()
             self._times_cleared += 1
+            if self._companion:
+                self._companion.clear()
 
     def __repr__(self) -> str:
         return f"PrefixCache(nbytes={self.nbytes:,}, max_bytes={self.max_bytes:,})"
+
+    def _make_companion(self) -> PrefixCache:
+        """A cache for a draft model, which is sized and cleared with this one."""
+        self._companion = PrefixCache(self.max_bytes // _COMPANION_SHARE, self._ceiling)
+        return self._companion
 
     def _for_exit_layer(self, layer: int | None) -> PrefixCache:
         """A pass that exits early fills only some layers, so such prefixes are kept apart.

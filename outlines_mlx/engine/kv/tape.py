@@ -49,6 +49,8 @@ class Tape:
         def cut(value: Any) -> Any:
             if isinstance(value, mx.array) and value.shape[:2] == self._shape:
                 return value[row, :count]
+            if isinstance(value, mx.array) and value.shape == self._shape[:1]:
+                return value[row]  # The rows' offsets.
             return state if is_state(value) else value
 
         if count:
