@@ -1,6 +1,7 @@
 """`outlines-mlx serve`: its flags, and starting the server."""
 
 import argparse
+from typing import Any
 
 from ..options import OPTIONS
 from . import flags, models
@@ -21,6 +22,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="let the web pages of this origin use the server; may be repeated",
     )
     add("--max-batch-size", **flags.COUNT, help="the most rows in a pass (default: by the device)")
+    size: dict[str, Any] = {"type": flags.byte_size, "metavar": "SIZE"}
+    add("--prefix-cache-bytes", **size, help="memory for recent prompts, such as 4GB; 0 for none")
+    add("--batch-bytes", **size, help="memory for the KV caches of running requests")
     add("--rank-fields", action=argparse.BooleanOptionalAction, help=OPTIONS["rank_fields"].help)
     add("--decider", **flags.FILE, help="answer its questions with what fit has saved")
     add("--extractor", **flags.FILE, help="answer /v1/extract with what fit has saved")
@@ -46,6 +50,10 @@ def run(args: argparse.Namespace) -> Status:
     model = models.load(args)
     if args.max_batch_size:
         model.max_batch_size = args.max_batch_size
+    if args.prefix_cache_bytes is not None:
+        model.prefix_cache.max_bytes = args.prefix_cache_bytes
+    if args.batch_bytes is not None:
+        model.batch_bytes = args.batch_bytes
     serve(
         model,
         host=args.host,
