@@ -16,6 +16,7 @@ from .chat.control import ControlTokens
 from .chat.format import Format
 from .chat.prompts import PromptEncoder
 from .chat.template import ChatTemplate
+from .chat.tool_prompts import known_format
 from .checkpoints import files, peft
 from .checkpoints.checks import check_network, ignored_window, is_built_from
 from .checkpoints.config import normalise
@@ -52,6 +53,7 @@ def load(
     end_tokens: Iterable[int | str] | None = None,
     context_length: int | None = None,
     reasoning_markers: tuple[str, str] | None = None,
+    tool_format: str | None = None,
     vision: bool | Mapping[str, object] = False,
     draft_model: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
@@ -71,6 +73,8 @@ def load(
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype is not None and not (isinstance(dtype, mx.Dtype) and dtype in _DTYPES.values()):
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    if tool_format is not None:
+        known_format(tool_format)  # A misspelt name should not wait for the weights.
     name = os.path.expanduser(name_or_path)
     if _looks_local(name) and not Path(name).is_dir():
         raise LoadError(f"cannot load the model {name!r}: there is no such folder")
@@ -115,6 +119,7 @@ def load(
         end_tokens=end_tokens,
         context_length=context_length,
         reasoning_markers=reasoning_markers,
+        tool_format=tool_format,
         draft_model=draft,
         draft_tokens=draft_tokens,
         kv_bits=kv_bits,
@@ -220,6 +225,7 @@ def from_mlxlm(
     end_tokens: Iterable[int | str] | None = None,
     context_length: int | None = None,
     reasoning_markers: tuple[str, str] | None = None,
+    tool_format: str | None = None,
     draft_model: nn.Module | None = None,
     draft_tokens: int | None = None,
     kv_bits: int | None = None,
@@ -229,6 +235,7 @@ def from_mlxlm(
     Neither is changed. `chat_template` (Jinja source) replaces or supplies the tokenizer's,
     `end_tokens` (ids or names) join those that the checkpoint gives, `context_length` replaces the
     checkpoint's, and `reasoning_markers` open and close reasoning that the template does not show.
+    `tool_format` names a format for tool calls, in place of the one that is found.
 
     `draft_model` is a smaller network with the same token ids, whose guesses change only the speed.
     Drafts are `draft_tokens` long, or by default as long as pays on this device.
@@ -267,7 +274,7 @@ def from_mlxlm(
     template = ChatTemplate(tokenizer, chat_template)
     known = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
     given = reasoning_markers and (reasoning_markers[0], reasoning_markers[1])
-    format = Format.read(template, known, given)
+    format = Format.read(template, known, given, tool_format)
     saved = files.read_beside(tokenizer, "config.json")
     window = None
     if is_built_from(network, saved):

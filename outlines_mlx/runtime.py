@@ -18,7 +18,7 @@ class Runtime:
         self._engine = engine
         self._encoder = encoder
         self._compiler = Compiler(encoder.vocabulary)
-        self._toolbox = Toolbox(encoder)
+        self._toolbox = Toolbox(encoder, engine)
         self._branch_cache = BranchCache(encoder, engine.prefix_cache)
 
     @functools.cached_property

@@ -9,7 +9,7 @@ import os
 import signal
 from collections.abc import Sequence
 
-from . import arguments, check, models
+from . import arguments, check, serve
 from .console import guarded_streams, say
 from .errors import Status, Stopped, UsageError, describe
 
@@ -33,30 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> Status:
     if args.command == "serve":
-        from ..calibration import load_calibration
-        from ..server import serve  # First: a missing extra should not wait for the weights.
-
-        calibration = args.calibration and load_calibration(args.calibration)
-        rank_fields = args.rank_fields
-        if rank_fields is None:
-            rank_fields = not calibration or calibration._options.get("rank_fields", True)
-        model = models.load(args)
-        if args.prefix_cache_bytes is not None:
-            model.prefix_cache.max_bytes = args.prefix_cache_bytes
-        if args.batch_bytes is not None:
-            model.batch_bytes = args.batch_bytes
-        serve(
-            model,
-            host=args.host,
-            port=args.port,
-            api_key=args.api_key,
-            name=args.model,
-            rank_fields=rank_fields,
-            decider=args.decider and model.load_decider(args.decider),
-            calibration=calibration,
-            extractor=args.extractor and model.load_extractor(args.extractor),
-        )
-        return Status.OK
+        return serve.run(args)
     if args.command == "check":
         return check.run(args)
     if args.command == "extract":

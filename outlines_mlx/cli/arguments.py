@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from .. import __version__, options
 from ..options import OPTIONS
-from . import check, conflicts, extraction_flags, flags
+from . import check, conflicts, extraction_flags, flags, serve
 from .errors import UsageError
 
 _EXAMPLES = """examples:
@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("generate", "write text, free or under a regex, JSON Schema or grammar", _generate),
         ("run", "run a task of your own on every row of a file", _run),
         ("score", "give the likelihood and perplexity of a text", _score),
-        ("serve", "answer OpenAI-style requests over HTTP", _serve),
+        ("serve", "answer OpenAI's and Anthropic's clients", serve.add_flags),
     ]:
         command = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
@@ -163,17 +163,3 @@ def _score(parser: argparse.ArgumentParser) -> None:
     add = flags.add_files(parser)
     add("--prompt-column", **flags.NAME, help="each text is the answer to this column")
     add("--source-column", **flags.SOURCE_COLUMN)
-
-
-def _serve(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", **flags.PORT, default=8080, help="the port to listen on (default: %(default)s)")
-    add("--api-key", metavar="KEY", help="require this bearer token")
-    add("--rank-fields", action=argparse.BooleanOptionalAction, help=OPTIONS["rank_fields"].help)
-    add("--decider", **flags.FILE, help="answer its questions with what fit has saved")
-    add("--extractor", **flags.FILE, help="answer /v1/extract with what fit has saved")
-    add("--calibration", **flags.FILE, help="say which answers it accepts")
-    size: dict[str, Any] = {"type": flags.byte_size, "metavar": "SIZE"}
-    add("--prefix-cache-bytes", **size, help="memory for recent prompts, such as 4GB; 0 for none")
-    add("--batch-bytes", **size, help="memory for the KV caches of running requests")

@@ -101,6 +101,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--end-token", action="append", metavar="NAME|ID", help="also stop here; may be repeated")
     add("--context-length", **ruled(options.at_least(2)), help="the most tokens the model sees")
     add("--reasoning-markers", **_MARKERS, help="for reasoning that the template does not show")
+    add("--tool-format", **NAME, help="plain, hermes or smollm, in place of the one that is found")
     add("--vision", **_VISION, help="load it to read pictures, with any settings for its processor")
     add("--draft-model", **NAME, help="a smaller model of the same family, to guess ahead")
     add(

@@ -37,6 +37,7 @@ def load(args: argparse.Namespace) -> Model:
         end_tokens=[int(each) if each.isdecimal() else each for each in args.end_token or ()],
         context_length=args.context_length,
         reasoning_markers=args.reasoning_markers,
+        tool_format=args.tool_format,
         vision=vision(args),
         draft_model=args.draft_model,
         draft_tokens=args.draft_tokens,

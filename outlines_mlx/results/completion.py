@@ -101,9 +101,12 @@ class Completion(Presentable):
             }
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if calls:
+            message["tool_calls"] = calls
+        if calls and self.reasoning:  # Templates show it again until the loop has ended.
+            message["reasoning_content"] = self.reasoning
+        return message
 
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> Completion:

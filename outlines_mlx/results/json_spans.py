@@ -43,6 +43,8 @@ class Scanner:
         stack = self.stack
         for match in _LEXEME.finditer(text, self._position):
             lexeme = match[0]
+            if not stack and lexeme in ("}", "]", ","):
+                return None  # The last token of a call's arguments may run on past them.
             if lexeme in ("{", "["):
                 stack.append(_Container(self._here(), match.start(), 0 if lexeme == "[" else None))
             elif lexeme in ("}", "]"):
