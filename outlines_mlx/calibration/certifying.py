@@ -32,7 +32,7 @@ class Split(NamedTuple):
     labelled: int
     # Rows of the sample whose truths are None. People skip what is hard, so they count as wrong.
     skipped: Sequence[Row] = ()
-    # If `fitting` is no random draw: other rows that are, for their confidences alone.
+    # In place of `fitting`: random rows without truths, for their confidences alone.
     unlabelled: Sequence[Row] = ()
 
     @property

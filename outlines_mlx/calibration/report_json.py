@@ -33,13 +33,13 @@ def _view(report: Report) -> dict[str, Any]:
 
 def _figures(report: Report) -> dict[str, Any]:
     names = _FIGURES + _BY_LABEL if len(report._questions) < 2 else _FIGURES
-    return {name: _data(getattr(report, name)) for name in names}
+    return {name: as_data(getattr(report, name)) for name in names}
 
 
 def _details(report: Report) -> dict[str, Any]:
     shares, errors = report._curve
     return {
-        "reliability": [_data(each._asdict()) for each in report._bins],
+        "reliability": [as_data(each._asdict()) for each in report._bins],
         "risk_curve": {"answered": shares.tolist(), "wrong": errors.tolist()},
         "confusion": [
             {"truth": plain(truth), "answer": plain(answer), "count": count}
@@ -58,7 +58,7 @@ def _details(report: Report) -> dict[str, Any]:
     }
 
 
-def _data(figure: Any) -> Any:
+def as_data(figure: Any) -> Any:
     if isinstance(figure, Mapping):
-        return {key_of(key): _data(each) for key, each in figure.items()}
+        return {key_of(key): as_data(each) for key, each in figure.items()}
     return {"value": float(figure), **vars(figure)} if isinstance(figure, Estimate) else figure

@@ -58,7 +58,7 @@ class Decider:
     @property
     def notes(self) -> list[str]:
         """Where nothing is accepted, or a label holds rows back: why, and what would help."""
-        return self._calibration.notes
+        return [*filter(None, [self._report._provenance]), *self._calibration.notes]
 
     def drift(self) -> Drift:
         """A new watch over a job: `add` each decision to it, and read its `notice`."""
