@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     )
     from .constraints.constraint import Constraint
     from .documents import read_document
-    from .fitting import Decider, Extractor
+    from .fitting import Decider, Extractor, Labelling
     from .loading import from_mlxlm, load
     from .model import Model
     from .policies.custom import Probe
@@ -77,6 +77,7 @@ __all__ = [
     "ExtractionWording",
     "Extractor",
     "Field",
+    "Labelling",
     "LoadError",
     "Model",
     "NumericalError",
@@ -118,6 +119,7 @@ _LAZY_NAMES = {
     "Decider": ".fitting",
     "ExtractionWording": ".policies.extract",
     "Extractor": ".fitting",
+    "Labelling": ".fitting",
     "Model": ".model",
     "Probe": ".policies.custom",
     "TokenStream": ".running",

@@ -352,6 +352,7 @@ class Model(Runtime, MLXLM):
         min_recall: MinRecall | None = None,
         certify: tuple[Iterable[Input], Iterable[object]] | None = None,
         wording: Wording | None = None,
+        encoder: PathLike | None = None,
         **options: Unpack[PromptOptions],
     ) -> fitting.Decider: ...
     @overload
@@ -378,6 +379,7 @@ class Model(Runtime, MLXLM):
         min_recall: MinRecall | None = None,
         certify: tuple[Iterable[Any], Iterable[object]] | None = None,
         wording: Any = None,
+        encoder: PathLike | None = None,
         **options: Any,
     ) -> fitting.Decider | fitting.Extractor:
         """Learn to answer `questions` from labelled texts. The network's weights stay as they are.
@@ -392,16 +394,49 @@ class Model(Runtime, MLXLM):
         to_certify = certify and paired(*certify, "texts to certify")
         rows = paired(texts, truths, "texts")
         if fitting.is_schema(questions):
+            if encoder is not None:
+                raise TypeError("an encoder is for questions, and not for a schema")
             given = rows, to_certify, promise, min_recall
             return fitting.fit_extractor(self, questions, options | {"wording": wording}, *given)
         task = Decide(self, questions, wording, **options)
-        return fitting.fit(task, rows, to_certify, promise, min_recall=min_recall)
+        return fitting.fit(task, rows, to_certify, promise, min_recall=min_recall, encoder=encoder)
 
     def load_decider(
         self, path: PathLike, questions: Mapping[str, Question] | None = None
     ) -> fitting.Decider:
         """Open what `Decider.save` wrote. It must be of this model, and of `questions` if given."""
         return fitting.load_decider(self, path, questions)
+
+    def labelling(
+        self,
+        texts: Iterable[Input],
+        questions: Mapping[str, Question],
+        *,
+        max_error: float = 0.05,
+        confidence: float = 0.95,
+        min_recall: MinRecall | None = None,
+        encoder: PathLike | None = None,
+        teacher: str | None = None,
+        seed: int = 0,
+        wording: Wording | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> fitting.Labelling:
+        """Read unlabelled texts once, and pick the rows to label until a decider is certified.
+
+        If a model is to give the labels, name it as `teacher`: all that is made of them says so.
+        """
+        promise, task = (
+            Promise.of(max_error, confidence),
+            Decide(self, questions, wording, **options),
+        )
+        terms = promise, min_recall, encoder, teacher, seed
+        return fitting.begin_labelling(task, list(rows_of(texts)), *terms)
+
+    def load_labelling(
+        self, path: PathLike, questions: Mapping[str, Question] | None = None
+    ) -> fitting.Labelling:
+        """Go on with what `Labelling.save` wrote, on the terms of `load_decider`."""
+        return fitting.load_labelling(self, path, questions)
 
     def load_extractor(
         self, path: PathLike, output_type: OutputType | None = None

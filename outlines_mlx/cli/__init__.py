@@ -44,6 +44,10 @@ def _run(args: argparse.Namespace) -> Status:
         from .learning import fit_extractor
 
         return fit_extractor.run(args)
+    if args.command == "label":
+        from .learning import label
+
+        return label.run(args)
     if args.command in ("fit", "evaluate"):
         from .learning import evaluate, fit
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from .. import __version__, options
 from ..options import OPTIONS
-from . import check, conflicts, extraction_flags, flags, serve
+from . import check, conflicts, extraction_flags, flags, label_flags, serve
 from .errors import UsageError
 
 _EXAMPLES = """examples:
@@ -55,6 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("extract", "read a record from each document", extraction_flags.add_extract),
         ("fit", "learn to answer questions, or to extract records, from a labelled file", _fit),
         ("generate", "write text, free or under a regex, JSON Schema or grammar", _generate),
+        ("label", "label rows until a decider is certified", label_flags.add_flags),
         ("run", "run a task of your own on every row of a file", _run),
         ("score", "give the likelihood and perplexity of a text", _score),
         ("serve", "answer OpenAI's and Anthropic's clients", serve.add_flags),
@@ -107,6 +108,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, **flags.FILE, help="where to save the decider or extractor")
     add("--label-column", **flags.LABELS, help="the true answers (default: each question's name)")
     add("--certify", **flags.FILE, help="rows that set the threshold (default: a part of --input)")
+    label_flags.add_encoder(parser)
     flags.add_promise_and_report(parser)
     add("--wording", **flags.WORDING)
     add("--system", **flags.SYSTEM)

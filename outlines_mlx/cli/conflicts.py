@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..options import PENALTIES
-from . import extraction_flags
+from . import extraction_flags, label_flags
 from .errors import UsageError, flag
 
 _Need = tuple[tuple[str, ...], tuple[str, ...]]
@@ -56,7 +56,9 @@ def check(args: argparse.Namespace) -> None:
     given = {name for name, value in vars(args).items() if value is not None}
     if args.command == "check":
         return
-    if args.command in ("fit", "evaluate"):
+    if args.command == "label":
+        label_flags.check(args, given)
+    if args.command in ("fit", "label", "evaluate"):
         _check_learning(args, given)
     elif args.command == "extract":
         _check_extracting(args, given)
@@ -128,7 +130,7 @@ def _check_pairs(given: set[str], needs: Sequence[_Need], exclusive: Sequence[_P
 
 
 def _check_learning(args: argparse.Namespace, given: set[str]) -> None:
-    _check_pairs(given, [(extraction_flags.OWN, ("schema",))], [])
+    _check_pairs(given, [(extraction_flags.OWN, ("schema",))], [("encoder", "schema")])
     if "schema" in given:
         _check_documents(given)
     if args.command == "evaluate":
@@ -138,7 +140,7 @@ def _check_learning(args: argparse.Namespace, given: set[str]) -> None:
         ways = sorted(given & {"calibration", "min_probability"}) + sorted(calibrating)[:1]
         if len(ways) > 1:
             raise UsageError(f"{flag(ways[0])} cannot be used with {flag(ways[1])}")
-    saved = args.output if args.command == "fit" else args.save
+    saved = args.save if args.command == "evaluate" else args.output
     if saved and args.html and saved.resolve() == args.html.resolve():
         raise UsageError(f"cannot write both the page and the rest to {saved}")
     for target in filter(None, [saved, args.html]):

@@ -68,7 +68,7 @@ def add_columns(add: Callable[..., Any]) -> None:
     add("--template", **TEXT, help="build the text from columns: 'Title: {title}'")
     add("--image-column", **NAME, help="the column with the path of each row's picture")
     add("--input-format", choices=INPUT_FORMATS, help="(default: by the file's name)")
-    add("--encoding", **_ENCODING, help="of text without a byte-order mark (default: UTF-8)")
+    add("--encoding", **ENCODING, help="of text without a byte-order mark (default: UTF-8)")
     add("--sheet", **NAME, help="the sheet of a workbook (default: the one that fits)")
 
 
@@ -185,7 +185,7 @@ def _json_object(text: str) -> dict[str, object]:
 SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 FILE: dict[str, Any] = {"type": path, "metavar": "FILE"}
 NAME: dict[str, Any] = {"type": filled, "metavar": "NAME"}
-_ENCODING: dict[str, Any] = {"type": _encoding, "metavar": "NAME"}
+ENCODING: dict[str, Any] = {"type": _encoding, "metavar": "NAME"}
 TEXT: dict[str, Any] = {"type": valid_text, "metavar": "TEXT"}
 _MARKERS: dict[str, Any] = {"type": filled, "nargs": 2, "metavar": ("OPEN", "CLOSE")}
 LABELS: dict[str, Any] = {"type": filled, "action": "append", "metavar": "[QUESTION=]COLUMN"}

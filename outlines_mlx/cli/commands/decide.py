@@ -42,6 +42,8 @@ class DecideCommand(Command):
             self.settings["decider"] = models.digest(self._decider_path)
             flags = made_with.flags(self.settings)
             made_with.check(self._decider_path, self._fitted._made_with, flags)
+            if said := self._fitted.report._provenance:
+                say(f"the rows of {self._decider_path} were {said}")
         else:
             self._read_questions(args)
             kinds = {name: question.kind for name, question in self.questions.items()}

@@ -20,7 +20,7 @@ from ...origins import Settings
 from ...policies.priors import with_prior
 from ...results import Ranking
 from ...results.decision import digest
-from .. import display, migration, models
+from .. import display, migration, models, shares
 from ..commands import ChoiceCommand
 from ..commands.base import Command, Query, Result
 from ..console import progress, say
@@ -272,6 +272,7 @@ class FileJob:
         }
         if drift:
             summary["drift"] = drift.notice
+            summary |= shares.of_job(drift) if getattr(self.args, "decider", None) else {}
         output.note(finished=True, summary=summary)
         return summary
 
@@ -280,7 +281,7 @@ class FileJob:
         if self.args.json:
             print(json.dumps(figures))
         else:
-            display.print_figures(figures)
+            display.print_figures(shares.flattened(figures))
         if not summary["failed"]:
             return Status.OK
         say(

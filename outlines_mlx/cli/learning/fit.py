@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
@@ -15,6 +15,9 @@ from ..console import progress, say
 from ..errors import CommandError, Status
 from ..jobs.input import InputFile
 from . import labels, reporting
+
+if TYPE_CHECKING:
+    from ...fitting import Decider
 
 
 def run(args: argparse.Namespace) -> Status:
@@ -35,13 +38,19 @@ def run(args: argparse.Namespace) -> Status:
 
     promise = Promise.of(args.max_error, args.confidence)
     with reporting.telling():
-        decider = fitting.fit(command.task, rows, to_certify, promise, progress, min_recall)
-    known = {**decider._calibration._made_with, **made_with.flags({"template": args.template})}
-    decider._calibration = dataclasses.replace(decider._calibration, _made_with=known)
-    decider.save(args.output)
+        decider = fitting.fit(
+            command.task, rows, to_certify, promise, progress, min_recall, args.encoder
+        )
+    save(decider, args)
     reporting.show(decider.report, args, notes=decider.notes, output=str(args.output))
     say(f"saved {decider!r}; use it with decide --decider {args.output}")
     return Status.OK
+
+
+def save(decider: "Decider", args: argparse.Namespace) -> None:
+    known = {**decider._calibration._made_with, **made_with.flags({"template": args.template})}
+    decider._calibration = dataclasses.replace(decider._calibration, _made_with=known)
+    decider.save(args.output)
 
 
 def _read(
