@@ -1,6 +1,6 @@
 """How many short tool loops a real model ends rightly, through the server and the openai client.
 
-    python benchmarks/agents.py [--model M] [--half tuning|held-out] [--tool-format NAME]
+    python benchmarks/agents.py [--model M] [--half tuning|held-out] [--clients]
 
 The wording of the tool prompts was chosen on the tuning half alone. A loop ends rightly if it ends
 in text within the turns, has made the calls that it needs, and its answer has what the tools said.
@@ -8,6 +8,7 @@ One that needs no call may make none, and no call may be made twice.
 """
 
 import argparse
+import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,7 @@ def definition(function):
 
 
 TOOLS = [definition(each) for each in FUNCTIONS.values()]
+DESCRIBED = [each["function"] for each in TOOLS]
 
 
 class Scenario(NamedTuple):
@@ -158,12 +160,73 @@ def is_right(case, made, answer):
     return has_called and all(re.search(fact, answer or "", re.I) for fact in case.facts)
 
 
+def by_anthropic(url, question):
+    import anthropic
+
+    tools = [
+        anthropic.beta_tool(FUNCTIONS[it["name"]], input_schema=it["parameters"])
+        for it in DESCRIBED
+    ]
+    sdk = anthropic.Anthropic(base_url=url, api_key="unused", timeout=3600, max_retries=0)
+    asked = {"model": "any", "messages": [{"role": "user", "content": question}], "max_tokens": 64}
+    runner = sdk.beta.messages.tool_runner(**asked, tools=tools, max_iterations=4)
+    return runner.until_done().content[0].text
+
+
+def by_pydantic_ai(url, question):
+    from pydantic_ai import Agent, Tool, UsageLimits
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    tools = [
+        Tool.from_schema(FUNCTIONS[it["name"]], it["name"], it["description"], it["parameters"])
+        for it in DESCRIBED
+    ]
+    model = OpenAIChatModel("any", provider=OpenAIProvider(openai_client=connect_async(url)))
+    agent = Agent(model, tools=tools, model_settings={"max_tokens": 64})
+    return asyncio.run(agent.run(question, usage_limits=UsageLimits(request_limit=4))).output
+
+
+def by_agents_sdk(url, question):
+    import agents
+
+    def tool(name, description, parameters):
+        async def call(context, arguments):
+            return FUNCTIONS[name](**json.loads(arguments))
+
+        return agents.FunctionTool(name, description, parameters, call, strict_json_schema=False)
+
+    agents.set_tracing_disabled(True)
+    agent = agents.Agent(
+        "Assistant",
+        model=agents.OpenAIResponsesModel("any", connect_async(url)),
+        model_settings=agents.ModelSettings(max_tokens=64),
+        tools=[tool(**each) for each in DESCRIBED],
+    )
+    return asyncio.run(agents.Runner.run(agent, question, max_turns=4)).final_output
+
+
+def connect_async(url):
+    return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", timeout=3600, max_retries=0)
+
+
+def try_client(by_client, url, city):
+    answer = by_client(url, f"How warm is it in {city}?")
+    print(
+        by_client.__name__,
+        "right" if str(WEATHER[city]) in answer else "WRONG",
+        repr(answer),
+        flush=True,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--half", nargs="+", choices=list(HALVES), default=list(HALVES))
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--tool-format")
+    parser.add_argument("--clients", action="store_true", help="a loop under three more clients")
     arguments = parser.parse_args()
     chosen = {"tool_format": arguments.tool_format} if arguments.tool_format else {}
     model = outlines_mlx.load(arguments.model, **chosen)
@@ -180,11 +243,16 @@ def main():
         # So that every loop finds the tools in the prefix cache.
         hello = [{"role": "user", "content": "."}]
         client.chat.completions.create(model="any", messages=hello, tools=TOOLS, max_tokens=1)
-        with ThreadPoolExecutor(len(cases)) as pool:
+        clients = {by_anthropic: "Lima", by_pydantic_ai: "Cairo", by_agents_sdk: "Tokyo"}
+        with ThreadPoolExecutor(len(cases) + len(clients)) as pool:
+            wanted = clients.items() if arguments.clients else ()
+            loops = [pool.submit(try_client, by_client, url, city) for by_client, city in wanted]
             outcomes = list(pool.map(run, *zip(*cases, strict=True)))
     for group in (*arguments.half, NONE, ONE, TWO, FAILS):
         verdicts = [verdict for *groups, verdict in outcomes if group in groups]
         print(f"{group}: {sum(verdicts)} of {len(verdicts)}")
+    for each in loops:
+        each.result()
 
 
 if __name__ == "__main__":

@@ -42,9 +42,9 @@ class Tool:
 
 
 class Toolbox:
-    def __init__(self, encoder: PromptEncoder, engine: Engine | None = None) -> None:
+    def __init__(self, encoder: PromptEncoder, engine: Engine) -> None:
         self._encoder, self._engine = encoder, engine
-        self._format = encoder.format.tools or (None if engine else PLAIN)
+        self._format = encoder.format.tools
         self._lock = threading.Lock()
 
     def setup(self) -> list[Request]:
