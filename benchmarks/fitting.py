@@ -1,6 +1,6 @@
 """What `model.fit` learns from a few hundred labels, what it promises, and what it costs.
 
-python benchmarks/fitting.py FOLDER [--model NAME] [--vision] [--pages FOLDER]
+python benchmarks/fitting.py FOLDER [--model NAME] [--encoder NAME] [--vision] [--pages FOLDER]
 python benchmarks/fitting.py FOLDER --promise
 
 FOLDER holds sst2.csv, clinc.csv, banking77.csv and banking77_train.csv, with the columns `text`,
@@ -70,16 +70,15 @@ def next_token(prompt):
     yield [outlines_mlx.Probe(top=1)]
 
 
-def measure(model, name, folder, pages):
+def measure(model, name, folder, pages, encoder):
     train, certify, test = read_splits(folder, name)
     question = SETS[name][0]
     questions = {name: Choice(question, sorted(set(train[1])))}
     # The least that reading the rows can be: one pass, with the question and without its options.
     prompts = [f"Text: {text}\n\n{question}" for text in train[0] + certify[0]]
     _, reading = timed(lambda: model.run_batch(next_token, prompts))
-    decider, fitting = timed(
-        lambda: model.fit(train[0], questions, train[1], max_error=MAX_ERROR, certify=certify)
-    )
+    settings = {"max_error": MAX_ERROR, "certify": certify, "encoder": encoder}
+    decider, fitting = timed(lambda: model.fit(train[0], questions, train[1], **settings))
     report = outlines_mlx.evaluate(decider.decide_batch(test[0]), test[1], texts=test[0])
     if pages:
         (pages / f"{name}.html").write_text(report.to_html(), encoding="utf-8")
@@ -116,10 +115,11 @@ def notices(decider, own, strangers, count):
     return f"{found} of 20"
 
 
-def measure_strangers(model, folder):
+def measure_strangers(model, folder, encoder):
     train, certify, test = read_splits(folder, "clinc")
     questions = {"clinc": Choice(SETS["clinc"][0], sorted(set(train[1])))}
-    decider = model.fit(train[0], questions, train[1], max_error=MAX_ERROR, certify=certify)
+    settings = {"max_error": MAX_ERROR, "certify": certify, "encoder": encoder}
+    decider = model.fit(train[0], questions, train[1], **settings)
     *_, (reviews, _) = read_splits(folder, "sst2")
     out_of_scope = (folder / "clinc_out_of_scope.txt").read_text(encoding="utf-8").splitlines()
     own, reviews, others = map(decider.decide_batch, (test[0], reviews[:REVIEWS], out_of_scope))
@@ -155,6 +155,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=harness.DEFAULT_MODEL)
+    parser.add_argument("--encoder", help="a sentence encoder that the heads may read")
     parser.add_argument("--vision", action="store_true", help="load the model through mlx-vlm")
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--pages", type=Path, help="write each report and decider here")
@@ -165,7 +166,7 @@ def main():
     model = outlines_mlx.load(args.model, vision=args.vision)
     print(f"{args.model}, {harness.describe_machine()}\n")
     if args.promise:
-        measure_strangers(model, args.folder)
+        measure_strangers(model, args.folder, args.encoder)
         measure_recall(model, args.folder, args.domain)
         return
     harness.print_header(
@@ -173,7 +174,7 @@ def main():
         *("truth plausible", "fit", "to one pass", "to decide", "answers faster", "decider"),
     )
     for name in args.sets:
-        measure(model, name, args.folder, args.pages)
+        measure(model, name, args.folder, args.pages, args.encoder)
 
 
 if __name__ == "__main__":
