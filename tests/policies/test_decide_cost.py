@@ -5,8 +5,10 @@ import random
 import numpy as np
 import pytest
 import tiny
+import tiny_vision
 from test_decide import PLAIN, close, record_tokens, shares
 
+import outlines_mlx
 from outlines_mlx.engine.protocol import Feature
 from outlines_mlx.policies.decide import pruning, scoring
 from outlines_mlx.policies.features import FeatureExtractor
@@ -42,6 +44,22 @@ def test_what_is_fixed_stands_before_a_short_input_and_after_a_long_one(model):
         assert words in before and words not in after and "?" in after
         assert long[name][0].index(LONG) < long[name][0].index(words)
     assert short["small"] == [long["small"][0].replace(LONG, SHORT)]
+
+
+def test_a_picture_comes_first_however_small_it_is(tmp_path):
+    model = outlines_mlx.load(tiny_vision.save_checkpoint(tmp_path, "qwen2_vl"), vision=True)
+    short, seen = (
+        model.render_questions(given, {"it": TEAM})["it"][0]
+        for given in (SHORT, [SHORT, tiny_vision.picture(0)])
+    )
+    assert short.index(ABOUT) < short.index(SHORT) and seen.index(SHORT) < seen.index(ABOUT)
+
+
+def test_a_part_of_a_long_question_is_not_repeated_as_if_it_were_the_whole(model):
+    rubric = Predicate(f"Is it good? Think of {ABOUT}, {ABOUT}, and {ABOUT}. Is it short?")
+    prompts = model.render_questions(SHORT, {"one": QUESTIONS["rude"], "two": rubric})
+    one, two = (prompt.split(SHORT)[1].split("<|im_end|>")[0] for (prompt,) in prompts.values())
+    assert (one, two) == ("\n\nIs it rude? Yes or no?", "\n\nYes or no?")
 
 
 def test_words_of_ones_own_keep_their_place_unless_told_otherwise(model):

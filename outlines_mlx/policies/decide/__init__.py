@@ -1,4 +1,4 @@
-"""Typed questions: worded as variants, tokenised as branches, and scored in one request."""
+"""Typed questions: worded as variants, tokenised as branches, and scored in shared trees."""
 
 from .branches import BranchCache
 from .question_set import QuestionSet

@@ -252,9 +252,8 @@ class QuestionSet:
         hidden: HiddenResult = {}
         length = cached = passes = 0
         # What is pruned comes last, as it needs the scores of its lists.
-        for head in sorted(
-            by_head, key=lambda head: any(it.branch.is_large for it in by_head[head])
-        ):
+        has_rounds = {head: any(it.branch.is_large for it in by_head[head]) for head in by_head}
+        for head in sorted(by_head, key=has_rounds.__getitem__):
             tokens = self._openings[head] + context[len(self.prefix()) :] if head else context
             progress.forward_passes = 0  # So the scheduler tells what it has cached of this prompt.
             states, count = yield from score(tokens, by_head[head], None if head else extractor)

@@ -20,9 +20,9 @@ _FEWEST_TO_FINISH = 4  # In the first round. It doubles with each, so that there
 
 
 class Reading:
-    """One variant about one input. `stakes` is called when the variants before it are scored.
+    """One variant about one input. A large one is scored in rounds: the starts, and then ends.
 
-    Without it, every label is scored to its end.
+    `stakes` is called after the first. Without it, every label is scored to its end.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Reading:
         return Scores((self._most(self._stakes) - halved).tolist(), self._starts)
 
     def _most(self, stakes: Stakes) -> np.ndarray:
-        return np.minimum(list(self.scorer.logprobs().values()), self._starts + stakes.rests)
+        return np.minimum(list(self.scorer.logprobs().values()), stakes.rests + self._starts)
 
     def _costs(self) -> np.ndarray:
         return np.array([len(self.scorer.unscored(key)) for key in self.scorer.paths])

@@ -202,10 +202,14 @@ def _askings(question: Question, wording: Wording, may_list: bool) -> list[_Aski
 
 
 def _gist(question: Question) -> str:
-    """What is repeated of a question: all of a short one, or else its last sentence that asks."""
-    sentences = re.split(r"(?<=[.?!])\s+|(?<=[。\uff1f])|\n", question.text)
-    asking = [it.strip() for it in reversed(sentences) if it.rstrip().endswith(("?", "\uff1f"))]
-    return next((it for it in (question.text, *asking) if len(it) <= _MAX_REPEATED_LENGTH), "")
+    """What is repeated of a question: all of a short one, or else its one sentence that asks.
+
+    Of several that ask, any may be a mere part of the whole.
+    """
+    sentences = re.split(r"(?<=[.?!])\s+|\n", question.text)
+    asking = [each.strip() for each in sentences if each.rstrip().endswith("?")]
+    gists = [question.text, *asking] if len(asking) == 1 else [question.text]
+    return next((each for each in gists if len(each) <= _MAX_REPEATED_LENGTH), "")
 
 
 def _listed(question: Question, order: list[Any], template: str, wording: Wording) -> _Asking:
