@@ -21,7 +21,7 @@ from .reading import Reader, ShowProgress
 # More rows would only add to the time that reading takes.
 _MAX_ROWS = 10_000
 _FEWEST_TEXTS = 10
-_READ_AT_ONCE = 256
+_READ_AT_ONCE = 64
 
 
 def draw(task: Decide, inputs: Sequence[Input], seed: int) -> tuple[dict[int, str], int]:

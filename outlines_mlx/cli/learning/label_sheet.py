@@ -7,6 +7,7 @@ import codecs
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -122,7 +123,7 @@ def _read(
 
 def _row(labelling: Labelling, number: str, text: str) -> int:
     """The text shows that the answer is about this row, and that no column was sorted alone."""
-    found = re.fullmatch(r"(\d+)([.,]0+)?", number)
+    found = re.fullmatch(r"(\d+)([.,]00?)?", number)
     if not found or (row := int(found[1])) not in labelling._pool.texts:
         raise ValueError("no row of this labelling has that number")
     if text.strip() and _letters(text) != _letters(labelling._pool.texts[row]):
@@ -134,6 +135,7 @@ def _row(labelling: Labelling, number: str, text: str) -> int:
 
 def _letters(text: str) -> str:
     """What survives a spreadsheet, which respells numbers, line ends and foreign characters."""
+    text = unicodedata.normalize("NFC", text)
     letters = re.sub("[^a-z]", "", text.lower()) or re.sub(r"[\W\d_]", "", text)
     return letters[:_LETTERS_COMPARED]
 
