@@ -2,8 +2,8 @@
 
     python benchmarks/architectures.py [--dtype bfloat16] [NAME ...]
 
-Each network generates in a batch, ranks, and reuses a prefix, on prompts longer than its sliding
-window. Every log-probability is compared with one plain pass over the same tokens.
+Each network generates in a batch, ranks, shares a prefix and takes drafts back, on prompts longer
+than its sliding window. Every log-probability is compared with one plain pass.
 """
 
 import argparse
@@ -169,6 +169,11 @@ def largest_error(model):
     choices = ["red", "red wine", "red fox jumps over the lazy dog", "blue"]
     for prompt, ranking in zip(prompts, model.rank_batch(prompts, choices), strict=True):
         results += [(prompt, each.completion) for each in ranking]
+    tiny.set_limits(model, apart_cost_in_slots=0)
+    followers = [shared + [80 + row] * (1 + row % 2) for row in range(10)]
+    results.append((followers[0], model.complete_batch(followers, Regex("[a-z]{4}"))[0]))
+    copied = model.mlx_tokenizer.encode("Copy this: abbaabaaabbbab")
+    results.append((copied, model.complete(copied, Regex("[ab]{10}"), temperature=1.0, seed=0)))
     errors = []
     for prompt, result in results:
         tokens = prompt + [token.id for token in result.tokens]
@@ -198,11 +203,12 @@ def examine(name, dtype):
     except RuntimeError:
         return f"not judged: MLX cannot run it in {dtype} on this backend", name
     try:
-        model = outlines_mlx.from_mlxlm(network, tiny.byte_tokenizer())
+        model = outlines_mlx.from_mlxlm(network, tiny.byte_tokenizer(), draft_tokens=3)
         error = largest_error(model)
     except Exception as failure:
         return "WRONG", f"{name} ({failure!r:.120})"
     paths = dataclasses.asdict(model.fast_paths)
+    paths["shared prefix"] = model._engine.profile.shares_prefixes
     on = ", ".join(path for path, is_on in paths.items() if is_on) or "none"
     return (
         (on, name)

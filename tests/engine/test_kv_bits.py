@@ -15,7 +15,14 @@ PREFIX = list(range(30, 90))
 NETWORKS = {
     "llama": {"head_dim": 64},
     "qwen3_5": {"head_dim": 32},
-    # mlx-lm's own quantised cache takes neither shared keys nor attention sinks.
+    # mlx-lm's own quantised cache takes no latent attention, shared keys or attention sinks.
+    "deepseek_v3": {
+        "kv_lora_rank": 64,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 32,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
     "gemma4_text": tiny.SHARED_KV,
     "gpt_oss": {
         "head_dim": 32,
@@ -34,12 +41,13 @@ class Lossy(KVCache):
         self.kv_bits = kv_bits
 
     def update_and_fetch(self, *arrays):
-        size = arrays[0].shape[-1]
+        return super().update_and_fetch(*map(self.round_trip, arrays))
+
+    def round_trip(self, array):
+        size = array.shape[-1]
         basis = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (size.bit_length() - 1))
         basis, sizes = mx.array(basis / size**0.5, mx.float32), (size, self.kv_bits)
-        return super().update_and_fetch(
-            *(mx.dequantize(*mx.quantize(it @ basis, *sizes), *sizes) @ basis for it in arrays)
-        )
+        return mx.dequantize(*mx.quantize(array @ basis, *sizes), *sizes) @ basis
 
 
 def assert_equals_a_lossy_pass(model, bits, prompt, completion):

@@ -17,7 +17,10 @@ from pytest import approx
 from outlines_mlx import OutOfMemoryError
 from outlines_mlx.engine import holding, runner, sampler
 from outlines_mlx.engine.kv.caches import SlotCache, arrays_in
+from outlines_mlx.engine.kv.manager import CacheManager
 from outlines_mlx.engine.network import Network
+from outlines_mlx.engine.protocol import ForwardRequest, LogitsQuery
+from outlines_mlx.engine.rows import Row
 from outlines_mlx.engine.scheduler import Scheduler
 from outlines_mlx.policies.rank import rank
 from outlines_mlx.tokens.vocabulary import shared_length
@@ -161,6 +164,19 @@ def test_rows_leave_and_join_without_a_copy_of_the_others(copied):
     assert 0 < max(copied) <= 4
     for prompt, job in zip(prompts, jobs, strict=True):
         assert_exact(model, prompt, job.result)
+
+
+def test_a_row_that_joins_a_prefill_starts_from_an_empty_state():
+    model = tiny.set_limits(tiny.model("lfm2"), pass_cost=400)
+    caches = CacheManager(model._engine.profile.empty_cache)
+    old, gone, new = rows = [Row() for _ in range(3)]
+    for row in rows:
+        row.plan(ForwardRequest([5, 6, 7], [LogitsQuery(3)]), None)
+    engine = model._engine
+    runner.launch(engine, engine.limits, caches, {old: 1, gone: 1}, None)
+    caches.free(gone)
+    launched = runner.launch(engine, engine.limits, caches, {old: 2, new: 3}, None)
+    assert np.array(launched.logits[1]) == approx(np.array(launched.logits[0]), abs=1e-4)
 
 
 def test_a_batch_copies_no_prompt_into_the_prefix_cache(copied):
