@@ -34,6 +34,7 @@ from outlines.types import Regex
 from pydantic import BaseModel, Field
 
 import outlines_mlx
+from outlines_mlx.engine import device
 
 TOLERANCE = 1e-3
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -202,6 +203,8 @@ def examine(name):
         return [greedy, *model.complete_batch(prompts, max_tokens=10, temperature=1, seed=0)]
 
     drafted, plain = write(), changed(model, write, draft_tokens=0)()
+    if device.failures:
+        return "WRONG: a pass failed"
     for got, want in zip(drafted, plain, strict=True):
         if [token.id for token in got.tokens] != [token.id for token in want.tokens]:
             return "WRONG tokens"
