@@ -180,14 +180,21 @@ class _SelectingBackbone(_Wrapper):
         return hidden.reshape(-1, hidden.shape[-1])[self._argument][None]
 
 
-class _HookedLayer(_Wrapper):
+class _LayerWrapper(_Wrapper):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Some networks choose a layer's mask by `isinstance`."""
+        return self._inner.__class__
+
+
+class _HookedLayer(_LayerWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self._inner(*args, **kwargs)
         self._argument(output if isinstance(output, mx.array) else output[0])
         return output
 
 
-class _TapedLayer(_Wrapper):
+class _TapedLayer(_LayerWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._argument.record(self._inner, args, kwargs)
         return self._inner(*args, **kwargs)

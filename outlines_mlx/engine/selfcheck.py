@@ -297,9 +297,9 @@ class _Checks:
     def stepping_back(self) -> float:
         cache, rows = self.copies_of_prefix(2), [RowInput(2, self._tokens[2:], 7)]
         tape = Tape(Layout(rows))
-        self._run(cache, rows, [0], tape=tape)
+        got = self._run(cache, rows, [0, 1, 2], tape=tape)
         cache.put_states([0], tape.states(0, 1))
-        return self._state_error(cache)
+        return max(logit_error(got, self.first[2:]), self._state_error(cache))
 
     def _state_error(self, cache: SlotCache) -> float:
         """Of its first row after three tokens. A state may be off by less than logits can show."""

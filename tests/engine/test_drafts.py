@@ -96,6 +96,15 @@ def test_a_drafter_that_is_often_wrong_changes_nothing_in_a_batch(architecture):
         assert 0.2 < own.usage.forward_passes / other.usage.forward_passes < 0.8
 
 
+def test_a_network_that_asks_for_the_class_of_its_layers_is_drafted_right():
+    shape = tiny.ARCHITECTURES["qwen3_5"] | {"linear_conv_kernel_dim": 4}
+    shape |= {"linear_allow_neg_eigval": False, "attention_bias": False}
+    module = network("olmo_hybrid", layer_types=["linear_attention", "full_attention"], **shape)
+    got = wrap(module, draft_model=module, draft_tokens=3).complete([5, 6, 7], max_tokens=9)
+    assert_same(got, wrap(module, draft_tokens=0).complete([5, 6, 7], max_tokens=9))
+    assert got.usage.forward_passes <= 4
+
+
 def test_streams_and_concurrent_calls_are_drafted():
     async def both():
         return await asyncio.gather(*(drafted().acomplete(it, max_tokens=18) for it in "ab"))
