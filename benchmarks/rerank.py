@@ -2,13 +2,13 @@
 
     python benchmarks/rerank.py [--model M]
 
-The passages are the starts of docstrings in Python's standard library, in groups on like topics.
-Each query is ranked against its group. The queries are model-written, and name no module.
+The passages are the starts of docstrings in Python's standard library, in groups on like topics,
+and a group of sentences on distinct ones. Each query is ranked against its group. The queries and
+those sentences are model-written.
 """
 
 import argparse
 import importlib
-import statistics
 
 import httpx
 
@@ -40,6 +40,16 @@ GROUPS = [
 ]
 
 
+DISTINCT = {
+    "Washington, D.C. is the capital of the United States.": "What is the capital of the USA?",
+    "Capital punishment has existed in the United States for long.": "death penalty history",
+    "Bananas are rich in potassium.": "Which fruit is healthy?",
+    "The Amazon carries more water than any other river.": "largest river",
+    "Carson City is the capital city of the American state of Nevada.": None,
+    "In English, a sentence starts with a capital letter.": None,
+}
+
+
 def passage(name):
     module, _, member = name.rpartition(".")
     return " ".join(getattr(importlib.import_module(module), member).__doc__.split()[:35])
@@ -49,19 +59,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     model = outlines_mlx.load(parser.parse_args().model)
-    ranks = []
+    groups = [DISTINCT, *({passage(name): query for name, query in it.items()} for it in GROUPS)]
     with Server(model, port=0, log_level="error").in_background() as url:
-        for group in GROUPS:
-            documents = list(map(passage, group))
+        for group in groups:
+            ranks = []
             for index, query in enumerate(filter(None, group.values())):
-                body = {"query": query, "documents": documents}
+                body = {"query": query, "documents": list(group)}
                 reply = httpx.post(f"{url}/v1/rerank", json=body, timeout=900, trust_env=False)
                 results = reply.raise_for_status().json()["results"]
                 ranks.append(1 + [each["index"] for each in results].index(index))
-                scores = [round(each["relevance_score"], 2) for each in results]
-                print(ranks[-1], query, scores, flush=True)
-    mean = statistics.mean(1 / rank for rank in ranks)
-    print(f"first: {ranks.count(1)} of {len(ranks)}; mean reciprocal rank: {mean:.2f}")
+            print(
+                f"among {len(group)}, first for {ranks.count(1)} of {len(ranks)}: {ranks}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@ import numpy as np
 
 from ..engine.protocol import ForwardRequest, LogitsQuery, Policy, Progress
 
+# The gain, in nats, that scores 0.75. A logistic would round long documents' gains to 0 and 1.
+_CLEAR_GAIN = 5.0
+
 
 def token_logprobs(context: list[int], tokens: list[int], progress: Progress) -> Policy[np.ndarray]:
     queries = [LogitsQuery(at, tokens=(token,)) for at, token in enumerate(tokens, len(context))]
@@ -18,4 +21,4 @@ def token_logprobs(context: list[int], tokens: list[int], progress: Progress) ->
 def relevance(after_query: np.ndarray, after_nothing: np.ndarray) -> float:
     """From 0 to 1, given the log-probabilities of a document's tokens."""
     gain = float((after_query - after_nothing).sum())
-    return float(0.5 + 0.5 * np.tanh(gain / 2)) if len(after_query) else 0.0
+    return 0.5 + 0.5 * gain / (_CLEAR_GAIN + abs(gain)) if len(after_query) else 0.0

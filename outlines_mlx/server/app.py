@@ -125,8 +125,7 @@ class Service:
 
     async def _admit(self, body: Body, ticket: Ticket) -> None:
         """The first request with tools may have to ask the model for its format, as a job."""
-        if self.reads_pictures:
-            ticket.hold_pictures(await ticket.prepare(lambda: body.picture_count))
+        ticket.hold_pictures(await ticket.prepare(lambda: body.picture_count))
         if body.has_tools:
             async with self._setting_up:
                 await self._results(self._backend.toolbox.setup())

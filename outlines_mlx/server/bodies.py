@@ -25,7 +25,13 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Unused = Any
 # More than any body has. Pydantic would take seconds to complain of each of a great many.
 _MOST_FIELDS = 100
-_UNREAD_CONTENT = {"audio": "text", "function_call": "tool_calls", "images": "image_url parts"}
+_UNREAD_CONTENT = {
+    "audio": "text",
+    "function_call": "tool_calls",
+    "images": "image_url parts",
+    "parts": "content",
+    "text": "content",
+}
 # In a schema's text. A property of such a name is followed by a brace.
 _EXPLAINED = re.compile(r'"(description|examples?)": [^{]')
 

@@ -1,7 +1,5 @@
 """/v1/rerank."""
 
-import math
-
 import cohere
 import pytest
 import tiny
@@ -22,7 +20,8 @@ def test_a_score_is_how_much_likelier_the_query_makes_the_document(client, model
         table = tiny.reference_logprobs(model, context + tokens)
         return sum(table[at, token] for at, token in enumerate(tokens, len(context) - 1))
 
-    scores = [1 / (1 + math.exp(logprob("", it) - logprob(QUERY, it))) for it in DOCUMENTS]
+    gains = [logprob(QUERY, it) - logprob("", it) for it in DOCUMENTS]
+    scores = [0.5 + 0.5 * gain / (5 + abs(gain)) for gain in gains]
     best = sorted(range(4), key=lambda index: -scores[index])[:3]
     ask = {"model": "any", "query": QUERY, "documents": DOCUMENTS, "top_n": 3}
     for kind in (cohere.ClientV2, cohere.Client):
