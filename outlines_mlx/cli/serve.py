@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> Status:
     from ..server import serve  # First: a missing extra should not wait for the weights.
     from ..server.access import checked_origins
 
-    settings = {
+    settings: dict[str, Any] = {
         "allowed_origins": checked_origins(args.allowed_origin or ()),
         "defaults": {name: it for name in _DEFAULTS if (it := getattr(args, name)) is not None},
     }
@@ -54,6 +54,8 @@ def run(args: argparse.Namespace) -> Status:
         model.prefix_cache.max_bytes = args.prefix_cache_bytes
     if args.batch_bytes is not None:
         model.batch_bytes = args.batch_bytes
+    if args.extractor:
+        settings["extractor"] = model.load_extractor(args.extractor)
     serve(
         model,
         host=args.host,
@@ -63,7 +65,6 @@ def run(args: argparse.Namespace) -> Status:
         rank_fields=rank_fields,
         decider=args.decider and model.load_decider(args.decider),
         calibration=calibration,
-        extractor=args.extractor and model.load_extractor(args.extractor),
         **{name: it for name, it in settings.items() if it},
     )
     return Status.OK
