@@ -93,7 +93,8 @@ class Extract(Task[Extraction]):
     def policy(self, source: Source, progress: Progress, /) -> Policy[Extraction]:
         document, transcripts = source.document, {}
         if document.scans:
-            transcripts = yield from scans.transcribe(document, self.model, progress)
+            asked = self.record_type.root, self.instructions
+            transcripts = yield from scans.transcribe(document, self.model, *asked, progress)
             document = document.with_transcripts({n: it.text for n, it in transcripts.items()})
             source = self.encode(document)
         origin = self.origin | {INPUT: digest(document.text)}
