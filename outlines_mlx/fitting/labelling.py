@@ -61,7 +61,7 @@ class Labelling:
         self._promise = Promise.of(settings["max_error"], settings["confidence"])
         self._of_a_question = self._promise.shared_by(len(self._task.questions))
         options = max(len(each.options) for each in self._task.questions.values())
-        is_first = np.isin(pool.teaching, pool.candidates)
+        is_first = np.isin(pool.teaching, pool.candidates).tolist()
         planned = checks.plan(self._of_a_question, options, is_first, len(pool.sample))
         self._ledger = Ledger(pool, planned)
         # If there is one, each event is added to this file at once.

@@ -1,4 +1,4 @@
-"""Calibrations and a decider of format 1, with what the release that saved them answered."""
+"""Calibrations and deciders of earlier formats, with what the release that saved them answered."""
 
 import json
 from pathlib import Path
@@ -39,6 +39,16 @@ def test_a_calibration_answers_as_it_did(name):
 def test_a_decider_answers_as_it_did(model):
     decider = model.load_decider(FOLDER / "decider.json")
     assert_as_then(decider, decider.decide, ANSWERED["decider"])
+
+
+def test_a_decider_of_version_2_answers_as_it_did_and_again_once_saved(model, tmp_path):
+    folder = FOLDER.with_name("learnt_v2")
+    model.load_decider(folder / "decider.json").save(tmp_path / "it.json")
+    for decider in map(model.load_decider, [folder / "decider.json", tmp_path / "it.json"]):
+        for text, then in json.loads((folder / "answered.json").read_text()).items():
+            answer = decider.decide(text)["colour"]
+            assert answer.probabilities == pytest.approx(then["probabilities"], abs=1e-3)
+            assert answer.reason == then["reason"]
 
 
 def test_a_threshold_of_zero_is_raised_to_what_was_certified():
