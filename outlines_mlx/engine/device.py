@@ -71,7 +71,6 @@ class Limits:
     slot_step: int
     free_bytes: int  # Beside the weights.
     longest_batched: float  # A row of more tokens has its passes to itself.
-    decode_width: int = 16  # A row with more tokens to feed is passed apart from those that decode.
 
     @property
     def pass_cost(self) -> int:

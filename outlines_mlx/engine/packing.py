@@ -22,12 +22,7 @@ _PREFILL_ATTENTION = 8
 
 def is_prefill(row: Row, limits: Limits) -> bool:
     """Whether the row has a prompt to feed, or too much else to share a decode pass."""
-    return not row.is_prefilled or row.pending > limits.decode_width
-
-
-def decode_width(limits: Limits, rows: int) -> int:
-    """Every row of a pass is padded to its widest, so among many a wide one costs a pass anyway."""
-    return max(limits.decode_width, limits.pass_cost // max(8, rows))
+    return not row.is_prefilled or row.pending > max(16, limits.pass_cost // 8)
 
 
 def groups(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:

@@ -175,17 +175,14 @@ class Scheduler:
         engine, limits = self._engine, self._limits
         is_shared = self._running[0].owner is not None
         queries = min(limits.queries, _MAX_SHARED_QUERIES) if is_shared else limits.queries
-        width = packing.decode_width(limits, len(self._running))
-        limits = dataclasses.replace(
-            limits, queries=max(queries, self.capacity), decode_width=width
-        )
+        limits = dataclasses.replace(limits, queries=max(queries, self.capacity))
         groups = packing.groups(list(ready), limits)
         rows = max(groups, key=fairness.priority)
         oldest = next((row for row in ready if packing.is_prefill(row, limits)), None)
         if self.is_batch and oldest:  # Results come in order, so later rows must not starve it.
             rows = next(group for group in groups if oldest in group)
         previous = self._in_flight[0] if self._in_flight else None
-        if previous and not self._can_overlap(previous, packing.is_prefill(rows[0], limits)):
+        if previous and not self._can_overlap(previous, rows):
             return None
 
         if not self.is_batch:
@@ -199,12 +196,14 @@ class Scheduler:
         self._sharing.after_pass(rows, self._running)
         return launched, {row: ready[row] for row in rows}
 
-    def _can_overlap(self, previous: runner.Pass, is_prefill: bool) -> bool:
-        """Whether to launch a pass before the last is collected, whose rows might join it."""
+    def _can_overlap(self, previous: runner.Pass, rows: list[Row]) -> bool:
+        """Whether to launch `rows` before the last pass is collected. Its rows might join them."""
         is_starving = fairness.starved_job(self._waiting, self._running) is not None
         if len(self._running) > 1 and (is_starving or not self._fit(self._running)):
             return False  # A job may have to be preempted, which it cannot be during a pass.
-        return is_prefill or all(row.pending for row in previous.rows if row.cache)
+        return packing.is_prefill(rows[0], self._limits) or all(
+            r.pending for r in previous.rows if r.cache
+        )
 
     def _sample(self, launched: runner.Pass, jobs: dict[Row, Job]) -> None:
         launched.rows = [row for row in launched.rows if not jobs[row].done]
