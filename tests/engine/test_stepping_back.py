@@ -46,6 +46,12 @@ def test_guesses_that_are_taken_back_cost_no_pass_and_leave_no_trace(name, rows,
         assert logprob == approx(tiny.reference_logprobs(model, tokens)[-1, 9], abs=2e-4)
 
 
+def test_a_network_that_tells_its_layers_by_their_class_steps_back():
+    shape = tiny.ARCHITECTURES["qwen3_5"] | {"linear_conv_kernel_dim": 4}
+    kinds = ["linear_attention", "full_attention"]
+    assert tiny.model("olmo_hybrid", layer_types=kinds, **shape).fast_paths.rewinding
+
+
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
 def test_a_copy_from_the_prompt_is_drafted_and_equals_an_uncached_pass(name, passes):
     model = tiny.set_limits(tiny.model(name), pass_cost=400)
