@@ -316,6 +316,15 @@ def test_the_prompt_has_all_that_the_user_said(model):
     assert prompt.endswith('{"buyer": {"name":') and '"open" or "paid"' in prompts["/state"][0]
 
 
+def test_sentences_are_shown_unwrapped_and_other_lines_as_they_are(model):
+    lines = "Ann Lee\n4 Oak Road\nbuy some milk and some eggs\ncall the vet\nTea 2.00\nPie 3.50"
+    text = f"{lines}\nThe goods are carried by Harbour\nFreight Lines, and come on Monday."
+    (prompt,) = model.render_extraction(text, str)[""]
+    assert f"{lines}\nThe goods are carried by Harbour Freight Lines, and" in prompt
+    result = answering('{"value": "Harbour Freight Lines"}').extract(text, str, wording=SHORT)
+    assert words_at(result, "") == "Harbour\nFreight Lines"
+
+
 class Tree(BaseModel):
     children: list["Tree"]
 

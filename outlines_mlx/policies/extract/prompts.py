@@ -16,6 +16,7 @@ from ...options import Options
 from ...questions import Wording
 from ..decide.branches import Frame
 from .shapes import Keys, Leaf, List, Record, RecordType, Shape, slots
+from .wrapping import unwrapped
 
 Examples = Iterable[tuple[str, Any]]
 
@@ -128,7 +129,7 @@ class Prompts:
             end = start + self._fitting(text, start, last)
             if end < last:
                 end = _boundary(text, end - int((end - start) * _OVERLAP), end)
-            tokens = self.encoder.encode_rendered(self._text_around(text[start:end].strip()))
+            tokens = self.encoder.encode_rendered(self._text_around(text[start:end]))
             windows.append(Window(start, end, tokens))
             overlap = int((end - start) * _OVERLAP)
             start = _boundary(text, end - 2 * overlap, end - overlap)
@@ -137,7 +138,7 @@ class Prompts:
     def render(self, source: Source) -> dict[Keys, list[str]]:
         text, encoder = source.document.text, self.encoder
         heads = [
-            encoder.show(Prompt(tokens, text=self._text_around(text[start:end].strip())))
+            encoder.show(Prompt(tokens, text=self._text_around(text[start:end])))
             for start, end, tokens in source.windows
         ]
         return {
@@ -146,7 +147,7 @@ class Prompts:
         }
 
     def _text_around(self, text: str) -> str:
-        message = self._head + self._wording.document.format(text=text)
+        message = self._head + self._wording.document.format(text=unwrapped(text).strip())
         return self._frame.before + self.encoder.control.guarded(message)
 
     def _window_size(self, wanted: int | None) -> int:

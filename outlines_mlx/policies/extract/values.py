@@ -28,6 +28,7 @@ from .mentions import Mention
 from .prompts import Window
 from .readings import Candidate, Choice
 from .shapes import MOMENTS, Leaf
+from .wrapping import unwrapped
 
 # What closes a value. The search stops there, so the rest of that token may be anything.
 _CLOSED = r"[,}\]\s](?s:.*)"
@@ -48,7 +49,7 @@ class ValueReader:
         self, ctx: RequestContext, text: str, window: Window, mentions: dict[str, list[Mention]]
     ) -> None:
         self._ctx, self._vocabulary = ctx, ctx.vocabulary
-        self._text, self._offset = text[window.start : window.end], window.start
+        self._text, self._offset = unwrapped(text[window.start : window.end]), window.start
         self._mentions = mentions
         self._offers = functools.cache(self._offers)  # type: ignore[method-assign]
         self._grammar = functools.cache(self._grammar)  # type: ignore[method-assign]
