@@ -88,10 +88,13 @@ class Ledger:
 
     def wanted(self) -> Iterator[int | None]:
         """Check by check, with both kinds of row in turn. None is one that is yet to be picked."""
-        places, seen, count = self._pool.place, set[int](), len(self.picked)
-        teaching: list[int | None] = [row for row in self.picked if not self.is_answered(row)]
+        places, seen = self._pool.place, set[int]()
+        waiting = [row for row in self.picked if not self.is_answered(row)]
+        picks = itertools.chain(waiting, itertools.repeat(None))
+        count = len(self.picked) - len(waiting)
         for check in [*self.made, *self.upcoming]:
-            teaching += [None] * (check.teaching - count)
+            teaching = list(itertools.islice(picks, max(check.teaching - count, 0)))
+            count += len(teaching)
             sample = [row for row in self._unanswered(check) if places[row] not in seen]
             for row in _interleaved(teaching, sample):
                 if row is None:
@@ -99,7 +102,6 @@ class Ledger:
                 elif places[row] not in seen:
                     seen.add(places[row])
                     yield row
-            teaching, count = [], max(count, check.teaching)
 
 
 def _interleaved(*kinds: Sequence[int | None]) -> list[int | None]:

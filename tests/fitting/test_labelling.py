@@ -58,6 +58,11 @@ def test_no_label_of_the_sample_reaches_the_head_and_no_other_certifies(model):
     assert not any(map(first.guess, sample[:50])) and first.guess(first._pool.teaching[-1])
 
 
+def test_a_batch_that_spans_several_checks_is_picked_in_one_go(model):
+    labelling, _ = begin(model)
+    assert len(set(labelling.next(350))) == 350 and len(labelling._ledger.events) == 1
+
+
 def test_rows_that_were_chosen_by_the_user_cannot_certify(model):
     labelling, truths = begin(model)
     labelling.add({row: truth for row, truth in enumerate(truths[:600]) if truth == "a"})
