@@ -208,7 +208,6 @@ def examine(name, dtype):
     except Exception as failure:
         return "WRONG", f"{name} ({failure!r:.120})"
     paths = dataclasses.asdict(model.fast_paths)
-    paths["shared prefix"] = model._engine.profile.shares_prefixes
     on = ", ".join(path for path, is_on in paths.items() if is_on) or "none"
     return (
         (on, name)

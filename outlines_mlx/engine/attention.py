@@ -53,8 +53,9 @@ def attending_apart(kind: type) -> type | None:
     methods = {}
     for name in dir(kind):
         method = getattr(kind, name, None)
-        is_function = isinstance(method, types.FunctionType)
-        if is_function and _NAME in method.__code__.co_names and _NAME in method.__globals__:
+        if not isinstance(method, types.FunctionType):
+            continue
+        if _NAME in method.__code__.co_names and _NAME in method.__globals__:
             names = method.__globals__ | {_NAME: _dispatching(method.__globals__[_NAME])}
             methods[name] = types.FunctionType(
                 method.__code__, names, name, method.__defaults__, method.__closure__

@@ -48,6 +48,7 @@ def test_guesses_that_are_taken_back_cost_no_pass_and_leave_no_trace(name, rows,
 
 def test_a_network_that_tells_its_layers_by_their_class_steps_back():
     shape = tiny.ARCHITECTURES["qwen3_5"] | {"linear_conv_kernel_dim": 4}
+    shape |= {"linear_allow_neg_eigval": True, "attention_bias": False}
     kinds = ["linear_attention", "full_attention"]
     assert tiny.model("olmo_hybrid", layer_types=kinds, **shape).fast_paths.rewinding
 
