@@ -164,7 +164,7 @@ def _without_arrays(data: Any) -> Any:
 
 def _truth_of_field(item: Item, record: Any) -> Any:
     """Spelled as the answer spells it: a table does not keep the types of JSON."""
-    truth, listed = _at(record, item.name), item.answer.probabilities
+    truth, listed = value_at(record, item.name), item.answer.probabilities
     if truth is None or any(is_same(value, truth) for value in listed):
         return truth
     meant = meaning(truth)
@@ -186,7 +186,7 @@ def meaning(value: Any) -> Any:
     return value
 
 
-def _at(record: Any, pointer: str) -> Any:
+def value_at(record: Any, pointer: str) -> Any:
     """What the record lacks counts as null. A bare value has no fields to lack."""
     if pointer and not isinstance(record, dict | list):
         raise TypeError(f"the truth of a JSON result is the right record, not {record!r:.60}")

@@ -7,16 +7,37 @@ from typing import Any
 from ..batches import collect, lazily, only, rows_of
 from ..calibration import Calibration, Drift, Report, stored
 from ..engine.protocol import Policy, Progress
-from ..origins import difference
+from ..engine.worker import PAUSE
+from ..origins import Settings, difference
 from ..policies.extract import ExtractionWording, Source
 from ..results import Extraction
+from ..results.decision import digest
 from ..running import arun, run
 from ..runtime import Runtime
 from ..tasks import Extract
 from ..tasks.extract import DocumentLike
+from .reranking import Weights, reranked
 
 
-class FittedExtract(Extract):
+class RerankedExtract(Extract):
+    def __init__(self, model: Runtime, output_type: Any, weights: Weights, **options: Any) -> None:
+        super().__init__(model, output_type, **options)
+        self.weights = weights
+
+    @property
+    def settings(self) -> Settings:
+        return super().settings | {"cues": digest(self.weights)}
+
+    def policy(self, source: Source, progress: Progress, /) -> Policy[Extraction]:
+        result = yield from super().policy(source, progress)
+        if source.document.scans or not self.weights:  # A scan's text has no words around a value.
+            return result
+        if len(source.windows) > 1:
+            yield PAUSE
+        return reranked(result, self.weights, self.record_type, source.document)
+
+
+class FittedExtract(RerankedExtract):
     calibration: Calibration
 
     def policy(self, source: Source, progress: Progress, /) -> Policy[Extraction]:
@@ -73,7 +94,7 @@ class Extractor:
         return await arun(self._task, document)
 
     def save(self, path: stored.PathLike) -> None:
-        """As JSON, for `Model.load_extractor`. Of the labelled texts it holds its `examples`."""
+        """As JSON, for `Model.load_extractor`. It holds its `examples`, and the cues' words."""
         task = self._task
         options = {
             "instructions": task.instructions,
@@ -87,21 +108,24 @@ class Extractor:
         content = {
             "schema": task.record_type.schema,
             "options": options,
+            "weights": task.weights,
             "calibration": task.calibration._to_dict(),
         }
         stored.save(path, "extractor", content)
 
     def __repr__(self) -> str:
         promise = repr(self._task.calibration).removeprefix("Calibration(")
-        return f"Extractor({len(self.examples)} examples, {promise}"
+        cues = f"cues for {', '.join(self._task.weights)}, " if self._task.weights else ""
+        return f"Extractor({len(self.examples)} examples, {cues}{promise}"
 
 
 def load_extractor(model: Runtime, path: stored.PathLike, output_type: Any = None) -> Extractor:
     with stored.opened(path, "extractor") as content:
         calibration = Calibration._from_dict(content["calibration"])
         schema, options = content["schema"], content["options"]
+        weights = {at: dict(own) for at, own in content["weights"].items()}
         options["wording"] = ExtractionWording(**options["wording"])
-    task = FittedExtract(model, schema if output_type is None else output_type, **options)
+    task = FittedExtract(model, schema if output_type is None else output_type, weights, **options)
     if other := difference(calibration._made_with, task.origin):
         raise ValueError(f"{path} was fitted with another {other}; use the same, or fit it again")
     task.calibration = calibration

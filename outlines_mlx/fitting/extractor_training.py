@@ -1,8 +1,8 @@
-"""Fitting an extractor: a few rows pick the examples, and all the others certify."""
+"""Fitting an extractor: some rows pick the examples and teach the cues, and the others certify."""
 
 import contextlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..batches import collect
@@ -18,12 +18,16 @@ from ..results.json_spans import pointer_to
 from ..running import run
 from ..runtime import Runtime
 from ..tasks import Extract
-from .extractor import Extractor, FittedExtract
+from .extractor import Extractor, FittedExtract, RerankedExtract
 from .labelled_documents import LabelledDocument, as_example, checked, day_order, top_of
+from .reranking import fit_weights
+
+Examples = list[tuple[str, Any]]
 
 # Each set of examples reads the rows of the trial once more, so these bound the extra cost.
 _MOST_TO_PICK_WITH = 30
 _SETS = 2
+_MOST_TO_FIT = 300
 _EXAMPLES_IN_A_SET = 3
 _FEWEST_TO_CERTIFY = 10
 _SHOWN_IN_A_REPORT = 200  # characters
@@ -51,26 +55,38 @@ def fit_extractor(
     rows = checked(plain, pairs)
     random.Random(0).shuffle(rows)
     if to_certify is None:
-        count = max(0, min(_MOST_TO_PICK_WITH, len(rows) // 2, len(rows) - _FEWEST_TO_CERTIFY))
-        picking, certifying = rows[:count], rows[count:]
+        count = max(len(rows) // 3, min(_MOST_TO_PICK_WITH, len(rows) // 2))
+        count = max(0, min(count, _MOST_TO_FIT, len(rows) - _FEWEST_TO_CERTIFY))
+        fitting, certifying = rows[:count], rows[count:]
     else:
-        picking, certifying = rows[:_MOST_TO_PICK_WITH], checked(plain, to_certify, " to certify")
-    seen = {folded(row.document.text) for row in picking if not row.document.scans}
+        fitting, certifying = rows, checked(plain, to_certify, " to certify")
+    seen = {folded(row.document.text) for row in fitting if not row.document.scans}
     seen |= {folded(text) for text, _ in plain.examples}
     certifying = [row for row in certifying if folded(row.document.text) not in seen]
     certifying.sort(key=lambda row: row.row)
     check_enough(len(certifying))
 
-    keys = _labelled_keys(plain, [*picking, *certifying])
+    keys = _labelled_keys(plain, [*fitting, *certifying])
     learnt = {**options, "examples": plain.examples}
     if plain.day_first is None:
-        learnt["day_first"] = day_order(top_of(plain.record_type), picking)
-    learnt["examples"] = _best_examples(plain, learnt, picking, keys)
+        learnt["day_first"] = day_order(top_of(plain.record_type), fitting)
+    schema = _labelled_part(plain.record_type.schema, keys)
 
-    judged = dict(_results(Extract(model, output_type, **learnt), certifying, keys))
+    def read(examples: Examples, own: list[LabelledDocument]) -> Pairs:
+        return dict(_results(Extract(model, schema, **learnt | {"examples": examples}), own, keys))
+
+    learnt["examples"], tried = _best_examples(plain, fitting[:_MOST_TO_PICK_WITH], read)
+    results = {**tried, **read(learnt["examples"], fitting[_MOST_TO_PICK_WITH:])}
+    records = {row.row: row.record for row in fitting if not row.document.scans}
+    cases = [(result, records[row]) for row, (result, _) in results.items() if row in records]
+    weights = fit_weights(plain.record_type, cases)
+
+    judged = dict(
+        _results(RerankedExtract(model, output_type, weights, **learnt), certifying, keys)
+    )
     if failed := len(certifying) - len(judged):
         warn(f"{failed:,} of the documents to certify on gave no record, and are left out")
-    task = FittedExtract(model, output_type, **learnt)
+    task = FittedExtract(model, output_type, weights, **learnt)
     task.calibration = calibrate_rows(judged.items(), promise, None, min_recall)
     texts = {row: document.name or document.text for row, document, _ in certifying}
     return Extractor(task, {row: text[:_SHOWN_IN_A_REPORT] for row, text in texts.items()})
@@ -105,37 +121,38 @@ def _results(
             raise outcome
 
 
+def _labelled_part(schema: dict[str, Any], keys: list[str] | None) -> dict[str, Any]:
+    """Each field is asked for by itself, so those without labels need not be."""
+    if not (keys and "properties" in schema):
+        return schema
+    properties = {key: it for key, it in schema["properties"].items() if key in keys}
+    required = [key for key in schema.get("required", ()) if key in keys]
+    return schema | {"properties": properties, "required": required}
+
+
 def _best_examples(
-    plain: Extract, options: Mapping[str, Any], rows: list[LabelledDocument], keys: list[str] | None
-) -> list[tuple[str, Any]]:
-    """The user's own, and after them the set with which the fewest values are wrong, if any."""
-    distinct = {folded(row.document.text): row for row in rows}.values()
+    plain: Extract,
+    rows: list[LabelledDocument],
+    read: Callable[[Examples, list[LabelledDocument]], Pairs],
+) -> tuple[Examples, Pairs]:
+    """The user's own, and after them any set with which fewer values are wrong; and its results."""
+    distinct = {folded(row.document.text) or row.row: row for row in rows}.values()
     offered = ((row.row, as_example(top_of(plain.record_type), row)) for row in distinct)
     usable = [(number, example) for number, example in offered if example]
     pool = dict(usable[: min(_SETS * _EXAMPLES_IN_A_SET, len(distinct) // 3)])
-    trial = [row for row in distinct if row.row not in pool]
-    if not pool:
-        return plain.examples
+    trial, examples = [row for row in distinct if row.row not in pool], list(pool.values())
 
-    schema = plain.record_type.schema
-    if keys and "properties" in schema:  # Each field is asked for alone, so the rest can wait.
-        properties = {key: it for key, it in schema["properties"].items() if key in keys}
-        required = [key for key in schema.get("required", ()) if key in keys]
-        schema = schema | {"properties": properties, "required": required}
-
-    def wrong_with(examples: list[tuple[str, Any]]) -> float:
+    def wrong(results: Pairs) -> float:
         """The share of each record's values that are wrong or missing, summed."""
-        task = Extract(plain.model, schema, **{**options, "examples": examples})
-        right = (
+        return len(trial) - sum(
             sum(each.is_right for each in row.written) / max(len(row.written) + len(row.omitted), 1)
-            for row in label(_results(task, trial, keys))
+            for row in label(results.items())
         )
-        return len(trial) - sum(right)
 
-    best, least, examples = plain.examples, wrong_with(plain.examples), list(pool.values())
+    best, results = plain.examples, read(plain.examples, trial)
     for first in range(0, len(examples), _EXAMPLES_IN_A_SET):
         candidate = plain.examples + examples[first : first + _EXAMPLES_IN_A_SET]
         with contextlib.suppress(ContextLengthError):  # They leave no room for a document.
-            if least and (wrong := wrong_with(candidate)) < least:
-                best, least = candidate, wrong
-    return best
+            if wrong(results) and wrong(own := read(candidate, trial)) < wrong(results):
+                best, results = candidate, own
+    return best, results

@@ -1,5 +1,6 @@
 """Right records: checked against the schema, found in their documents, and made into examples."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from ..tasks import Extract
 # In characters. Of a longer document, an example has the passages around its values.
 _LONGEST_EXAMPLE = 1200
 _AROUND_A_VALUE = 120
+
+_dates = functools.lru_cache(4)(dates.dates)
 
 
 class LabelledDocument(NamedTuple):
@@ -78,7 +81,15 @@ def _values(shape: Shape, record: Any) -> Iterator[tuple[Leaf, Any]]:
 
 
 def _date_spans(text: str, value: str, day_first: bool | None) -> list[sources.CharRange]:
-    return [each.span for each in dates.dates(text, day_first) if value[:10] in each.readings]
+    return [each.span for each in _dates(text, day_first) if value[:10] in each.readings]
+
+
+def spans_for(leaf: Leaf, value: Any, text: str) -> list[sources.CharRange]:
+    if value is None or leaf.labels:
+        return []
+    if leaf.kind in ("date", "date-time"):
+        return sorted({*_date_spans(text, value, True), *_date_spans(text, value, False)})
+    return list(sources.spans_of(value, text))
 
 
 def day_order(shape: Shape, rows: list[LabelledDocument]) -> bool | None:
@@ -98,11 +109,7 @@ def as_example(shape: Shape, row: LabelledDocument) -> tuple[str, Any] | None:
     for leaf, value in _values(shape, row.record):
         if leaf.kind in ("label", "free", "time"):
             continue
-        if leaf.kind in ("date", "date-time"):
-            found = _date_spans(text, value, True) + _date_spans(text, value, False)
-        else:
-            found = list(sources.spans_of(value, text))
-        if not found:
+        if not (found := spans_for(leaf, value, text)):
             return None
         spans.append(found[0])
     if len(text) > _LONGEST_EXAMPLE:

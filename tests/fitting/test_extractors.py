@@ -1,11 +1,15 @@
 """`fit` with a schema and right records."""
 
 import asyncio
+import warnings
+from pathlib import Path
 
 import pytest
 from extracting import SCHEMA, SHORT, first_word_and_numbers, reader
+from pdfs import pdf
 from pydantic import BaseModel
 
+from outlines_mlx.documents import parse_document
 from outlines_mlx.fitting import labelled_documents as labelled
 from outlines_mlx.tasks import Extract
 
@@ -45,7 +49,24 @@ def test_examples_that_help_are_kept_and_certify_nothing(extractor):
 
 
 def test_examples_that_do_not_help_are_left_out(pupil):
-    assert pupil.fit(TEXTS[:16], SCHEMA, LAST[:16], **QUICK | {"max_error": 0.6}).examples == []
+    with warnings.catch_warnings(action="ignore"):  # Of how little so few rows prove.
+        assert pupil.fit(TEXTS[:16], SCHEMA, LAST[:16], **QUICK).examples == []
+
+
+def test_the_words_before_a_value_are_learnt_where_the_model_is_misled(tmp_path):
+    misled = reader(first_word_and_numbers)
+    texts = [f"Ann\ndue {n}\ncash {n + 30}" for n in range(20)]
+    extractor = misled.fit(texts, Bill, FIRST, **QUICK)
+    extractor.save(path := tmp_path / "bills.json")
+    assert misled.extract("Bob\ndue 7\ncash 9", Bill, wording=SHORT).value.sum == 9
+    result = misled.load_extractor(path, Bill).extract(
+        parse_document(pdf("Bob\ndue 7\ncash 9"), "")
+    )
+    field = result.fields["/sum"]
+    assert result.value == Bill(who="Bob", sum=7) and result.fields[""].value["sum"] == 7
+    assert (field.source_spans, field.alternatives[0][0]) == (((8, 9),), 9)
+    assert field.places[0].boxes[0].top < 66 < field.places[0].boxes[0].bottom
+    assert extractor.report.accuracy == 1
 
 
 def test_the_twins_and_the_saved_file_give_the_same(pupil, extractor, tmp_path):
@@ -66,6 +87,12 @@ def test_the_twins_and_the_saved_file_give_the_same(pupil, extractor, tmp_path):
     assert sum(text + '"' in path.read_text() for text in TEXTS) == 3
     with pytest.raises(ValueError, match="fitted with another"):
         pupil.load_extractor(path, SCHEMA | {"required": []})
+
+
+def test_a_file_of_the_first_release_opens(pupil):
+    extractor = pupil.load_extractor(Path(__file__).parents[1] / "fixtures/extractor.json")
+    result = extractor.extract("Bob 7 9")
+    assert (len(extractor.examples), result.value["sum"], result.accepted) == (3, 7, True)
 
 
 def test_a_field_without_labels_is_never_accepted_nor_its_record(pupil):
