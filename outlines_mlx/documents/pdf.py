@@ -39,8 +39,8 @@ def read_pages(data: bytes, name: str) -> list[Page]:
             with contextlib.closing(_with_form_values(pdf, index)) as page:
                 text, boxes = _text_and_boxes(page)
                 draw = functools.partial(_draw, data, name, index)
-                size, is_scan = page.get_size(), _is_scan(page, text)
-            pages.append(Page(index + 1, *size, text, boxes, draw, is_scan))
+                (width, height), is_scan = page.get_size(), _is_scan(page, text)
+            pages.append(Page(index + 1, width, height, text, boxes, draw, is_scan))
             if (length := length + len(text)) > SOURCE_SIZE.most:
                 break  # The caller refuses it.
     return pages
@@ -130,14 +130,14 @@ def _as_shown(boxes: np.ndarray, page: pdfium.PdfPage) -> np.ndarray:
     for _ in range(page.get_rotation() // 90):
         x0, y0, x1, y1 = height - y1, x0, height - y0, x1
         width, height = height, width
-    return np.stack([x0, y0, x1, y1], axis=1).clip(0, np.float32([width, height] * 2))
+    return np.stack([x0, y0, x1, y1], axis=1).clip(0, np.array([width, height] * 2, np.float32))
 
 
 def _is_scan(page: pdfium.PdfPage, text: str) -> bool:
     letters = "".join(text.split())
     if not letters:
-        darkest, lightest = _rendered(page, 400).convert("L").getextrema()
-        return lightest - darkest > 64  # Otherwise it is blank.
+        contrast = np.ptp(np.asarray(_rendered(page, 400).convert("L")))
+        return bool(contrast > 64)  # Otherwise it is blank.
     if letters.count("\ufffd") > len(letters) / 4:
         return True
     if len(letters) > _MOST_STAMPED or _has_hidden_text(page):

@@ -73,7 +73,8 @@ def fit_extractor(
     schema = _labelled_part(plain.record_type.schema, keys)
 
     def read(examples: Examples, own: list[LabelledDocument]) -> Pairs:
-        return dict(_results(Extract(model, schema, **learnt | {"examples": examples}), own, keys))
+        given: dict[str, Any] = learnt | {"examples": examples}
+        return dict(_results(Extract(model, schema, **given), own, keys))
 
     learnt["examples"], tried = _best_examples(plain, fitting[:_MOST_TO_PICK_WITH], read)
     results = {**tried, **read(learnt["examples"], fitting[_MOST_TO_PICK_WITH:])}

@@ -96,7 +96,7 @@ def _options(leaf: Leaf, result: Extraction, pointer: str) -> list[Option]:
     """The value that was given comes first."""
     if not (field := result.fields.get(pointer)):  # The object that holds it is null.
         return []
-    options = []
+    options: list[Option] = []
     for value, confidence in ((field.value, field.confidence), *field.alternatives):
         spans = [] if options else list(field.source_spans)
         spans = spans or spans_for(leaf, value, result.source)

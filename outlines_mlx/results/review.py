@@ -88,7 +88,7 @@ def _name(pointer: str, result: Extraction) -> str:
 
 def _drawn(
     all_pages: Sequence[Page], values: Sequence[Entry]
-) -> Iterator[tuple[Page, str, list[tuple[Entry, Sequence[Box]]]]]:
+) -> Iterator[tuple[Page, str, list[tuple[Entry, tuple[Box, ...]]]]]:
     """Each page, its picture as a data URL, and the values on it."""
     on_page = defaultdict(list)
     for entry in values:

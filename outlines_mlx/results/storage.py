@@ -210,9 +210,9 @@ def _pack_extraction(result: Extraction) -> dict[str, Any]:
 
 def _unpack_extraction(stored: Mapping[str, Any]) -> Extraction:
     fields: Any = Fields({at: _unpack_field(field) for at, field in stored["fields"].items()})
-    verdict = {name: stored.get(name) for name in ("accepted", "reason")}
+    verdict = stored.get("accepted"), stored.get("reason")
     usage, origin = Usage(**stored["usage"]), stored.get("origin", {})
-    return Extraction(fields[""].value, stored["source"], fields, usage, origin, **verdict)
+    return Extraction(fields[""].value, stored["source"], fields, usage, origin, *verdict)
 
 
 def _pack_field(field: ExtractedField) -> dict[str, Any]:

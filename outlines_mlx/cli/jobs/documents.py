@@ -111,7 +111,7 @@ def _names_in(folder: Path, args: argparse.Namespace) -> list[str]:
 
     own = [value for value in vars(args).values() if isinstance(value, Path)]
     own += [job_file.path_of(args.output)] if args.output else []
-    spared, names = {path.resolve() for path in own}, []
+    spared, names = {path.resolve() for path in own}, list[str]()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         spared.add(Path(parent).resolve())  # A link may lead back to it.
         folders[:] = sorted(it for it in folders if _is_wanted(Path(parent, it), spared))
