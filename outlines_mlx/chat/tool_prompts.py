@@ -51,25 +51,37 @@ def known_format(name: str) -> ToolFormat:
 
 
 def tool_list(tools: Sequence[Definition]) -> str:
+    described = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
+    return "\n".join(["You can call these functions:", *described])
+
+
+def _instruction(tools: Sequence[Definition], format: ToolFormat, must_call: bool) -> str:
+    """Under the words for a learnt format, a small model that has learnt none never calls."""
+    if format == PLAIN:
+        call = 'one line, written as {"name": ..., "arguments":{...}}'
+        if must_call:
+            return f"{tool_list(tools)}\nReply with a call: {call}."
+        choice = f"To call a function, reply with {call}. If you need none, just answer."
+        return f"{tool_list(tools)}\n{choice}"
     listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
-    return f"You have access to the following tools:\n<tools>{listed}</tools>"
+    listing = f"You have access to the following tools:\n<tools>{listed}</tools>"
+    sample = format.written((("tool_name", '{"argument": "value"}'),))
+    if must_call:
+        return f"{listing}\n\nReply only with calls in this format:\n{sample}"
+    return (
+        f"{listing}\n\nIf a tool is needed, reply only with calls in this format:\n{sample}\n"
+        "If no tool is needed, answer the user yourself in plain text."
+    )
 
 
 def with_tools_as_text(
     messages: Sequence[Message], tools: Sequence[Definition], format: ToolFormat, must_call: bool
 ) -> list[Message]:
     """`messages` with the tools, the calls and their results all in the text of ordinary turns."""
-    sample = format.written((("tool_name", '{"argument": "value"}'),))
-    instruction = (
-        f"If a tool is needed, reply only with calls in this format:\n{sample}\n"
-        "If no tool is needed, answer the user yourself in plain text."
-    )
-    if must_call:
-        instruction = f"Reply only with calls in this format:\n{sample}"
     *earlier, last = calls_as_text(messages, format)
     if messages[-1]["role"] == "tool":
         last = {**last, "content": f"{last['content']}\n\n{_after_results(messages, format)}"}
-    return with_instruction([*earlier, last], f"{tool_list(tools)}\n\n{instruction}")
+    return with_instruction([*earlier, last], _instruction(tools, format, must_call))
 
 
 def _after_results(messages: Sequence[Message], format: ToolFormat) -> str:

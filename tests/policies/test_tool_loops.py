@@ -43,7 +43,7 @@ def smollm(replies):
     [
         (listed(("rain", "Oslo")), '<tool_call>[{"name": "tool_name"'),
         (f"<tool_call>\n{as_json('rain', 'Oslo')}\n</tool_call>", '<tool_call>\n{"name": "tool_n'),
-        ('{"name": "rain", "arguments":{"city": "Oslo"}}', 'format:\n{"name": "tool_name"'),
+        ('{"name": "rain", "arguments":{"city": "Oslo"}}', 'one line, written as {"name"'),
     ],
 )
 def test_the_model_is_asked_once_for_the_format_that_it_knows(reply, sample):
@@ -142,8 +142,8 @@ def test_slips_in_a_tools_schema_are_read_as_they_are_meant(model):
         "note": {"type": "dict", "properties": [], "required": False},
     }
     tools = [{"name": "f", "parameters": {"type": "object", "properties": properties}}]
-    shown = json.loads(re.search("<tools>(.*)</tools>", model.render(ASKED, tools=tools))[1])
-    assert shown[0]["parameters"] == {
+    shown = json.loads(re.search("functions:\n(.*)", model.render(ASKED, tools=tools))[1])
+    assert shown["parameters"] == {
         "type": "object",
         "properties": {
             "required": {"type": "boolean"},
