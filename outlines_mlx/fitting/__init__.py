@@ -9,7 +9,7 @@ track.
 from .decider import Decider, load_decider
 from .extractor import Extractor, load_extractor
 from .extractor_training import fit_extractor, is_schema
-from .labelling import Labelling, begin_labelling, load_labelling
+from .labelling import Labelling, begin_labelling, load_labelling, revise_labelling
 from .training import fit
 
 __all__ = [
@@ -23,4 +23,5 @@ __all__ = [
     "load_decider",
     "load_extractor",
     "load_labelling",
+    "revise_labelling",
 ]

@@ -44,7 +44,7 @@ def append(path: Path, event: Entry) -> None:
 
 
 def read(path: Path) -> tuple[Entry, list[Entry]]:
-    """The settings and the events."""
+    """The settings, as they were last revised, and the other events."""
     *lines, _torn = path.read_bytes().split(b"\n")
     try:
         header, *events = map(json.loads, lines)
@@ -54,7 +54,14 @@ def read(path: Path) -> tuple[Entry, list[Entry]]:
         raise ValueError(f"{path} is no saved labelling")
     if (version := header.get("version")) != VERSION:
         raise ValueError(f"{path} has version {version!r}; this release reads up to {VERSION}")
-    return header, events
+    with blamed(path):
+        for event in events:
+            header |= event.get("revised", {})
+    return header, [event for event in events if "revised" not in event]
+
+
+def has_answers(path: Path) -> bool:
+    return any("picked" not in event for event in read(path)[1])
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from ..calibration.extra import library
 from ..calibration.guarantees import Promise
 from ..calibration.intervals import wilson
 from ..calibration.items import key_of
-from ..calibration.recall import MinRecall, recalls_of
+from ..calibration.recall import MinRecall, Recalls, recalls_of
 from ..calibration.report import provenance
 from ..calibration.shares import Correction, keys_in
 from ..calibration.stored import PathLike
@@ -354,6 +354,15 @@ def begin_labelling(
         labelling._path = kept_in
     pool.read(show, kept_in and journal.features_path(kept_in))
     return labelling
+
+
+def revise_labelling(
+    path: Path, promise: Promise, recalls: Recalls, encoder: PathLike | None, **noted: object
+) -> None:
+    """When it is next loaded, its labels fall under these terms as if they had from the start."""
+    named = None if encoder is None else Encoder(encoder).to_dict()
+    terms = {**promise._asdict(), **noted, "min_recall": recalls, "encoder": named}
+    journal.append(path, {"revised": terms})
 
 
 def load_labelling(

@@ -151,6 +151,24 @@ def test_all_that_comes_of_a_teachers_labels_says_so(cli, checkpoint):
     assert cli(*LABEL, "--export", "batch.csv").refused("was begun with another --teacher")
 
 
+def test_a_misspelt_teacher_binds_nobody(cli, checkpoint):
+    Path("empty").mkdir()
+    assert cli(*LABEL, "--teacher", "./empty").status
+    done = cli(*LABEL, "--teacher", checkpoint, "--max-labels", 2, "--json").json
+    assert done["labelled"] == 2 and "model-labelled" in done["labels"]
+
+
+def test_labels_are_kept_under_a_promise_that_is_in_reach(cli):
+    write_rows(
+        [["row", "text", "colour"], *([n, "", it] for n, it in enumerate(TRUTHS))], "all.csv"
+    )
+    strict = cli(*LABEL[:-1], 0.01, "--import", "all.csv")
+    assert "0% accepted, with at most 1% wrong" in strict.err
+    loose = cli(*LABEL, "--export", "batch.csv", "--json")
+    assert "kept, under another --max-error" in loose.err and "at most 30% wrong" in loose.err
+    assert loose.json["labelled"] == 80 and loose.json["accepted"]["value"] > 0.7
+
+
 def test_flags_that_would_have_no_effect_are_refused(cli):
     for flags, message in [
         ([], "needs a terminal"),

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import fcntl
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ...calibration.extra import library
 from ...calibration.guarantees import Promise
 from ...calibration.recall import recalls_of
+from ...calibration.report import provenance
 from ...calibration.report_json import as_data
 from ...errors import PromptError
 from ...questions import question_to_dict
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 _TEACHER_BATCH = 32
 _AS_BEGUN = ("min_recall", "encoder", "teacher", "system", "chat", "template_kwargs")
+# Labels stay true under these, so a labelling that looks out of reach can go on with others.
+_REVISABLE = ("max_error", "confidence", "min_recall", "encoder")
 
 
 def run(args: argparse.Namespace) -> Status:
@@ -91,7 +95,7 @@ def _held(path: Path) -> Iterator[None]:
 def _open(
     path: Path, args: argparse.Namespace, command: DecideCommand, inputs: list[Any], min_recall: Any
 ) -> Labelling:
-    from ...fitting import begin_labelling, journal, load_labelling
+    from ...fitting import begin_labelling, journal, load_labelling, revise_labelling
 
     promise, seed = Promise.of(args.max_error, args.confidence), args.seed or 0
     given = {name: vars(args)[name] for name in _AS_BEGUN} | {
@@ -102,17 +106,23 @@ def _open(
         "wording": args.wording and models.digest(args.wording),
     }
     flags = {name: digest(value) for name, value in given.items()}
-    if journal.mend(path):
+    if journal.mend(path) and journal.has_answers(path):
         then = journal.read(path)[0].get("flags", {})
-        if other := next((name for name in flags if flags[name] != then.get(name)), None):
+        changed = [name for name in flags if flags[name] != then.get(name)]
+        if other := next((name for name in changed if name not in _REVISABLE), None):
             raise CommandError(
                 f"{path} was begun with another {flag(other)}; use the same, or to start again, "
                 "name another --output"
             )
+        if changed:
+            recalls = recalls_of(min_recall, {n: it.options for n, it in command.questions.items()})
+            revise_labelling(path, promise, recalls, args.encoder, flags=flags)
+            say(f"the labels are kept, under another {' and '.join(map(flag, changed))}")
         labelling = load_labelling(models.load(args), path, show=progress)
         labelling._path = path
         say(f"going on from the {len(labelling.labels):,} labels in {path}")
         return labelling
+    os.truncate(path, 0)  # Without an answer, a misspelt flag or question binds nobody.
     command.prepare(models.load(args))
     terms = promise, min_recall, args.encoder, args.teacher, seed
     return begin_labelling(command.task, inputs, *terms, progress, kept_in=path, flags=flags)
@@ -150,7 +160,8 @@ def _ask_teacher(labelling: Labelling, args: argparse.Namespace, command: Decide
 def _finish(labelling: Labelling, args: argparse.Namespace, path: Path) -> None:
     if labelling.accuracy is None:
         if args.json:
-            print(json.dumps({"labelled": len(labelling.labels), "output": None}))
+            said = {"labels": provenance(args.teacher)} if args.teacher else {}
+            print(json.dumps({"labelled": len(labelling.labels), "output": None, **said}))
         say(f"{labelling}; that is too few for a decider, and they are kept in {path}")
         return
     decider, found = labelling.decider(), {"shares": as_data(labelling.shares())}

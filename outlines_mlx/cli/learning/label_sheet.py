@@ -126,7 +126,7 @@ def _row(labelling: Labelling, number: str, text: str) -> int:
     found = re.fullmatch(r"(\d+)([.,]00?)?", number)
     if not found or (row := int(found[1])) not in labelling._pool.texts:
         raise ValueError("no row of this labelling has that number")
-    if text.strip() and _letters(text) != _letters(labelling._pool.texts[row]):
+    if text.strip() and _letters(text) != _letters(_cell(labelling._pool.texts[row])):
         raise ValueError(
             "its text is not that of this row; if a spreadsheet has only reformatted it, clear it"
         )
