@@ -106,6 +106,8 @@ class Service:
         ticket.hold_pictures(body.picture_count)
         reply = await ticket.prepare(lambda: ExtractionReply(self._backend, body))
         (result,) = await self._results(reply.requests)
+        usage = result.usage
+        self.metrics.count_tokens(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
         await send_json(send, await ticket.present(lambda: encoded(reply.whole(result))))
 
     async def rerank(self, body: RerankBody, ticket: Ticket, send: Send) -> None:

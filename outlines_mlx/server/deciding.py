@@ -92,6 +92,8 @@ class DecisionReply:
                 item, answers[param] = self._learnt.calibrated(answer, name, param)
                 items.append(item)
         reply = {"model": self._name, **self._body.reply(Decision(answers, usage))}
+        if self._fitted and self._learnt.provenance:
+            reply["labels"] = self._learnt.provenance
         if not (self._fitted or items):
             return reply
         # Whole rows were certified for the questions that were learnt together, and no others.

@@ -38,6 +38,7 @@ class Learnt:
         if decider and (other := difference(decider._calibration._made_with, origin)):
             raise ValueError(f"the decider was fitted with another {other}")
         self.decider, self.calibration = decider, calibration
+        self.provenance = decider.report._provenance if decider else None
         fitted = decider.questions if decider else {}
         self._fitted = {_without_examples(question): name for name, question in fitted.items()}
 

@@ -55,13 +55,13 @@ class Turn(Body):
 
 
 def _result(block: Json, param: str) -> object:
-    parts = list(_parts(block.get("content") or [], param))
+    parts = list(_parts(block.get("content") or [], param, of_a_tool=True))
     if block.get("is_error") and not str(parts[:1] and parts[0]).lower().startswith("error"):
         parts.insert(0, "Error:")
     return content_of(parts, "\n")
 
 
-def _parts(content: object, param: str) -> Iterator[str | Json]:
+def _parts(content: object, param: str, of_a_tool: bool = False) -> Iterator[str | Json]:
     """The texts and pictures of some blocks."""
     blocks = _as_blocks(content)
     for block in blocks if isinstance(blocks, list) else [blocks]:
@@ -75,6 +75,8 @@ def _parts(content: object, param: str) -> Iterator[str | Json]:
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 yield from (str(block[key]) for key in ("title", "context") if block.get(key))
                 yield text
+            case {"type": "document"} if of_a_tool:  # A refusal would come with every later turn.
+                yield "[A document that you cannot see.]"
             case {"type": "search_result", "title": str(title), "source": str(source)}:
                 yield f"{title} ({source})"
                 yield from _parts(block.get("content") or [], param)

@@ -66,6 +66,16 @@ def test_its_own_questions_are_answered_as_in_the_library(model, kind):
         Server(tiny.model(seed=1), port=0, **{kind: learnt})
 
 
+def test_replies_say_if_a_deciders_rows_were_model_labelled(model):
+    labelling = model.labelling(TEXTS, QUESTIONS, max_error=0.3, teacher="big")
+    labelling.add(dict(enumerate(TRUTHS)))
+    with serving(model, decider=labelling.decider()) as post:
+        asked = {"it": COLOUR | {"criteria": dict.fromkeys(COLOURS)}}
+        assert "model-labelled by big" in post("systemone", state="red", questions=asked)["labels"]
+        assert "model-labelled by big" in post("decisions", input="red", questions=ASKED)["labels"]
+        assert "labels" not in post("decisions", input="red", questions=ASKED[:1])
+
+
 def test_concurrent_requests_to_a_decider_share_passes(model, monkeypatch):
     decider = model.fit(TEXTS, QUESTIONS, TRUTHS, max_error=0.3)
     want = [each["colour"].confidence for each in decider.decide_batch(TEXTS[:4])]

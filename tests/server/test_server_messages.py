@@ -112,6 +112,15 @@ def test_the_key_and_errors_are_in_anthropics_form():
                 sdk.create(**ASK | fields)
 
 
+def test_a_pdf_in_a_tools_result_fails_no_later_turn(client):
+    pdf = {"type": "document", "source": {"type": "base64", "data": "AA=="}}
+    call = {"type": "tool_use", "id": "1", "name": "read", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [pdf]}
+    turns = [("user", "Read it."), ("assistant", [call]), ("user", [result])]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert connect(client).create(**ASK | {"messages": messages, "max_tokens": 1}).content
+
+
 def test_the_recipe_finishes_its_loop(capsys):
     with served(forecaster.model()) as client:
         run_recipe("anthropic", client)
