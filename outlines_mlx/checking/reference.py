@@ -29,7 +29,8 @@ class Reference:
         right = self._logprobs(prompt, [token.id for token in steps])
         pairs = []
         for token, row in zip(steps, right, strict=True):
-            pairs += [(each.logprob, row[each.id]) for each in (token, *token.alternatives)]
+            pairs.append((token.logprob, row[token.id]))
+            pairs += [(each.logprob, row[each.id]) for each in token.alternatives]
             if token.rank == 1:
                 pairs.append((token.logprob, row.max()))
         got, want = np.array(pairs, np.float64).T
