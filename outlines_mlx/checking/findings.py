@@ -21,6 +21,9 @@ _CHECKED_ROWS = 4
 _RUNS, _ENOUGH_SECONDS = 3, 3.0
 # Float32 is off by about 3e-7 in the product below, and TF32 by 3e-4.
 _FLOAT32_ERROR = 1e-5
+# Rounding may tip a quantised number to its next level. At worst two passes lose independently,
+# and then differ by the root of 2 times what each loses.
+_TIMES_LOSS = 1.5
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,12 @@ class Finding:
 def examine(model: Model) -> Iterator[Finding]:
     wired = WiredMemory()  # For mlx-lm's side too.
     yield _float32_product()
-    reference = Reference(model.model)
+    kv_bits = model._engine.profile.empty_cache.kv_bits
+    reference = Reference(model.model, kv_bits)
+    lossless = Reference(model.model) if kv_bits else None
     for workload in workloads(model):
         try:
-            yield _finding(model, workload, reference)
+            yield _finding(model, workload, reference, lossless)
         except Exception as error:  # That is a finding, and the other workloads may explain it.
             yield Finding(workload.name, workload.paths, False, failure=repr(error))
     del wired
@@ -60,12 +65,16 @@ def _float32_product() -> Finding:
     return Finding("a float32 product", "no TF32", error <= _FLOAT32_ERROR, error, _FLOAT32_ERROR)
 
 
-def _finding(model: Model, workload: Workload, reference: Reference) -> Finding:
+def _finding(
+    model: Model, workload: Workload, reference: Reference, lossless: Reference | None
+) -> Finding:
     peer = workload.peer
     outputs, seconds = _timed(workload.ours, model) if peer else (workload.ours(), None)
     rows = np.unique(np.linspace(0, len(outputs) - 1, _CHECKED_ROWS, dtype=int))
     errors, spreads = np.array([reference.compare(*outputs[row]) for row in rows]).T
     error, allowed = float(errors.max()), float(model._engine.profile.tolerance * spreads.mean())
+    if lossless:
+        allowed += _TIMES_LOSS * max(reference.distance(lossless, *outputs[row]) for row in rows)
     finding = Finding(workload.name, workload.paths, error <= allowed, error, allowed, seconds)
     if peer is None:
         return finding

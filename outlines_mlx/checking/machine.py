@@ -19,6 +19,8 @@ def describe(model: Model) -> dict[str, str]:
     dtypes = {str(array.dtype).rpartition(".")[2] for array in arrays_in(model.model.parameters())}
     bits = {f"{part.bits} bits" for part in model.model.modules() if hasattr(part, "bits")}
     weights = ", ".join([*sorted(bits), *sorted(name for name in dtypes if "float" in name)])
+    if kv_bits := model._engine.profile.empty_cache.kv_bits:
+        weights += f", a KV cache of {kv_bits} bits"
     architecture = type(model.model).__module__.rpartition(".")[2]
     off = [name for name, is_on in dataclasses.asdict(model.fast_paths).items() if not is_on]
     libraries = [f"outlines-mlx {__version__}", *(f"{x} {version(x)}" for x in ("mlx", "mlx-lm"))]

@@ -1,6 +1,7 @@
 """The right numbers: one row, on mlx-lm's own cache, with none of our engine in between."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +10,16 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from ..results import Completion
+from ..engine.quantised import Quantised, can_quantise, quantise
+from ..results import Completion, Token
 
 _CHUNK = 256
 
 
 class Reference:
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, kv_bits: int | None = None) -> None:
         self._network = network
+        self._kv_bits = kv_bits
         # The whole chunks of the last long prompt. Several workloads begin with the same one.
         self._known: tuple[Sequence[int], Any] = ([], None)
 
@@ -25,7 +28,7 @@ class Reference:
 
         It is a mean because in half precision one token may take other experts, by rounding alone.
         """
-        steps = [*completion.tokens, *filter(None, [completion.end])]
+        steps = _steps(completion)
         right = self._logprobs(prompt, [token.id for token in steps])
         pairs = []
         for token, row in zip(steps, right, strict=True):
@@ -35,6 +38,13 @@ class Reference:
                 pairs.append((token.logprob, row.max()))
         got, want = np.array(pairs, np.float64).T
         return float(np.abs(got - want).mean()), float(np.std(right, where=right > -1e3))
+
+    def distance(self, other: "Reference", prompt: Sequence[int], completion: Completion) -> float:
+        """The mean difference between its log-probs and those of `other`, along `completion`."""
+        answer = [token.id for token in _steps(completion)]
+        ours, theirs = (each._logprobs(prompt, answer) for each in (self, other))
+        is_possible = ours > -1e3
+        return float(np.abs(ours[is_possible] - theirs[is_possible]).mean())
 
     def _logprobs(self, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
         """[len(answer), V]"""
@@ -48,9 +58,29 @@ class Reference:
         if tokens and tokens == self._known[0]:
             return copy.deepcopy(self._known[1])
         cache = make_prompt_cache(self._network)
+        for leaf in (leaf for layer in cache for leaf in getattr(layer, "caches", [layer])):
+            if self._kv_bits and hasattr(leaf, "update_and_fetch"):
+                leaf.__class__ = _lossy(type(leaf), self._kv_bits)
         for start in range(0, len(tokens), _CHUNK):
             self._network(mx.array([tokens[start : start + _CHUNK]]), cache=cache)
             mx.eval([layer.state for layer in cache])
         if tokens:
             self._known = tokens, copy.deepcopy(cache)
         return cache
+
+
+def _steps(completion: Completion) -> list[Token]:
+    return [*completion.tokens, *filter(None, [completion.end])]
+
+
+@functools.cache
+def _lossy(kind: type, bits: int) -> type:
+    """mlx-lm's cache of plain arrays, which have lost what `kv_bits` loses."""
+
+    def update_and_fetch(self: Any, *arrays: mx.array) -> Any:
+        if all(map(can_quantise, arrays)):
+            stored = (Quantised._make([*quantise(array, bits), bits]) for array in arrays)
+            arrays = tuple(each.dequantised() for each in stored)
+        return kind.update_and_fetch(self, *arrays)  # type: ignore[attr-defined]
+
+    return type(kind.__name__, (kind,), {"update_and_fetch": update_and_fetch})

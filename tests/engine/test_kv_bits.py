@@ -10,6 +10,8 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from pytest import approx
 
 import outlines_mlx
+from outlines_mlx import checking
+from outlines_mlx.engine.network import _PerTokenRope
 
 PREFIX = list(range(30, 90))
 NETWORKS = {
@@ -103,3 +105,11 @@ def test_a_calibration_is_not_applied_across_kv_bits():
 def test_what_cannot_be_quantised_says_why(name, bits, error, cause):
     with pytest.raises(error, match=cause):
         tiny.model(name, kv_bits=bits)
+
+
+def test_the_check_of_a_device_tells_a_fault_from_the_loss(monkeypatch):
+    monkeypatch.setattr(checking.findings, "_RUNS", 1)
+    model = tiny.model(head_dim=32, kv_bits=8, context_length=200)
+    monkeypatch.setattr(_PerTokenRope, "__call__", lambda self, x, offset: self._inner(x))
+    wrong = {each.work for each in checking.examine(model) if not each.is_right}
+    assert wrong - {"a JSON record"} == {"35 labels"}
