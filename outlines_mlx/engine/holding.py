@@ -111,7 +111,7 @@ def _is_better_apart(
 
 
 def _copies_fit(engine: Engine, running: Sequence[Job]) -> bool:
-    running = [job for job in running if not job.done]
+    running = [job for job in running if not (job.done or job.is_forking)]
     forks = sum(engine.row_bytes(len(row.tokens)) for job in running for row in job.branches)
     return forks <= engine.batch_bytes and budget.fits(
         engine, running, budget.EXPECTED_OUTPUT, as_copies=True

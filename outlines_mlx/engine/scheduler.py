@@ -64,7 +64,8 @@ class Scheduler:
         self._waiting += [job for job in jobs if job not in (*self._running, *self._waiting)]
         self._plan([job for job in jobs if job in self._running])
         self.step()
-        while any(job in self._running and not job.results for job in jobs):
+        # Other jobs may have been restarted, and must not be left in the middle of a pass.
+        while self._in_flight or any(job in self._running and not job.results for job in jobs):
             self.step()
         for job in list(self._waiting):
             self.cancel(job)

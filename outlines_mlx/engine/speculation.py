@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 
 from ..errors import OutlinesMLXError
+from . import device
 from .draft_model import DraftRunner
 from .engine import Engine
 from .jobs import Job
@@ -21,6 +23,8 @@ class Speculator:
     def __init__(self, engine: Engine, runner: DraftRunner | None) -> None:
         self._engine = engine
         self._runner = runner
+        # A failed pass of the draft model restarts these jobs too, so asking again would never end.
+        self._barred: weakref.WeakSet[Job] = weakref.WeakSet()
 
     def drafts(self, jobs: Sequence[Job], running: Sequence[Job]) -> dict[Job, Draft]:
         """For those of `jobs` that are better off with one. An empty draft ends running ahead."""
@@ -38,7 +42,10 @@ class Speculator:
             return costs.seconds(rows, width, context)
 
         budgets = {job: self._budget(job, rows, due, seconds) for job in drafting}
+        failures = device.failures
         proposals, asked, spent = self._propose(budgets)
+        if device.failures != failures:
+            self._barred.update(asked)
         if engine.draft_tokens is None:
             width = _best_width(proposals, rows, due, seconds, spent)
             proposals = {job: own[: max(0, width - _due(job))] for job, own in proposals.items()}
@@ -64,12 +71,13 @@ class Speculator:
         self, job: Job, rows: int, due: int, seconds: Callable[[int], float]
     ) -> DraftBudget:
         widest = _MAX_WIDTH if rows == 1 else _MAX_BATCHED_WIDTH
+        runner = None if job in self._barred else self._runner
         return DraftBudget(
             verifying=lambda count: seconds(max(due, _due(job) + count)),
             stepping=seconds,
             max_tokens=widest - _due(job),
             guesses=self._engine.draft_tokens,
-            model=self._runner.costs_for(job, rows) if self._runner else None,
+            model=runner.costs_for(job, rows) if runner else None,
         )
 
     def _propose(

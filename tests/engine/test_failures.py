@@ -8,8 +8,11 @@ import pytest
 import tiny
 from pytest import approx
 
+import outlines_mlx
 from outlines_mlx.engine import device, runner
+from outlines_mlx.engine.jobs import OpenJob
 from outlines_mlx.engine.network import Network
+from outlines_mlx.engine.protocol import ForwardRequest, LogitsQuery
 from outlines_mlx.engine.scheduler import Scheduler
 
 pytestmark = pytest.mark.fails_passes
@@ -131,3 +134,35 @@ with ThreadPoolExecutor(4) as pool:
     command = [sys.executable, "-c", script, checkpoint]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, ["1", "8"]), done.stderr
+
+
+def test_a_draft_model_whose_passes_raise_is_left_behind(model, monkeypatch):
+    def raising(*_):
+        raise RuntimeError(FAULT)
+
+    network, tokenizer = model.model, tiny.byte_tokenizer()
+    failing = outlines_mlx.from_mlxlm(network, tokenizer, draft_model=network, draft_tokens=3)
+    monkeypatch.setattr(failing._engine.draft_model.engine.network, "forward", raising)
+    scheduler = Scheduler(failing._engine)
+    job = tiny.add_job(scheduler, failing, PROMPT, max_tokens=4)
+    for _ in range(20):
+        scheduler.step()
+    assert job.done and job.result.text == model.complete(PROMPT, max_tokens=4).text
+
+
+def test_open_jobs_that_a_failure_restarts_get_the_answers_to_their_own_requests(model):
+    def ask(job, tokens):
+        job.forward = ForwardRequest(tokens, [LogitsQuery(len(tokens), tokens=(9,))])
+
+    scheduler = Scheduler(tiny.set_limits(tiny.model(), pass_cost=1)._engine)
+    short, long = OpenJob(), OpenJob()
+    ask(short, [5, 6])
+    ask(long, PROMPT)
+    scheduler.answer([short, long])
+    device.count_failure()
+    ask(long, [*PROMPT, 7])
+    scheduler.answer([long])
+    ask(short, [5, 6, 8])
+    scheduler.answer([short])
+    want = tiny.reference_logprobs(model, [5, 6, 8])[-1, 9]
+    assert short.results[0].logprob(9) == approx(want, abs=1e-4)
