@@ -22,7 +22,7 @@ USE = """if True:
         return Options.parse(given, CompleteOptions)
 
     typed = GenerateCommand(arguments.parse(["generate", "--patience", "4"])).options
-    backend = Backend(tiny.toy({}), "toy", True, None, None)
+    backend = Backend(tiny.toy({}), "toy", True, None, None, None, {})
     sent = CompletionBody(prompt="hi", patience=5).prepare(backend)[0].options
     print(parse({}).patience, parse(typed).patience, sent.patience)
     arguments.parse(["generate", "--help"])

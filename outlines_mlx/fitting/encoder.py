@@ -81,10 +81,12 @@ class Encoder:
         def embedding() -> np.ndarray:
             with device.LOCK:
                 if not found:
-                    vectors = self.embed([each for each, _ in self._waiting])
-                    for (_, own), vector in zip(self._waiting, vectors, strict=True):
+                    # After a failure nothing is waiting, so each of those texts is tried alone.
+                    others = [each for each in self._waiting if each[1] is not found]
+                    due, self._waiting = [(text, found), *others], []
+                    vectors = self.embed([each for each, _ in due])
+                    for (_, own), vector in zip(due, vectors, strict=True):
                         own.append(vector)
-                    self._waiting.clear()
             return found[0]
 
         return embedding

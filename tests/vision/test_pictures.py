@@ -136,7 +136,7 @@ def test_quotes_beside_a_picture_need_a_source(seeing):
     with pytest.raises(PromptError, match="not to what a picture shows"):
         seeing.search(["red", picture(0), "fox"], Quote, k=5)
     ranking = seeing.search(["red", picture(0), "fox"], Quote, k=5, source="red\nfox")
-    assert {each.value for each in ranking} == {"red", "fox", "red\nfox"}
+    assert {each.value for each in ranking} == {"red", "fox", "red\nfox", "red fox"}
 
 
 def test_what_is_refused(seeing, model, checkpoint, monkeypatch, tmp_path):
