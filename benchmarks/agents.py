@@ -78,7 +78,7 @@ NONE, ONE, TWO, FAILS = "no call", "one call", "two calls", "a tool fails"
 FAILED = r"error|sorry|unable|not\b|n't|\bno\b|unknown|unavailable|timed out|fail"
 HALVES = {
     "tuning": [
-        scenario(NONE, "Hi there!", "", r"hello|\bhi\b|help|assist"),
+        scenario(NONE, "Hi there!", "", r"hello|\bhi\b|(help|assist) you"),
         scenario(NONE, "What is the capital of Italy?", "", "Rome"),
         scenario(NONE, "What is 6 times 7?", "", "42"),
         scenario(ONE, "How warm is it in Paris?", "get_weather:Paris", "21"),
