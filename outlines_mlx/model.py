@@ -341,7 +341,7 @@ class Model(Runtime, MLXLM):
         return Decide(self, questions, wording, **options).prompts.render(input)
 
     @overload
-    def fit(
+    def fit(  # type: ignore[overload-overlap]  # A JSON Schema is a mapping too.
         self,
         texts: Iterable[Input],
         questions: Mapping[str, Question],

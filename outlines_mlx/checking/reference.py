@@ -60,7 +60,8 @@ class Reference:
         cache = make_prompt_cache(self._network)
         for leaf in (leaf for layer in cache for leaf in getattr(layer, "caches", [layer])):
             if self._kv_bits and hasattr(leaf, "update_and_fetch"):
-                leaf.__class__ = _lossy(type(leaf), self._kv_bits)
+                kind: type = type(leaf)
+                leaf.__class__ = _lossy(kind, self._kv_bits)
         for start in range(0, len(tokens), _CHUNK):
             self._network(mx.array([tokens[start : start + _CHUNK]]), cache=cache)
             mx.eval([layer.state for layer in cache])

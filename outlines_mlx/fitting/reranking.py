@@ -64,7 +64,7 @@ def reranked(
     result: Extraction, weights: Weights, record_type: RecordType, document: Document
 ) -> Extraction:
     """A record that its schema would refuse stays as it was."""
-    fields: Any = Fields(result.fields)  # type: ignore[arg-type]
+    fields = Fields(result.fields)
     record = json.loads(json.dumps(result.fields[""].value))
     for pointer, leaf in _single_values(record_type).items():
         if pointer not in weights or len(options := _options(leaf, result, pointer)) < 2:

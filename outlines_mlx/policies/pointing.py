@@ -45,7 +45,8 @@ def search(
 ) -> Policy[dict[str, float]]:
     """The log-probability of each outcome that was found, with no mask and over all spellings."""
     found: defaultdict[str, float] = defaultdict(lambda: -math.inf)
-    states, logprobs = {(): state}, {(): 0.0}
+    states: dict[Path, State] = {(): state}
+    logprobs: dict[Path, float] = {(): 0.0}
     beams: list[Path] = [()]
     dropped: list[Path] = []
     retries = goal.retries

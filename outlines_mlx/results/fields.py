@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from .json_spans import following_mark, is_number, parent_of, spans
 from .logspace import log_product
@@ -74,12 +74,17 @@ class Field:
         return f"Field({brief(self.value)}, confidence={self.confidence:.3f})"
 
 
-class Fields(dict[str, Field]):
-    def __missing__(self, pointer: str) -> Field:
+F = TypeVar("F")
+
+
+class Fields(dict[str, F]):
+    def __missing__(self, pointer: str) -> F:
         raise not_among(pointer, self)
 
 
-def quote_field(value: str, text: str, steps: tuple[Token, ...], source: str | None) -> Fields:
+def quote_field(
+    value: str, text: str, steps: tuple[Token, ...], source: str | None
+) -> Fields[Field]:
     whole = Field(value, (0, len(text)), steps, None, _probability(steps), _source=source)
     return Fields({"": whole})
 
@@ -90,7 +95,7 @@ def json_fields(
     rankings: Mapping[str, Ranking],
     discounts: Mapping[str, float],
     source: str | None,
-) -> Fields:
+) -> Fields[Field]:
     """Every finished value, in the order of the document."""
     # A token without text is part of the character at its offset.
     starts = [token.offset for token in steps]

@@ -209,7 +209,7 @@ def _pack_extraction(result: Extraction) -> dict[str, Any]:
 
 
 def _unpack_extraction(stored: Mapping[str, Any]) -> Extraction:
-    fields: Any = Fields({at: _unpack_field(field) for at, field in stored["fields"].items()})
+    fields = Fields({at: _unpack_field(field) for at, field in stored["fields"].items()})
     verdict = stored.get("accepted"), stored.get("reason")
     usage, origin = Usage(**stored["usage"]), stored.get("origin", {})
     return Extraction(fields[""].value, stored["source"], fields, usage, origin, *verdict)

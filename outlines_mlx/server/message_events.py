@@ -48,7 +48,8 @@ class MessageReply(Reply):
         match event:
             case Opening():
                 usage = {"input_tokens": sum(self._prompt_lengths), "output_tokens": 0}
-                blank = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+                blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+                blank["usage"] = usage
                 yield {"type": "message_start", "message": self._message | blank}
             case Thought(text):
                 yield from self._within(_thinking("", ""))

@@ -17,7 +17,7 @@ from .message_events import MessageReply
 from .replies import Reply
 
 
-def _as_blocks(given: object) -> object:
+def _as_blocks(given: object) -> Any:
     return [{"type": "text", "text": given}] if isinstance(given, str) else given
 
 
@@ -77,6 +77,8 @@ def _parts(content: object, param: str, of_a_tool: bool = False) -> Iterator[str
                 yield text
             case {"type": "document"} if of_a_tool:  # A refusal would come with every later turn.
                 yield "[A document that you cannot see.]"
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                yield name
             case {"type": "search_result", "title": str(title), "source": str(source)}:
                 yield f"{title} ({source})"
                 yield from _parts(block.get("content") or [], param)
@@ -199,7 +201,7 @@ class MessagesBody(OneAnswer):
             messages.insert(0, ("system", {"role": "system", "content": system}))
         asked = ChatInput(messages, [it.plain() for it in self.tools], None, None, self.max_tokens)
         if not (thinking := self.thinking):
-            return asked
+            return asked  # Effort is a budget for reasoning, and none is asked for.
         if thinking.type == "disabled":
             return asked._replace(effort="none")
         return asked._replace(

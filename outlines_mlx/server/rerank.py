@@ -39,7 +39,8 @@ class RerankBody(Body):
 
     def text_at(self, index: int) -> str:
         document, param = self.documents[index], f"documents[{index}]"
-        if not (texts := [str(document[key]) for key in self.rank_fields if key in document]):
+        texts = [str(it) for it in map(document.get, self.rank_fields) if it is not None]
+        if not texts:
             raise ApiError(f"{param} has none of the rank_fields {self.rank_fields}", param)
         return "\n".join(texts)
 

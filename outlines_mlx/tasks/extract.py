@@ -11,7 +11,14 @@ from ..engine.protocol import Policy, Progress
 from ..errors import PromptError
 from ..options import PromptOptions, is_integer
 from ..origins import INPUT, Settings
-from ..policies.extract import Examples, ExtractionWording, Extractor, Prompts, RecordType, Source
+from ..policies.extract import (
+    Examples,
+    ExtractionWording,
+    Prompts,
+    RecordReader,
+    RecordType,
+    Source,
+)
 from ..policies.extract.prompts import checked_examples
 from ..results import Extraction
 from ..results.decision import digest
@@ -56,11 +63,12 @@ class Extract(Task[Extraction]):
         if not (window is None or (is_integer(window) and window > 0)):
             raise ValueError(f"window must be a positive number of tokens, not {window!r:.60}")
         self.record_type, self.wording = RecordType(output_type), wording or ExtractionWording()
-        self.instructions, self.examples = instructions or "", checked_examples(examples or ())
+        self.instructions = instructions or ""
+        self.examples = checked_examples(examples or (), self.record_type)
         self.day_first, self.window = day_first, window
         told = self.wording, self.instructions, self.examples
         self.prompts = Prompts(model._encoder, self.options, self.record_type, *told, window)
-        self._extractor = Extractor(self.record_type, self.prompts, day_first)
+        self._reader = RecordReader(self.record_type, self.prompts, day_first)
 
     @property
     def settings(self) -> Settings:
@@ -98,7 +106,7 @@ class Extract(Task[Extraction]):
             document = document.with_transcripts({n: it.text for n, it in transcripts.items()})
             source = self.encode(document)
         origin = self.origin | {INPUT: digest(document.text)}
-        result = yield from self._extractor.extract(source, progress, origin)
+        result = yield from self._reader.extract(source, progress, origin)
         return scans.on_pages(result, document, transcripts)
 
     def render(self, row: DocumentLike) -> dict[str, list[str]]:

@@ -96,7 +96,7 @@ def on_pages(
         for pointer, field in result.fields.items()
         if not (isinstance(field.value, dict | list) and field.value)
     }
-    fields: Any = Fields()
+    fields = Fields[ExtractedField]()
     for pointer, field in result.fields.items():
         inside = (odds for at, odds in legibility.items() if f"{at}/".startswith(f"{pointer}/"))
         confidence = field.confidence * math.prod(inside)

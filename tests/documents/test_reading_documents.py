@@ -13,7 +13,7 @@ from pdfs import by_hand, pdf, scan, stream
 from outlines_mlx import PromptError
 from outlines_mlx.documents import parse_document, read_document, reading
 
-CONTRACTS = sorted((Path(__file__).parents[2] / "shared/data/contracts").glob("*.pdf"))
+CONTRACTS = sorted((Path(__file__).parents[3] / "shared/data/contracts").glob("*.pdf"))
 
 
 def places_of(document, text):

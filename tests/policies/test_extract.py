@@ -339,6 +339,7 @@ def test_what_is_refused(model):
         (lambda: model.extract(" \n", name), PromptError, "has no text"),
         (lambda: model.extract(b"a", name), PromptError, "a text or a Path"),
         (lambda: model.extract("a", name, examples=["a"]), TypeError, "a pair"),
+        (lambda: model.extract("a", name, examples=[("a", {"nmae": 5})]), ValueError, "no other"),
         (lambda: model.extract("a", name, day_first="yes"), TypeError, "day_first"),
         (lambda: model.extract("a", name, temperature=1), TypeError, "temperature"),
         (lambda: ExtractionWording(document="Text"), ValueError, "{text}"),

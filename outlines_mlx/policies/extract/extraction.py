@@ -31,7 +31,7 @@ _WINDOWS_AT_ONCE = 8
 _LONG_TEXT = 5_000  # characters, which take some tens of milliseconds to search.
 
 
-class Extractor:
+class RecordReader:
     def __init__(self, record_type: RecordType, prompts: Prompts, day_first: bool | None) -> None:
         self._type, self._prompts, self._day_first = record_type, prompts, day_first
         self._slots = dict(slots(record_type.root))

@@ -94,7 +94,8 @@ class ListReader:
         if isinstance(shape, Leaf):
             return (yield from self._value(shape, draft))
         assert isinstance(shape, Record)
-        members, before, picked = {}, self._reply, draft.picks
+        members: dict[str, Reading] = {}
+        before, picked = self._reply, draft.picks
         for name, member in shape.members.items():
             self._reply += f"{', ' if members else '{'}{json.dumps(name, ensure_ascii=False)}: "
             if (reading := (yield from self._fill(member, draft))) is None:

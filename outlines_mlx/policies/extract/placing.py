@@ -44,7 +44,8 @@ def together(text: str, mentions: Sequence[Sequence[CharRange]], taken: Taken) -
         return end - start + _LINE_COST * text.count("\n", start, end)
 
     def around(anchor: CharRange) -> tuple[tuple[int, int, bool], list[CharRange]]:
-        places, own, shared = {}, Taken(), 0
+        places: dict[int, CharRange] = {}
+        own, shared = Taken(), 0
         for index in order:
             cost, _, places[index] = min(
                 (2 * taken.overlaps(span) + own.overlaps(span), distance(anchor, span), span)

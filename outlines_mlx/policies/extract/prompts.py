@@ -170,7 +170,7 @@ class Prompts:
         return max(1, len(vocabulary.decode(tokens[: self._size]).decode(errors="ignore")))
 
 
-def checked_examples(examples: Examples) -> list[tuple[str, Any]]:
+def checked_examples(examples: Examples, record_type: RecordType) -> list[tuple[str, Any]]:
     """Each record as JSON data."""
     checked = []
     for example in examples:
@@ -178,7 +178,13 @@ def checked_examples(examples: Examples) -> list[tuple[str, Any]]:
             raise TypeError(f"an example is a pair (text, record), not {example!r:.60}")
         if not isinstance(text := example[0], str):
             raise TypeError(f"an example begins with its text, not with {text!r:.60}")
-        checked.append((text, to_jsonable_python(example[1], by_alias=True)))
+        record, names = to_jsonable_python(example[1], by_alias=True), record_type.root.members
+        if not (record_type.is_wrapped or (isinstance(record, dict) and record.keys() <= {*names})):
+            raise ValueError(
+                f"examples need records with no other fields than {', '.join(names)}, "
+                f"not {record!r:.60}"
+            )
+        checked.append((text, record))
     return checked
 
 

@@ -27,6 +27,7 @@ Kind = Literal["quote", "free", "label", "number", "integer", "date", "date-time
 
 MOMENTS = ("date", "date-time", "time")
 _FIELDS = Limit(2_000, "fields to extract, with $refs written out")
+_WIDEST_FIRST: tuple[Kind, ...] = ("free", "quote", "number")
 _NOT_FOR_BRANCHES = ("anyOf", "oneOf", "allOf", "$ref", "$defs", "definitions", "$id", "nullable")
 
 
@@ -196,7 +197,7 @@ def _leaf(branches: list[Schema], common: dict[str, Any]) -> Leaf:
     branches = [each for each in branches if each.get("pattern") != DECIMAL] or branches
     kinds = [_kind(each) for each in branches]
     # Of a union, the kind that can hold the most.
-    kind = next((each for each in ("free", "quote", "number") if each in kinds), kinds[0])
+    kind = next((each for each in _WIDEST_FIRST if each in kinds), kinds[0])
     branches = [each for each, own in zip(branches, kinds, strict=True) if own == kind]
     if kind == "quote":
         branches = [{KEYWORD: True} | each | {"type": "string"} for each in branches]
