@@ -1,6 +1,6 @@
 """Tools for a model whose template has no place for them: formats that it may know, and our words.
 
-The wording was chosen with `benchmarks/agents.py`.
+The wording was chosen with `benchmarks/tool_loops.py`.
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """How many short tool loops a real model ends rightly, through the server and the openai client.
 
-    python benchmarks/agents.py [--model M] [--half tuning|held-out] [--clients]
+    python benchmarks/tool_loops.py [--model M] [--half tuning|held-out] [--clients]
 
 The wording of the tool prompts was chosen on the tuning half alone. A loop ends rightly if it ends
 in text within the turns, has made the calls that it needs, and its answer has what the tools said.
