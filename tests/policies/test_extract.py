@@ -250,6 +250,64 @@ def test_the_mention_that_was_meant_comes_first():
     assert [start for start, _ in field.source_spans] == [20, 4, 30]
 
 
+def amounts(text, *odds, name="total"):
+    model = answering(*((f'{{"{name}": {written}}}', share) for written, share in odds))
+    schema = record_of(**{name: {"type": "number"}})
+    return model.extract(text, schema, wording=SHORT).fields[f"/{name}"]
+
+
+@pytest.mark.parametrize(
+    ("text", "written", "value"),
+    [("7 for 7,838.80", "7,838.80", 7838.8), ("12 for 12,50", "12,50", 12.5), ("2.00", "2.0", 2)],
+)
+def test_an_amount_may_be_written_as_models_write_it(text, written, value):
+    field = amounts(text, (written, 1))
+    assert (field.value, field.confidence) == (value, pytest.approx(1, abs=1e-3))
+
+
+@pytest.mark.parametrize(
+    ("text", "for_8", "value"),
+    [
+        ("Cash 8\nTotal: 5", 0.6, 5),
+        ("Cash 8\nTotal: 5", 0.9, 8),
+        ("Cash 8\nSubtotal: 5", 0.6, 8),
+        ("Till 8/2\nSum 5", 0.6, 5),
+    ],
+)
+def test_the_words_around_a_number_settle_only_what_the_model_leaves_open(text, for_8, value):
+    field = amounts(text, (8, for_8), (5, 1 - for_8))
+    assert (field.value, field.probability) == (value, pytest.approx(for_8 if value == 8 else 0.4))
+
+
+def test_two_values_under_the_fields_name_lower_the_confidence_of_a_model_in_doubt():
+    text, doubt = "Total 8\nTotal 5", [(8, 0.6), (5, 0.4)]
+    assert amounts(text, *doubt, name="sum").confidence == pytest.approx(0.6, abs=1e-3)
+    assert amounts(text, *doubt).confidence == pytest.approx(0.6 * 0.6**0.4, abs=1e-3)
+    assert amounts(text, (8, 1)).confidence == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "likelier", "whole"),
+    [
+        ("by Harbour Freight on Monday", "Harbour", "Harbour Freight"),
+        ("by Harbour Freight on Monday", "Freight", "Harbour Freight"),
+        ("Acme Ltd (No. 12)", "Acme Ltd (No. 12)", "Acme Ltd"),
+        ("the firm of Acme", "firm", "Acme"),
+        ("the carrier is Acme", "carrier", "Acme"),
+    ],
+)
+def test_a_whole_name_beats_a_part_an_aside_and_the_questions_own_word(text, likelier, whole):
+    model = answering((json.dumps({"firm": likelier}), 0.6), (json.dumps({"firm": whole}), 0.4))
+    schema = record_of(firm={"type": "string", "description": "The carrier of the goods"})
+    assert model.extract(text, schema, wording=SHORT).value == {"firm": whole}
+
+
+def test_null_counts_for_less_against_a_required_value():
+    field = amounts("Sum 8", (8, 0.5), ("null", 0.5))
+    odds = field.probability / (1 - field.probability)
+    assert field.confidence / (1 - field.confidence) == pytest.approx(5 * odds, abs=1e-2)
+
+
 def test_windows_settle_values_and_merge_items():
     def replies(before):
         code, ids = re.search(r"code (\w+)", before), re.findall(r"#(\d+)", before)

@@ -15,6 +15,8 @@ from .shapes import Leaf, List, Record, RecordType, Shape
 
 _MOST_ALTERNATIVES = 5
 _MOST_ATTEMPTS = 20
+# The weight of null against a required value. The schema says that documents seldom lack it.
+_REQUIRED_ABSENT = 0.2
 
 
 def assemble(
@@ -75,14 +77,15 @@ class _Assembly:
             return self._null(shape, reading, pointer, share)
         assert isinstance(shape, Leaf)
         best, *others = reading.candidates
-        alternatives = _alternatives(others)
+        scale = 1.0 if shape.may_be_absent else 1 / (1 - reading.null * (1 - _REQUIRED_ABSENT))
+        alternatives = _alternatives(others, scale)
         if shape.may_be_absent and reading.null:
             alternatives = tuple(
                 sorted([*alternatives, (None, reading.null)], key=lambda it: -it[1])
             )
         self.fields[pointer] = ExtractedField(
             _data(best.value),
-            best.share * best.certainty * share,
+            best.share * scale * best.certainty * share,
             tuple(best.spans),
             self._document.places(*best.spans[0]) if best.spans else (),
             alternatives,
@@ -112,8 +115,8 @@ class _Assembly:
         return "null" if shape.is_nullable else None
 
 
-def _alternatives(candidates: list[Candidate]) -> tuple[tuple[Any, float], ...]:
-    shares = [(_data(each.value), each.share * each.certainty) for each in candidates]
+def _alternatives(candidates: list[Candidate], scale: float = 1.0) -> tuple[tuple[Any, float], ...]:
+    shares = [(_data(each.value), each.share * scale * each.certainty) for each in candidates]
     return tuple(sorted(shares, key=lambda it: -it[1])[:_MOST_ALTERNATIVES])
 
 

@@ -15,12 +15,12 @@ from ...results.fields import Fields
 from ..context import RequestContext
 from . import dates
 from .assembling import assemble
+from .cues import Cues
 from .lists import ListReader
 from .lockstep import in_lockstep
 from .mentions import Mention
 from .merging import merge_choices, merge_items
 from .numbers import numbers
-from .placing import by_cues
 from .prompts import Prompts, Source, Window
 from .readings import Choice, Reading, is_null
 from .shapes import Keys, Leaf, List, Record, RecordType, leaves, slots
@@ -101,9 +101,9 @@ class RecordReader:
             prompt = window.tokens + self._prompts.stems[keys]
             if isinstance(shape, List):
                 return (yield from ListReader(ctx, values, text, prompt, reply).read(shape))
-            choice = yield from values.choose(shape, prompt, reply, insists=not shape.may_be_absent)
-            for each in choice.candidates:
-                each.spans = by_cues(text, each.spans, " ".join(keys), shape.description)
+            cues, insists = Cues(text, " ".join(keys), shape.description), not shape.may_be_absent
+            choice = yield from values.choose(shape, prompt, reply, cues.is_answer, insists)
+            cues.weigh(choice, shape.kind == "quote")
             return choice
 
         return (yield from in_lockstep([read(keys) for keys in self._slots]))

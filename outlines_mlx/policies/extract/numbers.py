@@ -59,6 +59,8 @@ def _signed(text: str, start: int, end: int, odds: dict[Decimal, float]) -> Iter
     printed += [before[0] + printed[0]] if before else []
     printed += [printed[0] + after[0]] if after else []
     bare = [form for it in odds for form in (f"{it:f}", f"{it.normalize():f}")]
+    bare += [f"{it:.1f}" for it in odds if it == int(it) and f"{it:f}" != f"{it:.0f}"]
+    bare += printed[:1] if re.fullmatch(r"[\d.]+,[\d.,]+", printed[0]) else []
     unsigned = (*(f'"{sources.plain(each)}"' for each in printed), *bare)
     span = sources.with_sign(text, start, end) if any(odds) else None
     # Brackets make an amount negative in a table, but not in "ten dollars ($10) a day".

@@ -1,13 +1,10 @@
-"""Which of a value's mentions was meant."""
+"""The places that a list's items take."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from ...results.sources import CharRange
 
-_CUE_LENGTH = 60  # characters
 _LINE_COST = 200  # characters
-_WORDS = re.compile(r"[A-Z]?[^\W\d_A-Z]{3,}|[A-Z]{3,}(?![a-z])")
 
 
 class Taken(set[int]):
@@ -18,22 +15,6 @@ class Taken(set[int]):
 
     def overlaps(self, span: CharRange) -> bool:
         return not self.isdisjoint(range(*span))
-
-
-def by_cues(text: str, spans: Sequence[CharRange], name: str, description: str) -> list[CharRange]:
-    """First those that the field's own words lead up to, as "Total due:" does. Nearer is better."""
-    weights = {word.lower(): 1 for word in _WORDS.findall(description) if len(word) > 3}
-    weights |= {word.lower(): 2 for word in _WORDS.findall(name)}
-
-    def cues(span: CharRange) -> float:
-        before = text[max(0, span[0] - _CUE_LENGTH) : span[0]].rstrip().rpartition("\n")[2].lower()
-        return sum(
-            weight / (1 + (len(before) - before.rfind(word)) / _CUE_LENGTH)
-            for word, weight in weights.items()
-            if word in before
-        )
-
-    return sorted(spans, key=cues, reverse=True)
 
 
 def together(text: str, mentions: Sequence[Sequence[CharRange]], taken: Taken) -> list[CharRange]:

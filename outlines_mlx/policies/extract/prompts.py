@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import string
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
@@ -25,7 +25,14 @@ DEFAULT_WINDOW = 2048
 _LEAST_WINDOW = 16
 _OVERLAP = 0.1
 _MOST_LABELS_LISTED = 100
-_TYPES = {"quote": "text", "free": "in your own words", "date-time": "date and time"}
+_KINDS = {
+    "free": "in your own words",
+    "number": "a number",
+    "integer": "a whole number",
+    "date": "a date",
+    "time": "a time",
+    "date-time": "a date and time",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +48,8 @@ class ExtractionWording:
     example: str = "Document:\n{text}\n\nJSON: {record}\n\n"
     document: str = "Document:\n{text}"
     question: str = (
-        "\n\nExtract this from the document, as JSON. Copy values as they are written, "
-        "and use null for what is not there.\n{field}"
+        "\n\nIn this document, what is {field}? Reply in JSON. "
+        "Copy the value as it is written, or use null if it is not there."
     )
 
     def __post_init__(self) -> None:
@@ -91,7 +98,7 @@ class Prompts:
         self.encoder, self._wording = encoder, wording
         self._frame = Frame.of(encoder, Wording(system=wording.system, answer=""), options)
         root = record_type.root
-        fields = "\n".join(_described(root, ()))
+        fields = "\n".join(f"- {_described(*member)}" for member in root.members.items())
         told = "\n".join(filter(None, [root.description, instructions.strip()]))
         self._head = wording.instructions.format(instructions=told, fields=fields).strip()
         self._head += "\n\n" if self._head else ""
@@ -197,32 +204,32 @@ def _boundary(text: str, first: int, last: int) -> int:
 
 
 def _with_holders(root: Record, keys: Keys) -> str:
-    """The field's lines, after those of the objects that hold it."""
-    lines: list[str] = []
     shape: Any = root
-    for depth, key in enumerate(keys, 1):
+    holders = ""
+    for key in keys[:-1]:
         shape = shape.members[key]
-        own = list(_described(shape, keys[:depth]))
-        lines += own if depth == len(keys) else own[:1]
-    return "\n".join(lines)
+        holders = f" of {_named(key, shape)}{holders}"
+    return _described(keys[-1], shape.members[keys[-1]], holders)
 
 
-def _described(shape: Shape, keys: Keys) -> Iterator[str]:
-    inner = shape
-    while isinstance(inner, List):
-        inner = inner.item
-    if keys:
-        about = f": {text}" if (text := shape.description or inner.description) else ""
-        yield f"{'  ' * (len(keys) - 1)}- {keys[-1]} ({_type_name(shape)}){about}"
-    for name, member in inner.members.items() if isinstance(inner, Record) else ():
-        yield from _described(member, (*keys, name))
+def _described(key: str, shape: Shape, holders: str = "") -> str:
+    return ", ".join(filter(None, [_named(key, shape) + holders, _kind(shape)]))
 
 
-def _type_name(shape: Shape) -> str:
+def _named(key: str, shape: Shape) -> str:
+    """After a colon, a small model would take the description for the value."""
+    while isinstance(shape, List) and not shape.description:
+        shape = shape.item
+    name = json.dumps(key, ensure_ascii=False)
+    return f"{name} ({shape.description})" if shape.description else name
+
+
+def _kind(shape: Shape) -> str:
     if isinstance(shape, List):
-        return f"list of {_type_name(shape.item)}"
-    if not isinstance(shape, Leaf):
-        return "object"
+        return f"a list, each {item}" if (item := _kind(shape.item)) else "a list"
+    if isinstance(shape, Record):
+        return "with " + " and ".join(_described(*member) for member in shape.members.items())
+    assert isinstance(shape, Leaf)
     if 0 < len(shape.labels) <= _MOST_LABELS_LISTED:
         return " or ".join(json.dumps(label, ensure_ascii=False) for label in shape.labels)
-    return _TYPES.get(shape.kind, shape.kind)
+    return _KINDS.get(shape.kind, "")

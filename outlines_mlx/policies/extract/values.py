@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import json
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
@@ -66,6 +68,7 @@ class ValueReader:
         if leaf.kind == "free":
             return (yield from self.write(leaf, prompt, reply))
         context, lead = self._split(prompt, reply, reply.rindex(" "))
+        grouped: list[bytes] = []
         if leaf.kind == "quote":
             grammar = self._grammar(json.dumps(leaf.schema), lead)
             meanings: Callable[[str], Iterable[Candidate]] = functools.partial(self._quote, leaf)
@@ -75,7 +78,9 @@ class ValueReader:
                 text: own for text, own in self._offers(leaf).items() if any(map(accepts, own))
             }
             grammar = _one_of(lead, [*offers, "null"], _CLOSED) if offers else None
-            meanings, sequels = offers.__getitem__, functools.partial(_sequels, leaf, offers)
+            meanings = defaultdict(list, offers).__getitem__
+            sequels = functools.partial(_sequels, leaf, offers)
+            grouped = [text.encode() for text in offers if "," in text and text[0] != '"']
         if not grammar:
             return Choice([], 1.0)
 
@@ -87,7 +92,7 @@ class ValueReader:
             return list(filter(accepts, found))
 
         def outcome(data: bytes) -> str | None:
-            return found[1] if (found := first_json_value(data[len(lead) :])) else None
+            return _whole_value(data[len(lead) :], grouped)
 
         def drafts(data: bytes) -> list[bytes]:
             begun, due = data[len(lead) :].decode(errors="ignore"), lead[len(data) :]
@@ -192,6 +197,15 @@ class ValueReader:
                 for written in sorted(spellings - known) if meanings else ():
                     offers.setdefault(written, []).extend(meanings)
         return {written: _as_one(own) for written, own in offers.items()}
+
+
+def _whole_value(data: bytes, grouped: list[bytes]) -> str | None:
+    """Models copy an amount such as 1,250.50 without quotes, so its comma need not end a value."""
+    if any(each.startswith(data) for each in grouped):
+        return None
+    if whole := [it for it in grouped if re.match(re.escape(it) + rb"[,}\]\s]", data)]:
+        return max(whole, key=len).decode()
+    return found[1] if (found := first_json_value(data)) else None
 
 
 def _weighed(leaf: Leaf, found: list[Candidate], null: float) -> Choice:
