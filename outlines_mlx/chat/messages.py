@@ -92,8 +92,8 @@ def calls_as_text(messages: Sequence[Message], format: ToolFormat = PLAIN) -> li
     plain: list[Message] = []
     for index, message in enumerate(messages):
         if calls := message.get("tool_calls"):
-            names |= {call.get("id"): _function(call)["name"] for call in calls}
-            text = "\n".join(filter(None, [message["content"], format.written(calls_in(message))]))
+            names |= {call.get("id"): function_of(call)["name"] for call in calls}
+            text = "\n".join(filter(None, [message["content"], format.written(_calls_in(message))]))
             thoughts = {key: message[key] for key in REASONING_KEYS if key in message}
             message = {"role": message["role"], "content": text, **thoughts}
         elif message["role"] == "tool":
@@ -105,8 +105,8 @@ def calls_as_text(messages: Sequence[Message], format: ToolFormat = PLAIN) -> li
     return plain
 
 
-def calls_in(message: Message) -> Calls:
-    functions = map(_function, message.get("tool_calls", ()))
+def _calls_in(message: Message) -> Calls:
+    functions = map(function_of, message.get("tool_calls", ()))
     return tuple((each["name"], _as_text(each.get("arguments") or {})) for each in functions)
 
 
@@ -187,7 +187,7 @@ def _merged(messages: Sequence[Message], separator: str = "\n\n") -> Message:
 
 def _with_arguments(convert: Callable[[Any], object]) -> Rewrite:
     def converted(call: Message) -> Message:
-        function = _function(call)
+        function = function_of(call)
         function = {**function, "arguments": convert(function.get("arguments", {}))}
         return {"type": "function", **call, "function": function}
 
@@ -209,12 +209,17 @@ def _as_data(arguments: object) -> object:
 
 
 def _is_call(call: object) -> bool:
-    function = _function(call) if isinstance(call, Mapping) else None
+    function = function_of(call) if isinstance(call, Mapping) else None
     return isinstance(function, Mapping) and isinstance(function.get("name"), str)
 
 
-def _function(call: Message) -> Message:
+def function_of(call: Message) -> Message:
     return call.get("function", call)
+
+
+def arguments_of(function: Message) -> Mapping[str, object]:
+    data = _as_data(function.get("arguments") or {})
+    return data if isinstance(data, Mapping) else {"input": data}
 
 
 # Most templates want arguments as data, some as text. The earlier a rewrite, the less it changes.

@@ -17,9 +17,10 @@ from .control import ControlTokens, check_text
 from .format import Format
 from .messages import as_messages, fit
 from .reasoning import first_marker
+from .single_turn import Loop, Step
 from .template import ASKED, ChatTemplate, Message, check_variables
-from .tool_prompts import answered_calls, tool_list, with_tools_as_text
-from .tools import Calls, with_instruction
+from .tool_prompts import tool_list, with_tools_as_text
+from .tools import with_instruction
 
 _SLICE = 1 << 15  # characters
 
@@ -42,8 +43,10 @@ class Prompt:
     source_has_picture: bool = False
     # The text of all its messages, without the template's own words, such as today's date.
     content: str | None = None
-    # Calls that have their results. To repeat one counts as making none.
-    answered: tuple[Calls, ...] = ()
+    # For a model that has learnt first calls alone: the calls that have had their results, and the
+    # prompt from which it answers, if it makes no other.
+    steps: tuple[Step, ...] = ()
+    to_answer: Prompt | None = None
 
 
 class Trusted(str):
@@ -137,9 +140,6 @@ class PromptEncoder:
         self._check_pictures(whole)
         texts = "\n".join(pictures.text_only(each["content"]) for each in messages)
         encoded = dataclasses.replace(self._chat(messages, options), content=texts)
-        if options.tools:
-            answered = answered_calls(messages, options.tools[0].format)
-            encoded = dataclasses.replace(encoded, answered=answered)
         if not (said := [each["content"] for each in messages if each["role"] == "user"]):
             return encoded
         source = pictures.text_only(said[-1])
@@ -298,6 +298,20 @@ class PromptEncoder:
         return Prompt(tokens, is_chat, text, is_thinking=thinking)
 
     def _chat(self, messages: list[Message], options: Options) -> Prompt:
+        prompt = self._rendered(messages, options)
+        may_answer = options.tools and options.tool_choice == "auto" and prompt.is_at_answer
+        if not (may_answer and options.tools[0].format.is_single_turn):
+            return prompt
+        loop = Loop(messages)
+        asked, notes = loop.to_answer()
+        to_answer = self._rendered(asked, dataclasses.replace(options, tools=()))
+        if notes:
+            to_answer = self._at_answer(
+                f"{to_answer.text}{to_answer.lead}{self.with_pictures(notes)}"
+            )
+        return dataclasses.replace(prompt, steps=tuple(loop.steps), to_answer=to_answer)
+
+    def _rendered(self, messages: list[Message], options: Options) -> Prompt:
         format, thinking = self.format, options.thinking is not None
         begun = ""
         if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):

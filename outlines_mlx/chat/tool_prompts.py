@@ -3,22 +3,16 @@
 The wording was chosen with `benchmarks/tool_loops.py`.
 """
 
-import itertools
 import json
 from collections.abc import Sequence
 
-from .. import pictures
 from ..tokens.notation import Syntax
-from .messages import calls_as_text, calls_in
+from .messages import calls_as_text
+from .single_turn import Loop
 from .template import Message
-from .tools import PLAIN, Calls, Definition, ToolFormat, with_instruction
+from .tools import PLAIN, Definition, ToolFormat, with_instruction
 
 _MIDDLE = ('", "arguments": ',)
-# Its models have learnt first calls alone, and have never seen a result. Told to answer, they make
-# no second call; asked again, they make the next call, or else repeat one.
-_SMOLLM = ToolFormat(
-    '<tool_call>[{"name": "', _MIDDLE, Syntax(), '}, {"name": "', "}]</tool_call>", is_prompted=True
-)
 KNOWN_FORMATS = {
     "plain": PLAIN,
     "hermes": ToolFormat(
@@ -29,7 +23,15 @@ KNOWN_FORMATS = {
         "}\n</tool_call>",
         is_prompted=True,
     ),
-    "smollm": _SMOLLM,
+    "smollm": ToolFormat(
+        '<tool_call>[{"name": "',
+        _MIDDLE,
+        Syntax(),
+        '}, {"name": "',
+        "}]</tool_call>",
+        is_prompted=True,
+        is_single_turn=True,
+    ),
 }
 # It names no format, so the model's answer shows the one that it has learnt.
 SAMPLE_CHAT = [
@@ -41,7 +43,8 @@ SAMPLE_CHAT = [
     },
     {"role": "user", "content": "Weather in Paris?"},
 ]
-_LONGEST_REQUEST = 400  # characters, to be said again
+# To such a model, results are a new message of the user's. This leads back to the request.
+_AFTER_RESULTS = "Tell me the answer in words, unless you need a different tool first."
 
 
 def known_format(name: str) -> ToolFormat:
@@ -63,7 +66,7 @@ def _instruction(tools: Sequence[Definition], format: ToolFormat, must_call: boo
             return f"{tool_list(tools)}\nReply with a call: {call}."
         choice = f"To call a function, reply with {call}. If you need none, just answer."
         return f"{tool_list(tools)}\n{choice}"
-    listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    listed = json.dumps(list(tools), ensure_ascii=False)
     listing = f"You have access to the following tools:\n<tools>{listed}</tools>"
     sample = format.written((("tool_name", '{"argument": "value"}'),))
     if must_call:
@@ -78,23 +81,10 @@ def with_tools_as_text(
     messages: Sequence[Message], tools: Sequence[Definition], format: ToolFormat, must_call: bool
 ) -> list[Message]:
     """`messages` with the tools, the calls and their results all in the text of ordinary turns."""
-    *earlier, last = calls_as_text(messages, format)
-    if messages[-1]["role"] == "tool":
-        last = {**last, "content": f"{last['content']}\n\n{_after_results(messages, format)}"}
+    if format.is_single_turn:
+        *earlier, last = Loop(messages).to_call(format)
+    else:
+        *earlier, last = calls_as_text(messages, format)
+        if messages[-1]["role"] == "tool":
+            last = {**last, "content": f"{last['content']}\n\n{_AFTER_RESULTS}"}
     return with_instruction([*earlier, last], _instruction(tools, format, must_call))
-
-
-def _after_results(messages: Sequence[Message], format: ToolFormat) -> str:
-    """To such a model, results are a new message of the user's. This leads back to the request."""
-    if format != _SMOLLM:
-        return "Tell me the answer in words, unless you need a different tool first."
-    requests = [pictures.text_only(it["content"]) for it in messages if it["role"] == "user"]
-    if not requests or not 0 < len(requests[-1]) <= _LONGEST_REQUEST:
-        return "With this result, continue with my request."
-    return f"With this result, continue: {requests[-1]}"
-
-
-def answered_calls(messages: Sequence[Message], format: ToolFormat) -> tuple[Calls, ...]:
-    """The turns of calls since the user spoke, the latest first, if the model repeats such."""
-    loop = itertools.takewhile(lambda message: message["role"] != "user", reversed(messages))
-    return tuple(filter(None, map(calls_in, loop))) if format == _SMOLLM else ()

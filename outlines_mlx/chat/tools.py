@@ -41,6 +41,8 @@ class ToolFormat:
     lists_tools: bool = False
     # It is not the template's own, so the prompt describes it, and its calls are ordinary text.
     is_prompted: bool = False
+    # Its models have learnt first calls alone, and have never seen a result.
+    is_single_turn: bool = False
 
     @property
     def tag(self) -> str:

@@ -1,13 +1,17 @@
 """Loops of tools: the format that a model knows, whether to call, histories and custom tools."""
 
+import dataclasses
 import json
 import re
+from unittest import mock
 
 import pytest
 import templates
 import tiny
 from pytest import approx
 from templates import CALLS
+
+from outlines_mlx.chat.tool_prompts import KNOWN_FORMATS
 
 END = "<|im_end|>"
 ASKED = [{"role": "user", "content": "Rain in Oslo?"}]
@@ -33,9 +37,12 @@ def after_a_call(result="dry", **more):
     return [*ASKED, call, {"role": "tool", "tool_call_id": "1", "content": result}]
 
 
-def smollm(replies):
+def listing(replies):
+    """A model that lists its calls, and is shown results as any other is."""
     ended = {reply + END: share for reply, share in replies.items()}
-    return templates.actor(tiny.CHATML, ended, tool_format="smollm")
+    format = dataclasses.replace(KNOWN_FORMATS["smollm"], is_single_turn=False)
+    with mock.patch.dict(KNOWN_FORMATS, listing=format):
+        return templates.actor(tiny.CHATML, ended, tool_format="listing")
 
 
 @pytest.mark.parametrize(
@@ -71,7 +78,7 @@ def test_a_chosen_format_replaces_the_templates_and_its_tags_stay_tokens():
 @pytest.mark.parametrize("chance", [0.36, 0.6])
 def test_a_greedy_turn_calls_if_that_is_likelier_than_all_texts(chance):
     texts = dict.fromkeys(["Yes.", "No.", "Maybe."], (1 - chance) / 3)
-    model = smollm(texts | {listed(("rain", "Oslo")): chance})
+    model = listing(texts | {listed(("rain", "Oslo")): chance})
     stream = model.stream_tokens(ASKED, tools=TOOLS)
     text, result = "".join(token.text for token in stream), stream.completion
     assert result.call_probability == approx(chance, abs=1e-3)
@@ -80,7 +87,7 @@ def test_a_greedy_turn_calls_if_that_is_likelier_than_all_texts(chance):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_an_empty_list_of_calls_leads_to_an_answer(temperature):
-    model = smollm({"<tool_call>[]</tool_call>": 0.99, "Hello.": 0.01})
+    model = listing({"<tool_call>[]</tool_call>": 0.99, "Hello.": 0.01})
     result = model.complete(ASKED, tools=TOOLS, temperature=temperature, seed=0)
     assert (result.text, result.tool_calls) == ("Hello.", ())
     assert result.call_probability < 1e-3
@@ -88,30 +95,13 @@ def test_an_empty_list_of_calls_leads_to_an_answer(temperature):
 
 def test_a_call_after_text_is_weighed_against_ending_the_turn():
     replies = {"So\n" + listed(("rain", "Oslo")): 0.4, "So": 0.1, "So a": 0.25, "So, b": 0.25}
-    result = smollm(replies).complete(ASKED, tools=TOOLS)
+    result = listing(replies).complete(ASKED, tools=TOOLS)
     assert (made_in(result), result.call_probability) == ([("rain", "Oslo")], approx(0.8, abs=1e-3))
-
-
-@pytest.mark.parametrize(
-    ("calls", "made"),
-    [
-        ([("rain", "Oslo")], []),
-        ([("rain", "Rome")], [("rain", "Rome")]),
-        ([("rain", "Oslo"), ("wind", "Oslo")], [("wind", "Oslo")]),
-        ([("wind", "Oslo"), ("rain", "Oslo")], [("wind", "Oslo")]),
-    ],
-)
-def test_a_model_that_knows_no_results_makes_only_its_new_calls(calls, made):
-    model = smollm({listed(*calls): 0.9, "Dry.": 0.1})
-    result = model.complete(after_a_call(), tools=TOOLS)
-    assert (result.text, made_in(result)) == ("" if made else "Dry.", made)
-    assert result.call_probability == approx(0.9 if made else 0, abs=1e-3)
-    assert made_in(model.complete([*after_a_call(), *ASKED], tools=TOOLS)) == calls
 
 
 def test_usage_counts_the_markup_of_calls_up_to_the_limit():
     reply = listed(("rain", "Oslo"), ("wind", "Rome"))
-    model = smollm({reply: 1})
+    model = listing({reply: 1})
     count = len(model.mlx_tokenizer.encode(reply))
     whole = model.complete(ASKED, tools=TOOLS, max_tokens=99)
     assert (whole.finish_reason, whole.usage.completion_tokens) == ("stop", count)

@@ -6,6 +6,7 @@ from ...results import Completion
 from ..context import RequestContext
 from .answers import answer
 from .calls import ToolTurn
+from .single_turn import SingleTurn
 from .thinking import think
 from .toolbox import Toolbox
 
@@ -15,5 +16,6 @@ __all__ = ["Toolbox", "generate", "think"]
 def generate(ctx: RequestContext, language: Language | None) -> Policy[Completion]:
     ctx = yield from think(ctx)
     if ctx.options.tools:
-        return (yield from ToolTurn(ctx, language).run())
+        turn = SingleTurn if ctx.prompt.to_answer else ToolTurn
+        return (yield from turn(ctx, language).run())
     return (yield from answer(ctx, language))

@@ -28,8 +28,6 @@ from .arguments import ArgumentSpeller
 from .openings import CallDetectingWriter, OpenedCall
 from .toolbox import Tool
 
-_RECENT_CALLS = 4
-
 
 class ToolTurn:
     """`ctx.options.tools` come from a `Toolbox`. `language` is for an answer without calls."""
@@ -55,7 +53,7 @@ class ToolTurn:
             return self._result((yield from answer(ctx, self._language)))
         ctx.encoder.check_fits("the prompt with a call's start", self._max_length(context, opening))
 
-        completion = ctx.completion(Speller(), None, _value=None if self._language else "")
+        completion = self._without_text()
         if is_required:
             pass
         elif self._language or format.header:
@@ -73,6 +71,9 @@ class ToolTurn:
             completion = dataclasses.replace(completion, finish_reason="length")
         return self._result(completion)
 
+    def _without_text(self) -> Completion:
+        return self._ctx.completion(Speller(), None, _value=None if self._language else "")
+
     def _write_until_call(self) -> Policy[tuple[Completion, tuple[list[int], str] | None]]:
         """The text, and the context and opening of the call that follows it, if one does.
 
@@ -83,12 +84,10 @@ class ToolTurn:
         options = ctx.options
         is_greedy = not (options.temperature or options.sampler or options.logit_bias)
         self._probability = at_once = yield from self._probability_of_call(context, lead)
-        if (is_greedy or ctx.prompt.answered) and self._sample_bool(at_once, "call"):
-            return ctx.completion(Speller(), None), (context, lead + self._format.opening)
+        if is_greedy and self._sample_bool(at_once, "call"):
+            return self._without_text(), (context, lead + self._format.opening)
 
         avoided: dict[int, float] = {}
-        if ctx.prompt.answered:
-            avoided[self._encode(lead + self._format.opening)[0]] = at_once
         while True:
             watcher = CallDetectingWriter(ctx, self._limit, avoided)
             if thought := (yield from watcher.run()):
@@ -123,36 +122,24 @@ class ToolTurn:
         that follows the first `counted` tokens, as far as the limit goes.
         """
         ctx, format, countable = self._ctx, self._format, self._limit
-        is_required = ctx.options.tool_choice == "required"
-        answered = set() if is_required else set(itertools.chain(*ctx.prompt.answered))
         while self._limit > 0 and ctx.room(self._max_length(context, opening)) >= 0:
             name, ranking = yield from self._pick_tool(context, opening)
             start = CallStart(f"call_{secrets.token_hex(12)}", name)
-            is_live = all(name != earlier for earlier, _ in answered)
-            if is_live:
-                self._send(start)
+            self._send(start)
             context = context + self._encode(opening + name + name.join(format.middle))
-            arguments, context, overshoot = yield from self._write_arguments(name, context, is_live)
-            # A model may list an answered call beside a new one. Its tool is not run twice.
-            is_repeat = (name, arguments.text) in answered
-            answered.discard((name, arguments.text))
+            arguments, context, overshoot = yield from self._write_arguments(name, context)
 
             is_whole = arguments.finish_reason != "length"
             ending = format.ending[len(overshoot) :] if format.ending.startswith(overshoot) else ""
             goes_on = False
             if is_whole and format.more is not None and format.more.startswith(overshoot):
                 opening = format.more.removeprefix(overshoot)
-                if is_repeat and not self._calls:
-                    continue
                 if ctx.options.parallel_tool_calls:
                     goes_on = yield from self._has_another_call(context, opening, ending)
-            if not (is_repeat and self._calls):
-                closing = self._length_to_end(ending) if is_whole and not goes_on else 0
-                spent = min(len(context) - counted + closing, countable)
-                counted, countable = len(context), countable - spent
-                if not is_live:
-                    self._send(start, *arguments.tokens)
-                self._add(start, arguments, ranking, spent)
+            closing = self._length_to_end(ending) if is_whole and not goes_on else 0
+            spent = min(len(context) - counted + closing, countable)
+            counted, countable = len(context), countable - spent
+            self._add(start, arguments, ranking, spent)
             if not goes_on:
                 return is_whole
         return False
@@ -170,7 +157,7 @@ class ToolTurn:
         return len([*itertools.takewhile(lambda token: token not in ends, self._encode(markup))])
 
     def _write_arguments(
-        self, name: str, context: list[int], is_live: bool
+        self, name: str, context: list[int]
     ) -> Policy[tuple[Completion, list[int], str]]:
         """Also returns the context after them, and what that has of the text that follows."""
         ctx, tool = self._ctx, self._tools[name]
@@ -182,7 +169,6 @@ class ToolTurn:
             ctx,
             prompt=Prompt(context, is_chat=True, text=""),
             options=options,
-            streams=ctx.streams and is_live,
             seed=ctx.key("call", len(self._calls)),
             reasoning=None,
             reasoning_tokens=0,
@@ -209,7 +195,7 @@ class ToolTurn:
         return name, scorer.ranking(logprobs, str)
 
     def _probability_of_call(self, context: list[int], lead: str) -> Policy[float]:
-        """The probability that the answer starts with a call, and does more than repeat some."""
+        """The probability that the answer starts with a call."""
         format = self._format
         if format.tag and not format.header:
             gap = format.opening[: format.opening.index(format.tag)]
@@ -218,8 +204,6 @@ class ToolTurn:
         else:
             calls = list(itertools.chain(*self._names(lead + format.opening).values()))
         paths = {"call": calls}
-        if repeats := self._repeats(len(context), lead):
-            paths["repeat"] = repeats  # The scorer takes their share out of the call's.
         if format.header:
             paths["text"] = [tuple(self._encode(lead + format.header))]
             # gpt-oss may also name the channel of calls first, and the function after it.
@@ -229,14 +213,6 @@ class ToolTurn:
         if format.header:
             return softmax([logprobs["call"], logprobs["text"]])[0]
         return min(1.0, math.exp(logprobs["call"]))
-
-    def _repeats(self, length: int, lead: str) -> list[Path]:
-        """The last turn of calls once more, and each recent call alone, if there is room."""
-        ctx, turns = self._ctx, self._ctx.prompt.answered
-        singles = [(call,) for turn in turns for call in turn][:_RECENT_CALLS]
-        texts = dict.fromkeys(lead + self._format.written(it) for it in (*turns[:1], *singles))
-        paths = (tuple(ctx.vocabulary.encode(text.encode())) for text in texts)
-        return [path for path in paths if ctx.room(length + len(path)) >= 0]
 
     def _has_another_call(self, context: list[int], more: str, ending: str) -> Policy[bool]:
         """Whether another call follows: all that opens it, against a token that does not."""
