@@ -1,8 +1,9 @@
 """Making a `Model` from a name, a folder, or what mlx-lm has loaded."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,9 +76,7 @@ def load(
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     if tool_format is not None:
         known_format(tool_format)  # A misspelt name should not wait for the weights.
-    name = os.path.expanduser(name_or_path)
-    if _looks_local(name) and not Path(name).is_dir():
-        raise LoadError(f"cannot load the model {name!r}: there is no such folder")
+    name = _expanded(name_or_path, "the model")
     if revision is not None and Path(name).exists():
         raise ValueError("revision applies to models on the Hub, not to a folder")
     if not isinstance(vision, bool | Mapping):
@@ -94,7 +93,7 @@ def load(
     draft = None
     if draft_model is not None:  # The small one first, so that a mistake in its name costs little.
         draft, draft_tokenizer = _load_draft(draft_model, for_tokenizer, dtype, trust_remote_code)
-    try:
+    with _explained("the model", name, revision):
         if vision is False:
             network, tokenizer, config = _load_text(name, for_tokenizer, **where)
         else:
@@ -104,10 +103,6 @@ def load(
             network, tokenizer, config = load_vision(name, settings, for_tokenizer, **where)
         if peft_folder:
             peft.apply_adapter(network, peft_folder)
-    except Exception as error:  # From the Hub, the disk, transformers or mlx-lm.
-        raise LoadError(
-            f"cannot load the model {name!r}: {_cause(error, name, revision)}"
-        ) from error
 
     if draft is not None:
         check_same_tokens(tokenizer, draft_tokenizer)
@@ -145,22 +140,29 @@ def _load_draft(
     dtype: mx.Dtype | None,
     trust_remote_code: bool,
 ) -> tuple[nn.Module, Any]:
-    name = os.path.expanduser(name_or_path)
-    if not name or (_looks_local(name) and not Path(name).is_dir()):
-        raise LoadError(f"cannot load the draft model {name!r}: there is no such folder")
-    try:
+    name = _expanded(name_or_path, "the draft model")
+    with _explained("the draft model", name, None):
         network, tokenizer, config = _load_text(
             name, for_tokenizer, None, trust_remote_code=trust_remote_code
         )
-    except Exception as error:
-        cause = _cause(error, name, None)
-        raise LoadError(f"cannot load the draft model {name!r}: {cause}") from error
     _cast(network, config, dtype)
     return network, tokenizer
 
 
-def _looks_local(name: str) -> bool:
-    return name.startswith((".", "/")) or name.count("/") > 1
+def _expanded(name_or_path: str | os.PathLike[str], what: str) -> str:
+    name = os.path.expanduser(name_or_path)
+    looks_local = name.startswith((".", "/")) or name.count("/") > 1
+    if not name or (looks_local and not Path(name).is_dir()):
+        raise LoadError(f"cannot load {what} {name!r}: there is no such folder")
+    return name
+
+
+@contextlib.contextmanager
+def _explained(what: str, name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # From the Hub, the disk, transformers or mlx-lm.
+        raise LoadError(f"cannot load {what} {name!r}: {_cause(error, name, revision)}") from error
 
 
 def _check_draft_tokens(count: object) -> None:

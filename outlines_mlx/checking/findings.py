@@ -71,10 +71,9 @@ def _finding(
     peer = workload.peer
     outputs, seconds = _timed(workload.ours, model) if peer else (workload.ours(), None)
     rows = np.unique(np.linspace(0, len(outputs) - 1, _CHECKED_ROWS, dtype=int))
-    errors, spreads = np.array([reference.compare(*outputs[row]) for row in rows]).T
-    error, allowed = float(errors.max()), float(model._engine.profile.tolerance * spreads.mean())
-    if lossless:
-        allowed += _TIMES_LOSS * max(reference.distance(lossless, *outputs[row]) for row in rows)
+    errors, spreads, losses = np.array([reference.compare(*outputs[it], lossless) for it in rows]).T
+    error = float(errors.max())
+    allowed = float(model._engine.profile.tolerance * spreads.mean() + _TIMES_LOSS * losses.max())
     finding = Finding(workload.name, workload.paths, error <= allowed, error, allowed, seconds)
     if peer is None:
         return finding

@@ -23,13 +23,17 @@ class Reference:
         # The whole chunks of the last long prompt. Several workloads begin with the same one.
         self._known: tuple[Sequence[int], Any] = ([], None)
 
-    def compare(self, prompt: Sequence[int], completion: Completion) -> tuple[float, float]:
-        """The mean error of the log-probs in `completion`, and the spread of the right ones.
+    def compare(
+        self, prompt: Sequence[int], completion: Completion, lossless: "Reference | None" = None
+    ) -> tuple[float, float, float]:
+        """The mean error of the log-probs in `completion`, the spread of the right ones, and their
+        mean distance from those of `lossless`.
 
         It is a mean because in half precision one token may take other experts, by rounding alone.
         """
         steps = _steps(completion)
-        right = self._logprobs(prompt, [token.id for token in steps])
+        answer = [token.id for token in steps]
+        right = self._logprobs(prompt, answer)
         pairs = []
         for token, row in zip(steps, right, strict=True):
             pairs.append((token.logprob, row[token.id]))
@@ -37,14 +41,10 @@ class Reference:
             if token.rank == 1:
                 pairs.append((token.logprob, row.max()))
         got, want = np.array(pairs, np.float64).T
-        return float(np.abs(got - want).mean()), float(np.std(right, where=right > -1e3))
-
-    def distance(self, other: "Reference", prompt: Sequence[int], completion: Completion) -> float:
-        """The mean difference between its log-probs and those of `other`, along `completion`."""
-        answer = [token.id for token in _steps(completion)]
-        ours, theirs = (each._logprobs(prompt, answer) for each in (self, other))
-        is_possible = ours > -1e3
-        return float(np.abs(ours[is_possible] - theirs[is_possible]).mean())
+        is_possible = right > -1e3
+        exact = lossless._logprobs(prompt, answer) if lossless else right
+        loss = float(np.abs(right[is_possible] - exact[is_possible]).mean())
+        return float(np.abs(got - want).mean()), float(np.std(right, where=is_possible)), loss
 
     def _logprobs(self, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
         """[len(answer), V]"""

@@ -1,6 +1,7 @@
 """The content of a message: text, or texts and pictures. These stay encoded until admitted."""
 
 import itertools
+import json
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -25,6 +26,17 @@ def picture(part: Json) -> Json:
     if not isinstance(url := given.get("url") if isinstance(given, dict) else given, str):
         raise ValueError("a picture needs a data URL as its image_url")
     return {"type": "image_url", "image_url": url}
+
+
+def hosted_step(step: Json) -> str:
+    """What a tool that another server hosts was asked or gave, as text for an earlier answer."""
+
+    def readable(data: Any) -> Any:
+        if not isinstance(data, dict):
+            return list(map(readable, data)) if isinstance(data, list) else data
+        return {key: readable(it) for key, it in data.items() if not key.startswith("encrypted")}
+
+    return json.dumps(readable(step), ensure_ascii=False)
 
 
 def content_of(parts: list[str | Json], gap: str = "") -> str | list[str | Json]:

@@ -9,12 +9,14 @@ from pydantic import BeforeValidator, Field, model_validator
 from . import limits
 from .backend import Backend
 from .bodies import Body, NamedSchema, Stops, Unused
-from .contents import content_of
+from .contents import content_of, hosted_step
 from .conversations import ChatInput, Effort, OneAnswer, ToolName
 from .errors import ApiError
 from .figures import Json
 from .message_events import MessageReply
 from .replies import Reply
+
+_OF_HOSTED_TOOLS = ("_tool_use", "_tool_result")
 
 
 def _as_blocks(given: object) -> Any:
@@ -45,6 +47,8 @@ class Turn(Body):
                     message["reasoning_content"] = message.get("reasoning_content", "") + text
                 case "assistant", {"type": "redacted_thinking"}:
                     pass  # Only the server that wrote it can read it.
+                case "assistant", {"type": str(kind)} if kind.endswith(_OF_HOSTED_TOOLS):
+                    parts.append(hosted_step(block))
                 case "user", {"type": "tool_result", "tool_use_id": str(id_)}:
                     has_results = True
                     yield {"role": "tool", "tool_call_id": id_, "content": _result(block, param)}

@@ -10,7 +10,7 @@ from ..policies.generate.tool_schemas import INPUT
 from . import limits
 from .backend import Backend
 from .bodies import Body, HistoryItem, NamedSchema, Unused
-from .contents import content_of
+from .contents import content_of, hosted_step
 from .conversations import ChatInput, Effort, Function, OneAnswer, Verbosity
 from .errors import ApiError
 from .figures import Json
@@ -19,6 +19,7 @@ from .replies import Reply
 from .response_events import Callee, ResponseReply
 
 _NO_STATE = "the server keeps no state, so send the whole conversation as input"
+_OF_HOSTED_TOOLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
 
 
 class InputItem(Item, HistoryItem):
@@ -33,8 +34,11 @@ class InputItem(Item, HistoryItem):
 
     @model_validator(mode="before")
     @classmethod
-    def _is_no_reference(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("type") == "item_reference":
+    def _from_another_server(cls, given: Any) -> Any:
+        kind = given.get("type") if isinstance(given, dict) else None
+        if kind in _OF_HOSTED_TOOLS:
+            return {"role": "assistant", "content": hosted_step(given)}
+        if kind == "item_reference":
             raise ValueError(f"an item cannot be referred to: {_NO_STATE}")
         return given
 

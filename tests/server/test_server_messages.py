@@ -4,6 +4,7 @@ import anthropic
 import forecaster
 import pydantic
 import pytest
+import serving
 import templates
 import tiny
 from pytest import approx
@@ -119,6 +120,23 @@ def test_a_pdf_in_a_tools_result_fails_no_later_turn(client):
     turns = [("user", "Read it."), ("assistant", [call]), ("user", [result])]
     messages = [{"role": role, "content": content} for role, content in turns]
     assert connect(client).create(**ASK | {"messages": messages, "max_tokens": 1}).content
+
+
+def test_the_steps_of_a_hosted_tool_are_shown_as_text():
+    found = [{"type": "web_search_result", "title": "Bells", "encrypted_content": "SECRET"}]
+    steps = [
+        {"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "ring"}},
+        {"type": "web_search_tool_result", "tool_use_id": "1", "content": found},
+    ]
+    search = {"type": "web_search_call", "id": "1", "action": {"type": "search", "query": "knock"}}
+    seen = []
+    model = templates.actor(tiny.CHATML, lambda chat: seen.append(chat) or {"<|im_end|>": 1})
+    with served(model) as client:
+        messages = [*HELLO, {"role": "assistant", "content": steps}, *HELLO]
+        connect(client).create(**ASK | {"messages": messages})
+        assert '"query": "ring"' in seen[-1] and "Bells" in seen[-1] and "SECRET" not in seen[-1]
+        serving.connect(client).responses.create(model="any", input=[*HELLO, search, *HELLO])
+        assert '"query": "knock"' in seen[-1]
 
 
 def test_the_recipe_finishes_its_loop(capsys):
