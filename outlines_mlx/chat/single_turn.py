@@ -12,6 +12,9 @@ from .messages import arguments_of, calls_as_text, function_of
 from .template import Message
 from .tools import ToolFormat
 
+# After "Answer:" the model refuses on an error, and after "In plain words:" it may deny a result.
+_AFTER_NOTES = "\nWhat this tells us, in a sentence or two: "
+
 
 class Step(NamedTuple):
     name: str
@@ -87,4 +90,4 @@ class Loop:
         return [
             *(each.with_facts for each in earlier),
             request,
-        ], notes and f"{notes}\nIn plain words: "
+        ], notes and notes + _AFTER_NOTES

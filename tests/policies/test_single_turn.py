@@ -45,8 +45,8 @@ def calling(odds, answer="Soon.", seen=None):
             return with_tools(text)
         if seen is not None:
             seen.append(text)
-        if "In plain words:" in text:
-            return tiny.replying("In plain words:", {f" {answer}{END}": 1})(text)
+        if "a sentence or two:" in text:
+            return tiny.replying("a sentence or two:", {f" {answer}{END}": 1})(text)
         return tiny.replying("assistant\n", {answer + END: 1})(text)
 
     return tiny.actor(script, templates.tokenizer_for(tiny.CHATML), tool_format="smollm")
