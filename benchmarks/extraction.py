@@ -103,7 +103,7 @@ def receipts(model, rows, args):
         f"{len(finished)} of {len(results)}",
         *(f"{statistics.mean(each):.0%}" for each in right.values()),
         f"{statistics.mean(every):.1%}",
-        f"{roc_auc_score(every, scores):.2f}",
+        f"{roc_auc_score(every, scores):.3f}",
         f"{statistics.mean(len(it.fields['/items'].value) for it in finished):.1f}",
         f"{statistics.mean(it.usage.forward_passes for it in finished):.0f}",
     )

@@ -2,7 +2,7 @@
 
     python benchmarks/tool_loops.py [--model M] [--half tuning|held-out] [--clients]
 
-The wording of the tool prompts was chosen on the tuning half alone. A loop ends rightly if it ends
+The wording of the tool prompts is chosen on the tuning half. A loop ends rightly if it ends
 in text within the turns, has made the calls that it needs, and its answer has what the tools said.
 One that needs no call may make none, no call may be made twice, and a stock refusal is wrong.
 """
