@@ -87,7 +87,5 @@ class Loop:
         """The messages, and what the model's turn has before the answer."""
         *earlier, (request, steps, said) = self._exchanges
         notes = "".join([*(f"{text}\n" for text in said), *(step.as_note for step in steps)])
-        return [
-            *(each.with_facts for each in earlier),
-            request,
-        ], notes and notes + _AFTER_NOTES
+        messages = [*(each.with_facts for each in earlier), request]
+        return messages, notes + _AFTER_NOTES if notes else ""

@@ -6,7 +6,7 @@ call has yet to give, and makes one up.
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ...engine.protocol import Policy
 from ...results import Completion, ToolCall
@@ -17,6 +17,11 @@ from .calls import ToolTurn
 _ID = re.compile(r"(?i:(^|[_ -])id)$|[a-z]I[dD]$")
 # Below this probability of a call, its arguments need a word from the chat.
 _SURE = 0.9
+
+
+def _arguments(call: ToolCall) -> Mapping[str, object]:
+    """A call that was cut short has none to check."""
+    return {} if call.completion.truncated else call.arguments
 
 
 class SingleTurn(ToolTurn):
@@ -34,7 +39,7 @@ class SingleTurn(ToolTurn):
                 calls = []
             self._probability = probability if calls or not is_calling else 0.0
 
-        self._ctx, self._calls = ctx, calls[: None if ctx.options.parallel_tool_calls else 1]
+        self._calls = calls if ctx.options.parallel_tool_calls else calls[:1]
         if not calls:
             ctx.encoder.check_fits("the prompt", len(ctx.prompt.to_answer.tokens))
             answering = dataclasses.replace(ctx, prompt=ctx.prompt.to_answer)
@@ -54,13 +59,8 @@ class SingleTurn(ToolTurn):
             return useful
         del self._tools[written[0].name]
         first = (yield from self._draft(context, opening))[:1]
-        return [
-            call
-            for call in first
-            if not (call.completion.truncated or self._is_repeat(call))
-            and call.arguments
-            and self._are_given(call.arguments.values())
-        ]
+        fresh = (call for call in first if _arguments(call) and not self._is_repeat(call))
+        return [call for call in fresh if self._are_given(call.arguments.values())]
 
     def _draft(self, context: list[int], opening: str) -> Policy[list[ToolCall]]:
         """The whole list, as a new call may follow one that is dropped."""
@@ -77,13 +77,12 @@ class SingleTurn(ToolTurn):
         return not call.completion.truncated and (call.name, call.arguments) in made
 
     def _invents_id(self, call: ToolCall) -> bool:
-        arguments = {} if call.completion.truncated else call.arguments
-        ids = [it for name, it in arguments.items() if _ID.search(name) and it is not None]
+        ids = [it for name, it in _arguments(call).items() if _ID.search(name)]
         return not self._are_given(it for it in ids if isinstance(it, str | int))
 
     def _draws_on_chat(self, call: ToolCall) -> bool:
         """Asked who wrote a play, the model may look up the weather in London."""
-        values = () if call.completion.truncated else call.arguments.values()
+        values = _arguments(call).values()
         words = [word for it in values if isinstance(it, str) for word in re.findall(r"\w+", it)]
         chat = (self._ctx.prompt.text or "").casefold()
         return not words or any(word.casefold() in chat for word in words)
