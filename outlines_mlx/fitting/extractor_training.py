@@ -55,8 +55,7 @@ def fit_extractor(
     rows = checked(plain, pairs)
     random.Random(0).shuffle(rows)
     if to_certify is None:
-        count = max(len(rows) // 3, min(_MOST_TO_PICK_WITH, len(rows) // 2))
-        count = max(0, min(count, _MOST_TO_FIT, len(rows) - _FEWEST_TO_CERTIFY))
+        count = max(0, min(len(rows) // 2, _MOST_TO_FIT, len(rows) - _FEWEST_TO_CERTIFY))
         fitting, certifying = rows[:count], rows[count:]
     else:
         fitting, certifying = rows, checked(plain, to_certify, " to certify")

@@ -38,6 +38,8 @@ class Goal(NamedTuple):
     suffices: Callable[[str], bool] = lambda outcome: True
     # How often to take up beams that were dropped, if nothing suffices.
     retries: int = 0
+    # The probabilities are those given that this many bytes have been written.
+    given: int = 0
 
 
 def search(
@@ -49,7 +51,7 @@ def search(
     logprobs: dict[Path, float] = {(): 0.0}
     beams: list[Path] = [()]
     dropped: list[Path] = []
-    retries = goal.retries
+    retries, entering = goal.retries, []
     while beams:
         drafted: dict[Path, set[int]] = {beam: set() for beam in beams}
         for beam in beams:
@@ -68,7 +70,10 @@ def search(
             for token in sorted(drafted[path].union(result.top)):
                 longer = (*path, token)
                 logprobs[longer] = logprobs[path] + result.logprob(token)
-                if (outcome := goal.outcome(vocabulary.decode(longer))) is not None:
+                written = vocabulary.decode(longer)
+                if len(vocabulary.decode(path)) < goal.given <= len(written):
+                    entering.append(logprobs[longer])
+                if (outcome := goal.outcome(written)) is not None:
                     found[outcome] = log_sum([found[outcome], logprobs[longer]])
                 elif longer not in drafted and len(longer) < room:
                     unfinished.append(longer)
@@ -81,7 +86,8 @@ def search(
             dropped.sort(key=logprobs.__getitem__, reverse=True)
             beams, dropped, retries = dropped[:_BEAMS], dropped[_BEAMS:], retries - 1
         beams = [beam for beam in beams if _advance(states, beam)]
-    return dict(found)
+    given = log_sum(entering) if entering else 0.0
+    return {outcome: logprob - given for outcome, logprob in found.items()}
 
 
 def quote_sequels(source: str, begun: str) -> list[str]:

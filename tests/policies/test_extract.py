@@ -122,7 +122,7 @@ def test_a_probability_is_that_of_the_whole_reply():
         ('{"name": "Ann Lee"}', 0.5), ('{"name": "Ann"}', 0.3), ('{"name": null}', 0.2)
     )
     result = model.extract(
-        "To Ann\nLee", record_of(name={"type": ["string", "null"]}), wording=SHORT
+        "to Ann\nLee", record_of(name={"type": ["string", "null"]}), wording=SHORT
     )
     field = result.fields["/name"]
     assert (field.value, field.source_spans) == ("Ann Lee", ((3, 10),))
@@ -243,6 +243,26 @@ def test_lists_of_scalars(reply, keywords, expected):
     jsonschema.validate(result.value, schema)
 
 
+NAMES = record_of(names={"type": "array", "items": {"type": "string"}})
+
+
+def test_doubt_of_a_lists_layout_and_order_is_no_doubt_of_its_items():
+    names = ["Ann", "Bob", "Eve"]
+    orders = [(json.dumps({"names": it}), 0.01) for it in itertools.permutations(names)]
+    model = answering(*orders, ('{"names": [{"name": "Ann"}]}', 0.84), ('{"names": []}', 0.1))
+    result = model.extract("Ann, Bob, Eve", NAMES, wording=SHORT)
+    assert sorted(result.value["names"]) == names
+    for field in (result.fields[f"/names/{index}"] for index in range(3)):
+        assert field.confidence == pytest.approx(0.9, abs=1e-2)
+        assert dict(field.alternatives).keys().isdisjoint(names)
+
+
+@pytest.mark.parametrize("item", ["Zed", "names"])
+def test_a_list_is_empty_if_the_model_invents_its_item_or_echoes_its_name(item):
+    model = answering(json.dumps({"names": [item]}))
+    assert model.extract("no names here", NAMES, wording=SHORT).value == {"names": []}
+
+
 def test_the_mention_that_was_meant_comes_first():
     text = "Tea 9.20\nTotal due: 9.20\nCash 9.20"
     schema = record_of(totalDue={"type": "number"})
@@ -272,6 +292,7 @@ def test_an_amount_may_be_written_as_models_write_it(text, written, value):
         ("Cash 8\nTotal: 5", 0.9, 8),
         ("Cash 8\nSubtotal: 5", 0.6, 8),
         ("Till 8/2\nSum 5", 0.6, 5),
+        ("Cash 8\nTotal 5.00 0.30", 0.6, 8),
     ],
 )
 def test_the_words_around_a_number_settle_only_what_the_model_leaves_open(text, for_8, value):
@@ -302,10 +323,68 @@ def test_a_whole_name_beats_a_part_an_aside_and_the_questions_own_word(text, lik
     assert model.extract(text, schema, wording=SHORT).value == {"firm": whole}
 
 
+@pytest.mark.parametrize(
+    ("text", "quote", "is_part"),
+    [
+        ("by Acme on Monday", "Acme", False),
+        ("by Acme. Thanks", "Acme", False),
+        ("in Leeds. Acme will come", "Acme", False),
+        ("by Acme Co. Ltd", "Acme Co", True),
+        ("Acme (UK) Ltd", "Acme", True),
+        ("Acme (UK) Ltd", "Ltd", True),
+        ("see www.acme.com", "acme", True),
+    ],
+)
+def test_a_part_of_a_name_is_in_doubt_even_if_the_whole_is_no_candidate(text, quote, is_part):
+    model = answering((json.dumps({"firm": quote}), 0.5), ('{"firm": null}', 0.5))
+    schema = record_of(firm={"type": ["string", "null"], "minLength": 1})
+    field = model.extract(text, schema, wording=SHORT).fields["/firm"]
+    shares = {field.value: field.confidence, **dict(field.alternatives)}
+    assert shares[quote] == pytest.approx(0.5 * 0.5**0.5 if is_part else 0.5, abs=1e-3)
+
+
+@pytest.mark.parametrize("description", ["A letter or a memo", "The letter, or else the memo"])
+def test_a_description_may_name_the_answers(description):
+    schema = record_of(kind={"type": "string", "description": description})
+    result = answering('{"kind": "letter"}').extract("this letter", schema, wording=SHORT)
+    assert result.value == {"kind": "letter"}
+
+
+@pytest.mark.parametrize(
+    ("text", "written", "value"),
+    [
+        ("Große 5\nACME TOOLS\nLeeds", "Acme Tools", "ACME TOOLS"),
+        ("İ, mail: ANN@ACME.COM", "ann@acme.com", "ANN@ACME.COM"),
+        ("she takes aspirin", "Aspirin", "aspirin"),
+        ("an ASPIRIN or an Aspirin", "Aspirin", "Aspirin"),
+        ("by O’NEIL\nROPES", "O'neil Ropes", "O'NEIL ROPES"),
+    ],
+)
+def test_a_quote_in_another_case_gives_the_texts_own(text, written, value):
+    schema = record_of(it={"type": ["string", "null"]})
+    result = answering(json.dumps({"it": written})).extract(text, schema, wording=SHORT)
+    field = result.fields["/it"]
+    assert (field.value, field.confidence) == (value, pytest.approx(1, abs=1e-3))
+    assert [keyboard(text[start:end]) for start, end in field.source_spans] == [value]
+
+
+def test_a_pattern_holds_for_the_texts_own_case():
+    schema = record_of(it={"type": ["string", "null"], "pattern": "^[a-z]+$"})
+    assert answering('{"it": "acme"}').extract("ACME", schema, wording=SHORT).value == {"it": None}
+
+
+@pytest.mark.parametrize("written", ["25-03-2018 23:11", "2018-03-25T23:11:00"])
+def test_a_date_may_be_written_with_its_time(written):
+    schema = record_of(day={"type": ["string", "null"], "format": "date"})
+    model = answering((json.dumps({"day": written}), 0.9), ('{"day": null}', 0.1))
+    result = model.extract("on 25-03-2018 23:11", schema, wording=SHORT)
+    assert (result.value, words_at(result, "/day")) == ({"day": "2018-03-25"}, "25-03-2018")
+
+
 def test_null_counts_for_less_against_a_required_value():
     field = amounts("Sum 8", (8, 0.5), ("null", 0.5))
     odds = field.probability / (1 - field.probability)
-    assert field.confidence / (1 - field.confidence) == pytest.approx(5 * odds, abs=1e-2)
+    assert field.confidence / (1 - field.confidence) == pytest.approx(10 * odds, abs=1e-2)
 
 
 def test_windows_settle_values_and_merge_items():

@@ -16,7 +16,7 @@ from .shapes import Leaf, List, Record, RecordType, Shape
 _MOST_ALTERNATIVES = 5
 _MOST_ATTEMPTS = 20
 # The weight of null against a required value. The schema says that documents seldom lack it.
-_REQUIRED_ABSENT = 0.2
+_REQUIRED_ABSENT = 0.1
 
 
 def assemble(

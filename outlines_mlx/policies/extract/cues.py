@@ -3,6 +3,7 @@
 The factors are small: they settle what a model leaves open, and never outvote one that is sure.
 """
 
+import functools
 import math
 import re
 
@@ -12,17 +13,28 @@ from ...results.sources import CharRange
 from .readings import Candidate, Choice
 
 _WORDS = re.compile(r"[A-Z]?[^\W\d_A-Z]{3,}|[A-Z]{3,}(?![a-z])")
-_SUBJECT = re.compile(r"(?:the|an?) (\w+)", re.IGNORECASE)
+# The noun of "the state whose laws apply". Those of "a letter or a memo" are answers.
+_SUBJECT = re.compile(r"(?:the|an?) (\w+)(?:\.?$| (?:of|that|wh\w+)\b)", re.IGNORECASE)
 _LABEL_LENGTH = 60  # characters
 _LEAST_LABEL = 0.5  # Any word of the name gives more, and no one word of the description does.
 # The factors for a number or date with the best of labels, and for a part of something longer.
 _LABELLED = 5.0
 _FRAGMENT = 0.25
-# A number that goes on as a date, a time or a code does; a name that goes on in capitals.
-_NUMBER_BEFORE = regex.compile(r"(?<=\d[-/:.]|\w[-/])")
-_NUMBER_AFTER = regex.compile(r"[-/:.]\d")
-_NAME_BEFORE = regex.compile(r"(?<=\b\p{Lu}\w+ (?:& )?)\p{Lu}")
-_NAME_AFTER = regex.compile(r"(?<=\b\p{Lu}\w*)\.? (?:&|\p{Lu})")
+# Each pair is matched at the start and at the end of a span.
+_Ends = tuple[regex.Pattern[str], regex.Pattern[str]]
+# A number that goes on as a date, a time or a code does.
+_IN_CODE = regex.compile(r"(?<=\d[-/:.]|\w[-/])"), regex.compile(r"[-/:.]\d")
+# A number beside another, in a row whose label says nothing of the column.
+_IN_ROW = (
+    regex.compile(r"(?<=(?<!\S)\p{Sc}?\d+[.,][\d.,]*\d +\p{Sc}?)"),
+    regex.compile(r" +\p{Sc}?\d+[.,][\d.,]*\d(?!\S)"),
+)
+# A quote that goes on as an address does, or as a name: in capitals, also past brackets.
+_NAME = r"\b\p{Lu}(?:\w*|\w{0,2}\.)\)?"  # After a longer word, a full stop ends the sentence.
+_IN_NAME = (
+    regex.compile(rf"(?<=\w[-./@])|(?<={_NAME} (?:& )?\(?)\p{{Lu}}"),
+    regex.compile(rf"[-./@]\w|\.?\)?(?<={_NAME}) (?:&|\p{{Lu}}|\(\p{{Lu}}+\) \p{{Lu}})"),
+)
 _ASIDE = re.compile(r"\s\([^()]*\)$")
 
 
@@ -36,6 +48,7 @@ class Cues:
         self._weights |= dict.fromkeys(named, 1.0)
         subject = _SUBJECT.match(description)
         self._echoes = {" ".join(named), subject[1].lower() if subject else ""}
+        self._label = functools.cache(self._label)  # type: ignore[method-assign]
 
     def is_answer(self, candidate: Candidate) -> bool:
         """Asked for "the state whose laws apply", a model that finds none may quote "state"."""
@@ -48,7 +61,9 @@ class Cues:
         factor = self._of_quote if is_quote else self._of_number
         for each in choice.candidates:
             each.spans.sort(key=self._label, reverse=True)
-            each.share *= max(map(factor, each.spans), default=1.0)
+            each.share *= (own := max(map(factor, each.spans), default=1.0))
+            # Where all that the model offers are fragments, the best of them is still one.
+            each.certainty *= math.pow(min(own, 1.0), (1 - each.probability) / 2)
         if has := sum(each.share for each in choice.candidates):
             for each in choice.candidates:
                 each.share *= had / has
@@ -64,18 +79,20 @@ class Cues:
             each.certainty *= math.pow(agreement, 1 - each.probability)
 
     def _of_quote(self, span: CharRange) -> float:
-        start, end = span
-        is_cut = _NAME_BEFORE.match(self._text, start) or _NAME_AFTER.match(self._text, end)
-        return _FRAGMENT if is_cut or _ASIDE.search(self._text, start, end) else 1.0
+        return _FRAGMENT if self._is(_IN_NAME, span) or _ASIDE.search(self._text, *span) else 1.0
 
     def _of_number(self, span: CharRange) -> float:
-        start, end = span
-        if _NUMBER_BEFORE.match(self._text, start) or _NUMBER_AFTER.match(self._text, end):
+        if self._is(_IN_CODE, span):
             return _FRAGMENT
         return math.pow(_LABELLED, min(self._label(span), 1.0))
 
+    def _is(self, ends: _Ends, span: CharRange) -> bool:
+        return any(pattern.match(self._text, at) for pattern, at in zip(ends, span, strict=True))
+
     def _label(self, span: CharRange) -> float:
         """How well the field's own words lead up to it, as "Total due:" does. Nearer is better."""
+        if self._is(_IN_ROW, span):
+            return 0.0
         line = self._text[max(0, span[0] - _LABEL_LENGTH) : span[0]].rstrip().rpartition("\n")[2]
         ends = {word[0].lower(): word.end() for word in _WORDS.finditer(line)}
         return sum(

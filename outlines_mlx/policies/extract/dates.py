@@ -53,6 +53,30 @@ _NEAR = 12
 
 
 def dates(text: str, day_first: bool | None) -> list[Mention]:
+    """Models copy a date together with the time beside it, so that is a way to write it too."""
+    return [
+        date._replace(loose_spellings=moment.spellings if moment.span != date.span else ())
+        for date, moment in _with_times(text, day_first)
+    ]
+
+
+def date_times(text: str, day_first: bool | None) -> Iterator[Mention]:
+    for date, moment in _with_times(text, day_first):
+        yield moment._replace(loose_spellings=date.spellings)
+
+
+def times(text: str) -> Iterator[Mention]:
+    for match in _TIME.finditer(text):
+        hour = int(match["hour"])
+        if match["half"] and hour <= 12:
+            hour = hour % 12 + (12 if match["half"] in "pP" else 0)
+        zone = (match["offset"] or "").strip() or ("Z" if match["utc"] else "")
+        with contextlib.suppress(ValueError):
+            time = f"{hour:02}:{match['minute'] or '00'}:{match['second'] or '00'}{zone}"
+            yield _mention(text, match.span(), {datetime.time.fromisoformat(time).isoformat(): 1.0})
+
+
+def _days(text: str, day_first: bool | None) -> list[Mention]:
     found = {}
     for match in (match for pattern in _DATES for match in pattern.finditer(text)):
         if readings := _readings(match):
@@ -68,21 +92,10 @@ def dates(text: str, day_first: bool | None) -> list[Mention]:
     return [*mentions, *_without_years(text, mentions)]
 
 
-def times(text: str) -> Iterator[Mention]:
-    for match in _TIME.finditer(text):
-        hour = int(match["hour"])
-        if match["half"] and hour <= 12:
-            hour = hour % 12 + (12 if match["half"] in "pP" else 0)
-        zone = (match["offset"] or "").strip() or ("Z" if match["utc"] else "")
-        with contextlib.suppress(ValueError):
-            time = f"{hour:02}:{match['minute'] or '00'}:{match['second'] or '00'}{zone}"
-            yield _mention(text, match.span(), {datetime.time.fromisoformat(time).isoformat(): 1.0})
-
-
-def date_times(text: str, day_first: bool | None) -> Iterator[Mention]:
+def _with_times(text: str, day_first: bool | None) -> Iterator[tuple[Mention, Mention]]:
     """Each date with the time after or before it. Without one it is midnight, which is a guess."""
     clock = list(times(text))
-    for date in dates(text, day_first):
+    for date in _days(text, day_first):
         start, end = date.span
         after = bisect.bisect_left(clock, end, key=lambda time: time.span[0])
         near = [it for it in clock[after : after + 1] if it.span[0] - end <= _NEAR]
@@ -92,7 +105,7 @@ def date_times(text: str, day_first: bool | None) -> Iterator[Mention]:
             (time,), odds = near[0].readings, 1.0
             start, end = min(start, near[0].span[0]), max(end, near[0].span[1])
         readings = {f"{day}T{time}": share * odds for day, share in date.readings.items()}
-        yield _mention(text, (start, end), readings)._replace(loose_spellings=date.spellings)
+        yield date, _mention(text, (start, end), readings)
 
 
 def _mention(text: str, span: CharRange, readings: dict[str, float]) -> Mention:

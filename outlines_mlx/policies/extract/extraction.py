@@ -99,9 +99,11 @@ class RecordReader:
         def read(keys: Keys) -> Policy[Reading]:
             shape, reply = self._slots[keys], self._prompts.opening(keys)
             prompt = window.tokens + self._prompts.stems[keys]
+            cues = Cues(text, " ".join(keys), shape.description)
             if isinstance(shape, List):
-                return (yield from ListReader(ctx, values, text, prompt, reply).read(shape))
-            cues, insists = Cues(text, " ".join(keys), shape.description), not shape.may_be_absent
+                reader = ListReader(ctx, values, text, prompt, reply, cues.is_answer)
+                return (yield from reader.read(shape))
+            insists = not shape.may_be_absent
             choice = yield from values.choose(shape, prompt, reply, cues.is_answer, insists)
             cues.weigh(choice, shape.kind == "quote")
             return choice

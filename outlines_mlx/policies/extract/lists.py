@@ -1,6 +1,5 @@
 """Reading a list, item by item. Each needs a place of its own, so the list ends."""
 
-import functools
 import json
 
 from ...engine.protocol import Policy
@@ -20,7 +19,7 @@ from .readings import (
     is_null,
 )
 from .shapes import MOMENTS, Leaf, List, Record, Shape, leaves
-from .values import ValueReader
+from .values import Accepts, ValueReader
 
 # Items in the model's own words have no places to run out of.
 _MOST_UNPLACED = 50
@@ -32,10 +31,16 @@ class ListReader:
     """For one list in one window, with the lists inside it."""
 
     def __init__(
-        self, ctx: RequestContext, values: ValueReader, text: str, prompt: list[int], reply: str
+        self,
+        ctx: RequestContext,
+        values: ValueReader,
+        text: str,
+        prompt: list[int],
+        reply: str,
+        is_answer: Accepts,
     ) -> None:
         self._ctx, self._values, self._text = ctx, values, text
-        self._prompt, self._reply = prompt, reply
+        self._prompt, self._reply, self._is_answer = prompt, reply, is_answer
         self._taken = Taken()
 
     def read(self, shape: List) -> Policy[Items]:
@@ -55,10 +60,13 @@ class ListReader:
             if not item or not (item.share > 0.5 or is_needed):
                 break
             found.items.append(item)
+            # A model goes on with a list that it should not have begun, and is sure of it.
+            item.share = min(item.share, found.items[0].share)
             self._taken.take(item.places)
             written.append(self._reply[start:])
             self._reply = self._within_context(opening, written)
         self._reply = f"{opening}[{', '.join(written)}]"
+        _in_any_order(found.items)
         return found
 
     def _within_context(self, opening: str, written: list[str]) -> str:
@@ -79,9 +87,11 @@ class ListReader:
             return None
         if (places := draft.settle()) is None:
             return None
-        # As null does, the list's end competes with a whole value.
+        # As null does, the list's end competes with whole values: any of them may come next.
         weighed = (it for leaf, it in draft.picks if leaf.kind not in ("free", *MOMENTS))
-        first = next((it.probability for it in weighed), 1.0)
+        first = next(
+            (min(1.0, sum(each.probability for each in it.candidates)) for it in weighed), 1.0
+        )
         end = 1 - on + on * INVENTED_AS_NULL * (1 - first)
         return Item(reading, on * first / (on * first + end) if on * first else 0.0, places)
 
@@ -110,9 +120,12 @@ class ListReader:
         return members if is_whole else None
 
     def _value(self, leaf: Leaf, draft: "_Draft") -> Policy[Choice | None]:
+        def accepts(candidate: Candidate) -> bool:
+            return self._is_answer(candidate) and draft.accepts(leaf, candidate)
+
         asked = leaf, self._prompt, self._reply
-        accepts = functools.partial(draft.accepts, leaf)
-        choice = yield from self._values.choose(*asked, accepts, draft.is_needed)
+        is_item = self._reply.endswith(("[", ", "))
+        choice = yield from self._values.choose(*asked, accepts, draft.is_needed, is_item)
         if leaf.may_be_absent and choice.is_absent:
             self._reply += "null"
             return Choice([], choice.null, choice.discount)
@@ -120,9 +133,20 @@ class ListReader:
             choice = yield from self._values.guess(*asked)
         if not choice.candidates:
             return None
-        draft.set_picks([*draft.picks, (leaf, choice.candidates[0])])
+        draft.set_picks([*draft.picks, (leaf, choice)])
         self._reply += choice.candidates[0].written
         return choice
+
+
+def _in_any_order(items: list[Item]) -> None:
+    """A value that opens a later item was no rival of this one. Only their order was in doubt."""
+    later: set[object] = set()
+    for item in reversed(items):
+        if choice := next((it for it in choices_in(item.reading) if it.candidates), None):
+            best, *others = choice.candidates
+            choice.candidates = [best, *(it for it in others if it.key not in later)]
+            best.share += sum(it.share for it in others if it.key in later)
+            later.add(best.key)
 
 
 class _Draft:
@@ -137,9 +161,10 @@ class _Draft:
         self._known = {identity(it.reading)[0] for it in found.items} if is_plain_set else set()
         self.set_picks([])
 
-    def set_picks(self, picks: list[tuple[Leaf, Candidate]]) -> None:
+    def set_picks(self, picks: list[tuple[Leaf, Choice]]) -> None:
         self.picks = picks
-        self.places = together(self._text, [it.spans for _, it in picks if it.spans], self._taken)
+        self._placed = [(leaf, it.candidates[0]) for leaf, it in picks if it.candidates[0].spans]
+        self.places = together(self._text, [it.spans for _, it in self._placed], self._taken)
         self._own = Taken()
         self._own.take(self.places)
 
@@ -156,8 +181,7 @@ class _Draft:
 
     def settle(self) -> list[CharRange] | None:
         """Put each value's own place first. None if the item says nothing at a new place."""
-        placed = [(leaf, it) for leaf, it in self.picks if it.spans]
-        new, kinds = [], set()
+        placed, new, kinds = self._placed, [], set()
         for (leaf, pick), place in zip(placed, self.places, strict=True):
             pick.spans = [place, *(span for span in pick.spans if span != place)]
             if not self._taken.overlaps(place):

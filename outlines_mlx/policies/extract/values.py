@@ -19,15 +19,15 @@ from ...constraints.schema.compiling import CompiledSchema, JsonStyle, grammar_a
 from ...engine.protocol import Policy
 from ...errors import ConstraintError
 from ...quotes import KEYWORD
-from ...results import sources
 from ...results.logspace import log_product
 from ..context import RequestContext
 from ..generate.field_options import first_json_value
 from ..generate.writer import Writer
 from ..healing import Start
-from ..pointing import INVENTED_AS_NULL, Goal, quote_sequels, search, worth_drafting
+from ..pointing import INVENTED_AS_NULL, Goal, search, worth_drafting
 from .mentions import Mention
 from .prompts import Window
+from .quotable import Quotable
 from .readings import Candidate, Choice
 from .shapes import MOMENTS, Leaf
 from .wrapping import unwrapped
@@ -51,7 +51,7 @@ class ValueReader:
         self, ctx: RequestContext, text: str, window: Window, mentions: dict[str, list[Mention]]
     ) -> None:
         self._ctx, self._vocabulary = ctx, ctx.vocabulary
-        self._text, self._offset = unwrapped(text[window.start : window.end]), window.start
+        self._quotable = Quotable(unwrapped(text[window.start : window.end]), window.start)
         self._mentions = mentions
         self._offers = functools.cache(self._offers)  # type: ignore[method-assign]
         self._grammar = functools.cache(self._grammar)  # type: ignore[method-assign]
@@ -63,8 +63,13 @@ class ValueReader:
         reply: str,
         accepts: Accepts = lambda it: True,
         insists: bool = False,
+        is_item: bool = False,
     ) -> Policy[Choice]:
-        """Null competes with each whole value, also where the schema has no null."""
+        """Null competes with each whole value, also where the schema has no null.
+
+        A quote that `is_item` of a list counts from its opening mark. Models spread their
+        probability over many ways to lay out a list, which says nothing against its words.
+        """
         if leaf.kind == "free":
             return (yield from self.write(leaf, prompt, reply))
         context, lead = self._split(prompt, reply, reply.rindex(" "))
@@ -72,7 +77,7 @@ class ValueReader:
         if leaf.kind == "quote":
             grammar = self._grammar(json.dumps(leaf.schema), lead)
             meanings: Callable[[str], Iterable[Candidate]] = functools.partial(self._quote, leaf)
-            sequels: Callable[[str], list[str]] = functools.partial(quote_sequels, self._text)
+            sequels: Callable[[str], list[str]] = self._quotable.sequels
         else:
             offers = {
                 text: own for text, own in self._offers(leaf).items() if any(map(accepts, own))
@@ -102,7 +107,8 @@ class ValueReader:
             return leaf.may_be_absent if written == "null" else bool(candidates(written, 0.0))
 
         state, room = grammar.start(self._vocabulary), self._ctx.room(len(context))
-        goal = Goal(outcome, drafts, functools.cache(suffices), _RETRIES if insists else 0)
+        given = len(lead) + 1 if is_item and leaf.kind == "quote" else 0
+        goal = Goal(outcome, drafts, functools.cache(suffices), _RETRIES if insists else 0, given)
         found = yield from search(self._vocabulary, context, state, goal, room)
         odds = {written: math.exp(logprob) for written, logprob in found.items()}
         fitting = [each for pair in odds.items() for each in candidates(*pair)]
@@ -163,7 +169,7 @@ class ValueReader:
         return prompt + self._vocabulary.encode(reply[:at].encode()), reply[at:]
 
     def _grammar(self, schema: str, lead: str) -> LLGrammar | None:
-        style = JsonStyle(source=self._text)
+        style = JsonStyle(source=self._quotable.source)
         try:
             return _after(lead, CompiledSchema(JsonType(schema), style), True)
         except TooComplexError:
@@ -172,10 +178,7 @@ class ValueReader:
             return None
 
     def _quote(self, leaf: Leaf, written: str) -> list[Candidate]:
-        value = json.loads(written, strict=False)
-        spans = [
-            (self._offset + a, self._offset + b) for a, b in sources.spans_of(value, self._text)
-        ]
+        value, spans = self._quotable.find(json.loads(written, strict=False))
         return [Candidate(value, written, 0.0, spans)] if spans and leaf.allows(value) else []
 
     def _offers(self, leaf: Leaf) -> dict[str, list[Candidate]]:
