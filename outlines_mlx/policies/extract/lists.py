@@ -89,9 +89,7 @@ class ListReader:
             return None
         # As null does, the list's end competes with whole values: any of them may come next.
         weighed = (it for leaf, it in draft.picks if leaf.kind not in ("free", *MOMENTS))
-        first = next(
-            (min(1.0, sum(each.probability for each in it.candidates)) for it in weighed), 1.0
-        )
+        first = min(1.0, next((it.probability for it in weighed), 1.0))
         end = 1 - on + on * INVENTED_AS_NULL * (1 - first)
         return Item(reading, on * first / (on * first + end) if on * first else 0.0, places)
 
@@ -142,7 +140,9 @@ def _in_any_order(items: list[Item]) -> None:
     """A value that opens a later item was no rival of this one. Only their order was in doubt."""
     later: set[object] = set()
     for item in reversed(items):
-        if choice := next((it for it in choices_in(item.reading) if it.candidates), None):
+        choice = next((it for it in choices_in(item.reading) if it.candidates), None)
+        # A label that opens an object does not say which item that is.
+        if choice and (choice is item.reading or choice.candidates[0].spans):
             best, *others = choice.candidates
             choice.candidates = [best, *(it for it in others if it.key not in later)]
             best.share += sum(it.share for it in others if it.key in later)

@@ -45,6 +45,11 @@ class Choice:
     discount: float = 1.0
 
     @property
+    def probability(self) -> float:
+        """Of all candidates together."""
+        return sum(each.probability for each in self.candidates)
+
+    @property
     def best_share(self) -> float:
         return self.candidates[0].share if self.candidates else 0.0
 

@@ -64,13 +64,11 @@ class SingleTurn(ToolTurn):
 
     def _draft(self, context: list[int], opening: str) -> Policy[list[ToolCall]]:
         """The whole list, as a new call may follow one that is dropped."""
-        ctx = self._ctx
-        options = dataclasses.replace(ctx.options, parallel_tool_calls=True)
-        self._ctx = dataclasses.replace(ctx, streams=False, options=options)
-        self._calls, self._limit = [], options.max_tokens
-        yield from self._write_calls(context, opening, len(context))
-        self._ctx = ctx
-        return self._calls
+        options = dataclasses.replace(self._ctx.options, parallel_tool_calls=True)
+        turn = ToolTurn(dataclasses.replace(self._ctx, streams=False, options=options), None)
+        turn._tools = self._tools
+        yield from turn._write_calls(context, opening, len(context))
+        return turn._calls
 
     def _is_repeat(self, call: ToolCall) -> bool:
         made = [(step.name, step.arguments) for step in self._ctx.prompt.steps]
