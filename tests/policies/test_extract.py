@@ -213,6 +213,29 @@ def test_an_item_is_kept_without_a_required_value_that_the_text_lacks():
     assert (result.fields["/1/price"].confidence, result.fields["/1/price"].source_spans) == (0, ())
 
 
+class Row(BaseModel):
+    name: str
+    price: float | None
+
+
+def prices(text, *written):
+    rows = [{"name": name, "price": it} for name, it in zip(("Tea", "Pie"), written, strict=True)]
+    result = answering(json.dumps({"items": rows})).extract(text, list[Row], wording=SHORT)
+    fields = result.fields["/0/price"], result.fields["/1/price"]
+    return [(it.value, round(it.confidence, 1)) for it in fields]
+
+
+@pytest.mark.parametrize("text", ["Tea 2\nPie 3", "Tea\n2\nPie\n3", "Tea 2, Pie 3"])
+def test_values_on_or_below_their_items_line_are_sure(text):
+    assert prices(text, 2, 3) == [(2, 1), (3, 1)]
+
+
+def test_a_value_from_another_row_is_in_doubt_and_so_is_the_null_that_it_leaves_there():
+    assert prices("Tea\nPie 3\nSum 9", None, 3) == [(None, 1), (3, 1)]
+    borrowed, (left, confidence) = prices("Tea\nPie 3\nSum 9", 3, 3)
+    assert borrowed == (3, 0.5) and left is None and confidence < 0.5
+
+
 def test_items_may_share_a_heading():
     staff = [{"firm": "Acme", "name": name} for name in ("Ann", "Bob")]
     schema = {"type": "array", "items": record_of(firm={"type": "string"}, name={"type": "string"})}

@@ -25,6 +25,8 @@ from .values import Accepts, ValueReader
 _MOST_UNPLACED = 50
 # The model must be this sure of a value for it to share a place, as rows share their heading.
 _SURE = 0.5
+# What is left of the confidence of a value on another item's line. That line may only be wrapped.
+_BORROWED = 0.5
 
 
 class ListReader:
@@ -67,6 +69,7 @@ class ListReader:
             self._reply = self._within_context(opening, written)
         self._reply = f"{opening}[{', '.join(written)}]"
         _in_any_order(found.items)
+        _doubt_borrowed(found.items, self._text)
         return found
 
     def _within_context(self, opening: str, written: list[str]) -> str:
@@ -126,7 +129,8 @@ class ListReader:
         choice = yield from self._values.choose(*asked, accepts, draft.is_needed, is_item)
         if leaf.may_be_absent and choice.is_absent:
             self._reply += "null"
-            return Choice([], choice.null, choice.discount)
+            # What the model wanted instead may be in the text, at a place that is taken.
+            return Choice([], choice.null, null_certainty=choice.discount)
         if not choice.candidates and draft.places:  # The item is there, and lacks this value.
             choice = yield from self._values.guess(*asked)
         if not choice.candidates:
@@ -147,6 +151,21 @@ def _in_any_order(items: list[Item]) -> None:
             choice.candidates = [best, *(it for it in others if it.key not in later)]
             best.share += sum(it.share for it in others if it.key in later)
             later.add(best.key)
+
+
+def _doubt_borrowed(items: list[Item], text: str) -> None:
+    """Models fill a row's empty cell from the next row, and are sure of it."""
+
+    def line(place: CharRange) -> int:
+        return text.rfind("\n", 0, place[0])
+
+    placed = [item for item in items if item.places]
+    first_lines = {line(item.places[0]) for item in placed}
+    for item in placed:
+        others = first_lines - {line(item.places[0])}
+        for best in (it.candidates[0] for it in choices_in(item.reading) if it.candidates):
+            if best.spans and best.spans[0] in item.places and line(best.spans[0]) in others:
+                best.certainty *= _BORROWED
 
 
 class _Draft:

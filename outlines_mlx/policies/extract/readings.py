@@ -43,6 +43,7 @@ class Choice:
     null: float
     # What is left of a candidate's confidence, where the model mostly wanted something else.
     discount: float = 1.0
+    null_certainty: float = 1.0
 
     @property
     def probability(self) -> float:
@@ -55,7 +56,7 @@ class Choice:
 
     @property
     def null_confidence(self) -> float:
-        return 1 - (1 - self.null) * self.discount
+        return (1 - (1 - self.null) * self.discount) * self.null_certainty
 
     @property
     def is_absent(self) -> bool:
