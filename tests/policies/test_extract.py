@@ -404,6 +404,14 @@ def test_a_date_may_be_written_with_its_time(written):
     assert (result.value, words_at(result, "/day")) == ({"day": "2018-03-25"}, "25-03-2018")
 
 
+def test_null_that_lost_is_not_shown_as_likelier_than_the_value():
+    model = answering(('{"a": "Ann"}', 0.05), ('{"a": null}', 0.01), ('{"a": "Zed"}', 0.94))
+    field = model.extract("Ann", record_of(a={"type": ["string", "null"]}), wording=SHORT).fields[
+        "/a"
+    ]
+    assert field.value == "Ann" and 0 < dict(field.alternatives)[None] < field.confidence < 0.5
+
+
 def test_null_counts_for_less_against_a_required_value():
     field = amounts("Sum 8", (8, 0.5), ("null", 0.5))
     odds = field.probability / (1 - field.probability)

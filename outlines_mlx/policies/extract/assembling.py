@@ -80,9 +80,8 @@ class _Assembly:
         scale = 1.0 if shape.may_be_absent else 1 / (1 - reading.null * (1 - _REQUIRED_ABSENT))
         alternatives = _alternatives(others, scale)
         if shape.may_be_absent and reading.null:
-            alternatives = tuple(
-                sorted([*alternatives, (None, reading.null)], key=lambda it: -it[1])
-            )
+            null = None, reading.null * reading.discount  # On the scale of the values.
+            alternatives = tuple(sorted([*alternatives, null], key=lambda it: -it[1]))
         self.fields[pointer] = ExtractedField(
             _data(best.value),
             best.share * scale * best.certainty * share,
