@@ -280,6 +280,23 @@ def test_doubt_of_a_lists_layout_and_order_is_no_doubt_of_its_items():
         assert dict(field.alternatives).keys().isdisjoint(names)
 
 
+@pytest.mark.parametrize("window", [None, 30])
+def test_a_name_that_is_repeated_in_capitals_is_one_item(window):
+    def replies(before):
+        names = [it for it in ("Acme Ltd", "Bob", "ACME LTD") if it in before]
+        return [json.dumps({"names": names})]
+
+    text = "Acme Ltd; Bob\n" + "and so on\n" * 8 + "ACME LTD"
+    result = answering(by_text=replies).extract(text, NAMES, window=window, wording=SHORT)
+    assert [name.lower() for name in result.value["names"]] == ["acme ltd", "bob"]
+
+
+def test_labels_that_differ_in_case_are_two_items():
+    schema = record_of(all={"type": "array", "items": {"enum": ["a", "A"]}})
+    result = answering('{"all": ["a", "A"]}').extract("Text", schema, wording=SHORT)
+    assert result.value == {"all": ["a", "A"]}
+
+
 @pytest.mark.parametrize("item", ["Zed", "names"])
 def test_a_list_is_empty_if_the_model_invents_its_item_or_echoes_its_name(item):
     model = answering(json.dumps({"names": [item]}))

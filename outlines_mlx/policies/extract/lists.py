@@ -188,7 +188,7 @@ class _Draft:
         self._own.take(self.places)
 
     def accepts(self, leaf: Leaf, candidate: Candidate) -> bool:
-        if candidate.key in self._known:
+        if candidate.caseless_key in self._known:
             return False
         free = [span for span in candidate.spans if not self._taken.overlaps(span)]
         if not candidate.spans or not all(map(self._own.overlaps, free)):

@@ -34,6 +34,11 @@ class Candidate:
         )
         return self.value if is_number else (json.dumps(self.value),)
 
+    @property
+    def caseless_key(self) -> object:
+        """Headings and signatures repeat a name in capitals, which makes it no other item."""
+        return key.casefold() if isinstance(key := self.key, str) and self.spans else key
+
 
 @dataclass
 class Choice:
@@ -94,7 +99,8 @@ def choices_in(reading: Reading) -> Iterator[Choice]:
 
 def identity(reading: Reading) -> tuple[object, ...]:
     """Equal for items that say the same."""
-    return tuple(it.candidates[0].key if it.candidates else None for it in choices_in(reading))
+    choices = choices_in(reading)
+    return tuple(it.candidates[0].caseless_key if it.candidates else None for it in choices)
 
 
 def is_null(shape: Record, members: dict[str, Reading]) -> bool:
