@@ -12,6 +12,9 @@ from .protocol import ForwardRequest
 # Few outputs reach `max_tokens`, so a job is admitted with room for this many more at most.
 # If memory runs short after all, the youngest job waits, and is prefilled again later.
 EXPECTED_OUTPUT = 256
+# A tree that is kept grows and shrinks from one request to the next, by about this share. Without
+# room for that, the youngest job would be admitted, prefilled and preempted over and over.
+_TREE_GROWTH = 0.25
 
 
 def fits(engine: Engine, jobs: Sequence[Job], output: int = 0, as_copies: bool = False) -> bool:
@@ -46,5 +49,7 @@ def admits(engine: Engine, running: Sequence[Job], job: Job) -> bool:
 
 def _slots(forward: ForwardRequest, output: int) -> int:
     """The KV slots of a request: with all that it reserves for branches, or `output` of it."""
-    has_branches = forward.queries[-1].at > len(forward.tokens)
-    return len(forward.tokens) + (forward.reserve if has_branches else min(forward.reserve, output))
+    if forward.queries[-1].at <= len(forward.tokens):
+        return len(forward.tokens) + min(forward.reserve, output)
+    growth = int(_TREE_GROWTH * forward.keep) if output else 0
+    return len(forward.tokens) + forward.reserve + growth

@@ -288,6 +288,25 @@ def test_rows_that_outgrow_the_memory_budget_wait_and_finish(passes):
     assert_exact(model, prompts[-1], results[-1])
 
 
+def test_no_prompt_is_fed_twice_because_trees_grow_and_shrink(passes):
+    def policy(prompt):
+        for step in range(12):
+            size = 200 + 40 * (step % 2)
+            query = LogitsQuery(len(prompt) + 2, (5, 6 + step), top=1)
+            yield ForwardRequest(prompt, [query], reserve=size, keep=size)
+
+    model = tiny.model()
+    model.batch_bytes = model._engine.row_bytes(4 * 300)
+    scheduler = Scheduler(model._engine)
+    jobs = [scheduler.add(lambda _, first=5 + n: policy([first] * 100)) for n in range(8)]
+    passes.clear()
+    while len(scheduler):
+        scheduler.step()
+    assert all(job.done and not job.error for job in jobs)
+    assert max(it.rows for it in passes) == 3
+    assert sum(it.rows for it in passes if it.width > 50) == len(jobs)
+
+
 @pytest.mark.fails_passes
 def test_running_out_of_memory_shrinks_the_batch_and_a_row_too_large_fails_alone(monkeypatch):
     model, forward = tiny.model(), Network.forward
