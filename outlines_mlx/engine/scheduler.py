@@ -39,6 +39,8 @@ class Scheduler:
         # Both are lowered when memory runs out.
         self._limits = engine.limits
         self._max_jobs = math.inf
+        # A job was preempted for memory. None is admitted until one ends, or they would take turns.
+        self._is_full = False
         self._wired: device.WiredMemory | None = None
         draft = engine.draft_model
         draft_runner = DraftRunner(draft, Scheduler(draft.engine)) if draft else None
@@ -97,11 +99,12 @@ class Scheduler:
     def _admit(self) -> None:
         while len(self._running) > 1 and not self._in_flight and not self._fit(self._running):
             self._preempt(self._running[-1:])
+            self._is_full = True
         # Admit jobs in groups, to amortise prefill.
-        free = self.capacity - len(self._running)
+        free = 0 if self._is_full and self._running else self.capacity - len(self._running)
         if starved := fairness.starved_job(self._waiting, self._running):
             self._prioritise(starved)
-        elif not self._waiting or free < min(len(self._waiting), self.capacity // 4):
+        elif not (self._waiting and free) or free < min(len(self._waiting), self.capacity // 4):
             return
         admitted = []
         while self._waiting and len(self._running) < self.capacity:
@@ -118,11 +121,11 @@ class Scheduler:
             self._waiting.popleft()
         self._engine.prefix_cache._make_room()
         self._wired = self._wired or device.WiredMemory()
-        expected = sum(job.row.borrowed for job in admitted)
         self._plan(admitted)
-        # Jobs that were let in for a prefix that they turn out not to share wait after all.
-        while expected and admitted and len(self._running) > 1 and not self._fit(self._running):
+        # Only now is it known which prefix they share, and so which rows they are padded to.
+        while admitted and len(self._running) > 1 and not self._fit(self._running):
             self._preempt([admitted.pop()])
+            self._is_full = True
 
     def _prioritise(self, job: Job) -> None:
         """Put `job` first. Without room, the owner of the most jobs gives up its youngest."""
@@ -146,6 +149,7 @@ class Scheduler:
     def _join(self) -> None:
         if forking := [job for job in self._running if job.is_forking]:
             self._preempt(forking)
+            self._is_full = False
         if joined := [job for job in self._forked if job.join()]:
             self._forked = [job for job in self._forked if job not in joined]
             self._waiting = deque(job for job in (*joined, *self._waiting) if not job.done)
@@ -225,6 +229,7 @@ class Scheduler:
         for job in self._running:
             if job.done:
                 finished += job.drop_rows()
+                self._is_full = False
                 self._max_jobs += 1 / 8  # Memory may have been short for a while only.
             elif job.branches:
                 finished += [row for row in job.branches if not row.pending]
@@ -273,7 +278,7 @@ class Scheduler:
         """The unfinished jobs, without their rows. Whatever was saved of those goes too."""
         self._engine.prefix_cache.clear()
         jobs = [job for job in self._running if not job.done]
-        self._running = []
+        self._running, self._is_full = [], False
         self._forget_caches()
         for job in jobs:
             job.drop_rows()

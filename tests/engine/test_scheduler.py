@@ -15,7 +15,7 @@ from outlines.types import Regex
 from pytest import approx
 
 from outlines_mlx import OutOfMemoryError
-from outlines_mlx.engine import holding, runner, sampler
+from outlines_mlx.engine import budget, holding, runner, sampler
 from outlines_mlx.engine.kv.caches import SlotCache, arrays_in
 from outlines_mlx.engine.kv.manager import CacheManager
 from outlines_mlx.engine.network import Network
@@ -288,7 +288,13 @@ def test_rows_that_outgrow_the_memory_budget_wait_and_finish(passes):
     assert_exact(model, prompts[-1], results[-1])
 
 
-def test_no_prompt_is_fed_twice_because_trees_grow_and_shrink(passes):
+@pytest.mark.parametrize("is_misjudged", [False, True])
+def test_jobs_whose_trees_grow_and_shrink_do_not_evict_each_other(
+    passes, monkeypatch, is_misjudged
+):
+    if is_misjudged:  # As when new rows turn out to be padded to longer ones.
+        monkeypatch.setattr(budget, "admits", lambda *_: True)
+
     def policy(prompt):
         for step in range(12):
             size = 200 + 40 * (step % 2)
@@ -296,15 +302,15 @@ def test_no_prompt_is_fed_twice_because_trees_grow_and_shrink(passes):
             yield ForwardRequest(prompt, [query], reserve=size, keep=size)
 
     model = tiny.model()
-    model.batch_bytes = model._engine.row_bytes(4 * 300)
+    model.batch_bytes, model.prefix_cache.max_bytes = model._engine.row_bytes(4 * 300), 0
     scheduler = Scheduler(model._engine)
     jobs = [scheduler.add(lambda _, first=5 + n: policy([first] * 100)) for n in range(8)]
     passes.clear()
-    while len(scheduler):
+    for _ in range(200):
         scheduler.step()
     assert all(job.done and not job.error for job in jobs)
-    assert max(it.rows for it in passes) == 3
-    assert sum(it.rows for it in passes if it.width > 50) == len(jobs)
+    prefills = sum(it.rows for it in passes if it.width > 50)
+    assert prefills <= (2 if is_misjudged else 1) * len(jobs)
 
 
 @pytest.mark.fails_passes
